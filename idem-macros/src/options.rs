@@ -1,0 +1,229 @@
+//! Parses the attribute's arguments, one option at a time.
+
+use proc_macro2::Span;
+use syn::{
+    Error, Expr, ExprLit, Ident, Lit, LitStr, Path, Result, Token,
+    ext::IdentExt,
+    parse::{Parse, ParseStream},
+    parse_quote,
+};
+
+use crate::{duration, suggest};
+
+/// Each option, with a value to show in messages.
+const OPTIONS: [(&str, &str); 13] = [
+    ("ttl", "\"24h\""),
+    ("scope", "\"user\""),
+    ("key", "\"required\""),
+    ("header", "\"Idempotency-Key\""),
+    ("window", "\"5m\""),
+    ("fingerprint", "\"request\""),
+    ("lease", "\"30s\""),
+    ("wait", "\"10s\""),
+    ("keep", "\"final\""),
+    ("on_crash", "\"retry\""),
+    ("on_store_error", "\"refuse\""),
+    ("inner", "my_handler_inner"),
+    ("crate", "::idem_runtime"),
+];
+
+/// The longest header name that fits the runtime's `Header` type.
+pub const HEADER_BYTES: usize = 64;
+
+/// A closed set of string values.
+pub trait Keyword: Copy + PartialEq + 'static {
+    const ALL: &[(&str, Self)];
+}
+
+macro_rules! keywords {
+    ($($name:ident { $($variant:ident = $word:literal),+ })+) => {$(
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        pub enum $name { $($variant),+ }
+
+        impl Keyword for $name {
+            const ALL: &[(&str, Self)] = &[$(($word, Self::$variant)),+];
+        }
+    )+};
+}
+
+keywords! {
+    Scope { User = "user", Tenant = "tenant", Global = "global" }
+    Key { Required = "required", Optional = "optional", Derived = "derived" }
+    Fingerprint { Request = "request", None = "none" }
+    Keep { Final = "final", Success = "success", All = "all" }
+    OnCrash { Retry = "retry", Refuse = "refuse" }
+    OnStoreError { Refuse = "refuse", Run = "run" }
+}
+
+/// The value of an option that takes a keyword or an expression.
+pub enum Source<K> {
+    Keyword(K, Span),
+    Expression(Box<Expr>),
+}
+
+impl<K: Keyword> Source<K> {
+    /// Where `keyword` was written, if it is the value.
+    pub fn span_of(&self, keyword: K) -> Option<Span> {
+        match self {
+            Self::Keyword(given, span) if *given == keyword => Some(*span),
+            _ => None,
+        }
+    }
+
+    pub fn expression(&self) -> Option<&Expr> {
+        match self {
+            Self::Keyword(..) => None,
+            Self::Expression(expression) => Some(expression),
+        }
+    }
+}
+
+/// Durations are in milliseconds.
+pub struct Options {
+    pub ttl: u64,
+    pub scope: Source<Scope>,
+    pub key: Source<Key>,
+    pub header: Option<String>,
+    pub window: u64,
+    pub fingerprint: Source<Fingerprint>,
+    pub lease: u64,
+    pub wait: Option<u64>,
+    pub keep: Keep,
+    pub on_crash: OnCrash,
+    pub on_store_error: OnStoreError,
+    pub inner: Option<Ident>,
+    pub runtime: Path,
+    written: Vec<Ident>,
+}
+
+impl Options {
+    /// The option's name as the user wrote it, if they did.
+    pub fn written(&self, name: &str) -> Option<&Ident> {
+        self.written.iter().find(|written| *written == name)
+    }
+
+    pub fn expressions(&self) -> impl Iterator<Item = &Expr> {
+        [self.scope.expression(), self.key.expression(), self.fingerprint.expression()]
+            .into_iter()
+            .flatten()
+    }
+
+    fn set(&mut self, name: &Ident, input: ParseStream) -> Result<()> {
+        let word = name.to_string();
+        let Some((_, example)) = OPTIONS.iter().find(|(option, _)| *option == word) else {
+            let known = OPTIONS.map(|(option, _)| option);
+            let advice = suggest::instead_of(&word, &known, |option| format!("`{option}`"));
+            return Err(Error::new(name.span(), format!("unknown option `{word}`: {advice}")));
+        };
+        if self.written(&word).is_some() {
+            return Err(Error::new(name.span(), format!("`{word}` is given twice: remove one")));
+        }
+        let usage = format!("write `{word} = {example}`");
+        if input.parse::<Token![=]>().is_err() || input.is_empty() || input.peek(Token![,]) {
+            return Err(Error::new(name.span(), format!("`{word}` needs a value: {usage}")));
+        }
+        let wrong = |kind, error: Error| {
+            Error::new(error.span(), format!("`{word}` takes {kind}: {usage}"))
+        };
+        let string = || input.parse::<LitStr>().map_err(|error| wrong("a string", error));
+        match word.as_str() {
+            "ttl" => self.ttl = positive(&string()?, &word, &usage)?,
+            "window" => self.window = positive(&string()?, &word, &usage)?,
+            "lease" => self.lease = positive(&string()?, &word, &usage)?,
+            "wait" => self.wait = Some(millis(&string()?)?),
+            "header" => self.header = Some(header(&string()?, &usage)?),
+            "keep" => self.keep = keyword(&string()?, &word)?,
+            "on_crash" => self.on_crash = keyword(&string()?, &word)?,
+            "on_store_error" => self.on_store_error = keyword(&string()?, &word)?,
+            "scope" => self.scope = source(input.parse()?, &word, &usage)?,
+            "key" => self.key = source(input.parse()?, &word, &usage)?,
+            "fingerprint" => self.fingerprint = source(input.parse()?, &word, &usage)?,
+            "inner" => self.inner = Some(input.parse().map_err(|e| wrong("a bare name", e))?),
+            _ => self.runtime = input.parse().map_err(|error| wrong("a bare path", error))?,
+        }
+        self.written.push(name.clone());
+        Ok(())
+    }
+}
+
+impl Parse for Options {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let here = Span::call_site();
+        let mut options = Self {
+            ttl: 24 * 60 * 60 * 1000,
+            scope: Source::Keyword(Scope::User, here),
+            key: Source::Keyword(Key::Required, here),
+            header: None,
+            window: 5 * 60 * 1000,
+            fingerprint: Source::Keyword(Fingerprint::Request, here),
+            lease: 30 * 1000,
+            wait: None,
+            keep: Keep::Final,
+            on_crash: OnCrash::Retry,
+            on_store_error: OnStoreError::Refuse,
+            inner: None,
+            runtime: parse_quote!(::idem_runtime),
+            written: Vec::new(),
+        };
+        while !input.is_empty() {
+            let name = Ident::parse_any(input).map_err(|error| {
+                Error::new(error.span(), "options have names: write one such as `ttl = \"24h\"`")
+            })?;
+            options.set(&name, input)?;
+            if !input.is_empty() {
+                input.parse::<Token![,]>()?;
+            }
+        }
+        Ok(options)
+    }
+}
+
+fn millis(text: &LitStr) -> Result<u64> {
+    duration::millis(&text.value()).map_err(|message| Error::new(text.span(), message))
+}
+
+fn positive(text: &LitStr, option: &str, usage: &str) -> Result<u64> {
+    match millis(text)? {
+        0 => Err(Error::new(text.span(), format!("`{option}` cannot be zero: {usage}"))),
+        millis => Ok(millis),
+    }
+}
+
+fn header(text: &LitStr, usage: &str) -> Result<String> {
+    let name = text.value();
+    // The `token` rule of RFC 9110.
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(c);
+    if (1..=HEADER_BYTES).contains(&name.len()) && name.chars().all(allowed) {
+        return Ok(name);
+    }
+    let rule = format!("a header's name has 1 to {HEADER_BYTES} letters, digits and hyphens");
+    Err(Error::new(text.span(), format!("{rule}: {usage}")))
+}
+
+fn keyword<K: Keyword>(text: &LitStr, option: &str) -> Result<K> {
+    let word = text.value();
+    if let Some((_, keyword)) = K::ALL.iter().find(|(known, _)| *known == word) {
+        return Ok(*keyword);
+    }
+    let known: Vec<_> = K::ALL.iter().map(|(known, _)| *known).collect();
+    let advice = suggest::instead_of(&word, &known, |known| format!("{known:?}"));
+    Err(Error::new(text.span(), format!("{word:?} is not a value of `{option}`: {advice}")))
+}
+
+fn source<K: Keyword>(value: Expr, option: &str, usage: &str) -> Result<Source<K>> {
+    match value {
+        // `macro_rules!` wraps what it substitutes in a group without delimiters.
+        Expr::Group(group) => source(*group.expr, option, usage),
+        Expr::Lit(ExprLit { lit: Lit::Str(text), .. }) => {
+            Ok(Source::Keyword(keyword(&text, option)?, text.span()))
+        }
+        Expr::Lit(constant) => Err(Error::new_spanned(
+            constant,
+            format!(
+                "a constant `{option}` is the same for every request: {usage}, or an expression \
+                 over the handler's arguments"
+            ),
+        )),
+        expression => Ok(Source::Expression(Box::new(expression))),
+    }
+}

@@ -1,0 +1,114 @@
+//! The engine's side of the store: one deadline for a call, resends within it, and sealing.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::poll_immediate;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::Engine;
+use crate::{
+    store::{
+        Entry, RecordId, StoreError, Write,
+        record::{self, Record, Unreadable},
+    },
+    telemetry::StoreTimer,
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+
+impl Engine {
+    pub(super) fn write<'a>(
+        &'a self,
+        id: RecordId,
+        record: &'a Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<&'a [u8]>,
+    ) -> impl Future<Output = Result<Write, StoreError>> {
+        self.call("write", move || self.store.write(id, record, lifetime, replaces))
+    }
+
+    pub(crate) async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+        self.call("read", || self.store.read(id)).await
+    }
+
+    pub(crate) async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
+        self.call("remove", || self.store.remove(id, prefix)).await
+    }
+
+    /// Sends a call until it is answered or `store_timeout` has passed. The error is
+    /// [`StoreError::Interrupted`] if any of the sends may have taken effect.
+    pub(super) async fn call<T, F: Future<Output = Result<T, StoreError>>>(
+        &self,
+        name: &'static str,
+        send: impl Fn() -> F,
+    ) -> Result<T, StoreError> {
+        let _timer = StoreTimer::start(name);
+        let mut first = pin!(send());
+        // A store that answers at once costs no timer.
+        let (error, deadline) = match poll_immediate(&mut first).await {
+            Some(Ok(answer)) => return Ok(answer),
+            Some(Err(error)) => (error, Instant::now() + self.store_timeout),
+            None => {
+                let deadline = Instant::now() + self.store_timeout;
+                match timeout_at(deadline, first).await.map_err(|_| self.timed_out())? {
+                    Ok(answer) => return Ok(answer),
+                    Err(error) => (error, deadline),
+                }
+            }
+        };
+        Box::pin(self.resend(error, deadline, send)).await
+    }
+
+    async fn resend<T, F: Future<Output = Result<T, StoreError>>>(
+        &self,
+        mut error: StoreError,
+        deadline: Instant,
+        send: impl Fn() -> F,
+    ) -> Result<T, StoreError> {
+        let mut in_doubt = false;
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let passing = matches!(error, StoreError::Unreachable(_) | StoreError::Interrupted(_));
+            let next = Instant::now() + pause;
+            match error {
+                StoreError::Interrupted(_) if next < deadline => in_doubt = true,
+                _ if passing && next < deadline => {}
+                StoreError::Interrupted(_) => return Err(error),
+                _ if in_doubt => return Err(StoreError::Interrupted(error.into())),
+                _ => return Err(error),
+            }
+            sleep_until(next).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+            error = match timeout_at(deadline, send()).await.map_err(|_| self.timed_out())? {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+        }
+    }
+
+    pub(super) fn timed_out(&self) -> StoreError {
+        StoreError::Interrupted(format!("timed out after {:?}", self.store_timeout).into())
+    }
+
+    #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
+    pub(super) fn seal(&self, id: RecordId, finished: Arc<[u8]>) -> Arc<[u8]> {
+        #[cfg(feature = "encryption")]
+        if let Some(keyring) = &self.keyring {
+            return keyring.seal(id, &finished);
+        }
+        finished
+    }
+
+    #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
+    pub(crate) fn open(&self, id: RecordId, stored: Bytes) -> Result<Record, Unreadable> {
+        #[cfg(feature = "encryption")]
+        if let Some(keyring) = &self.keyring
+            && stored.starts_with(&record::SEALED_PREFIX)
+        {
+            return record::decode(keyring.open(id, &stored).ok_or(Unreadable::Sealed)?);
+        }
+        record::decode(stored)
+    }
+}

@@ -1,0 +1,95 @@
+//! The engine's decisions, as plain functions.
+
+use std::time::Duration;
+
+use http::{StatusCode, header::LOCATION};
+
+use super::{
+    Task,
+    policy::{Keep, KeepRule, OnCrash},
+};
+use crate::{
+    Refusal,
+    store::record::{Answer, Record, State, Token, Vacancy},
+};
+
+/// What a claimant does about the record that is in its way.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Decision {
+    /// The record is its own claim, whose reply was lost.
+    Own,
+    TakeOver(Vacancy),
+    Replay(Answer),
+    Refuse(Refusal),
+    /// It depends on whether a lease has run out, which only the store's clock can say.
+    AskClock,
+}
+
+/// `remaining` is the record's remaining lifetime, if the store has said.
+pub(crate) fn claim(
+    task: &Task,
+    claimant: Token,
+    found: Record,
+    remaining: Option<Duration>,
+) -> Decision {
+    if found.fingerprint != task.fingerprint {
+        return Decision::Refuse(Refusal::KeyReused);
+    }
+    let vacancy = match (found.state, remaining) {
+        (State::Answered(answer), _) => return Decision::Replay(answer),
+        (State::Unstored(answer), _) => return Decision::Refuse(not_stored(&answer)),
+        (State::Running { owner, .. }, _) if owner == claimant => return Decision::Own,
+        (State::Running { .. }, None) => return Decision::AskClock,
+        (State::Running { ttl, .. }, Some(remaining)) if is_leased(ttl, remaining) => {
+            return Decision::Refuse(Refusal::InProgress);
+        }
+        (State::Running { .. }, Some(_)) => Vacancy::Crashed,
+        (State::Vacant(vacancy), _) => vacancy,
+    };
+    match (vacancy, task.policy.on_crash) {
+        (Vacancy::Crashed, OnCrash::Refuse) => Decision::Refuse(Refusal::OutcomeUnknown),
+        _ => Decision::TakeOver(vacancy),
+    }
+}
+
+/// `ttl` is the owner's, from its record: the claimant's may differ during a deploy.
+pub(crate) fn is_leased(ttl: Duration, remaining: Duration) -> bool {
+    remaining > ttl
+}
+
+fn not_stored(answer: &Answer) -> Refusal {
+    let location = answer.headers.get(LOCATION);
+    let location = location.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
+    Refusal::ResponseNotStored { status: answer.status, location }
+}
+
+/// What becomes of a response, and of the writes in the handler's transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// Stored, and the writes count.
+    Effective,
+    /// Stored, but the writes are undone.
+    Declined,
+    /// Not stored, and the writes are undone.
+    Failed,
+    /// As `Failed`, although the response reports success.
+    Disowned,
+}
+
+impl Ending {
+    pub(crate) fn of(status: StatusCode, rule: KeepRule, asked: Option<Keep>) -> Self {
+        let status = status.as_u16();
+        let is_final = status < 500 && !matches!(status, 401 | 403 | 408 | 425 | 429);
+        match (asked, status < 400, rule) {
+            (Some(Keep::Always), ..) | (None, true, _) => Self::Effective,
+            (Some(Keep::Never), true, _) => Self::Disowned,
+            (None, false, KeepRule::All) => Self::Declined,
+            (None, false, KeepRule::Final) if is_final => Self::Declined,
+            (_, false, _) => Self::Failed,
+        }
+    }
+
+    pub(crate) fn is_stored(self) -> bool {
+        matches!(self, Self::Effective | Self::Declined)
+    }
+}

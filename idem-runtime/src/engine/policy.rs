@@ -1,0 +1,91 @@
+//! The options that decide how a key is held and how long it lasts.
+
+use std::time::Duration;
+
+/// No duration is longer, so that every store and clock can add two of them.
+pub(crate) const LONGEST: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Policy {
+    pub(crate) ttl: Duration,
+    pub(crate) lease: Duration,
+    pub(crate) wait: Duration,
+    pub(crate) keep: KeepRule,
+    pub(crate) on_crash: OnCrash,
+    pub(crate) on_store_error: OnStoreError,
+}
+
+impl Policy {
+    pub(crate) const DEFAULT: Self = Self {
+        ttl: Duration::from_secs(24 * 60 * 60),
+        lease: Duration::from_secs(30),
+        wait: Duration::ZERO,
+        keep: KeepRule::Final,
+        on_crash: OnCrash::Retry,
+        on_store_error: OnStoreError::Refuse,
+    };
+
+    /// Two renewals can fail before the lease is lost.
+    pub(crate) fn renewal_interval(&self) -> Duration {
+        self.lease / 3
+    }
+}
+
+/// Checks a duration from a builder as the attribute checks its own at compile time.
+#[track_caller]
+pub(crate) fn checked(option: &str, duration: Duration) -> Duration {
+    assert!(duration >= Duration::from_millis(1), "`{option}` must be at least one millisecond");
+    duration.min(LONGEST)
+}
+
+/// Which responses are stored: the `keep` option. A response that is not stored releases its key,
+/// and the same request may run again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeepRule {
+    /// Those below 500, except 401, 403, 408, 425 and 429, which a resend can overcome.
+    Final,
+    /// Those below 400.
+    Success,
+    /// All of them.
+    All,
+}
+
+/// Overrides the `keep` option for one response.
+///
+/// ```
+/// use axum::{http::StatusCode, response::IntoResponse};
+/// use idem_runtime::Keep;
+///
+/// fn charged_without_receipt() -> impl IntoResponse {
+///     (Keep::Always, StatusCode::BAD_GATEWAY, "charged, but no receipt")
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Keep {
+    /// Store and replay this response, whatever its status. With `Tx`, commit the writes.
+    Always,
+    /// Release the key, so that the same request may run again. With `Tx`, undo the writes.
+    Never,
+}
+
+/// What the next copy does after a crash or a panic: the `on_crash` option.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnCrash {
+    /// It runs.
+    Retry,
+    /// It is refused, until the key expires or is forgotten.
+    Refuse,
+}
+
+/// What a request does when the store is down or full: the `on_store_error` option.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnStoreError {
+    /// It is refused.
+    Refuse,
+    /// It runs unprotected, and that is logged.
+    Run,
+}

@@ -1,0 +1,177 @@
+//! Reads a response for the store, and leaves it whole for its first client.
+
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use axum::{
+    body::Body,
+    response::{IntoResponseParts, Response, ResponseParts},
+};
+use bytes::Bytes;
+use futures_util::future::poll_immediate;
+use http::{HeaderMap, HeaderName, header};
+use http_body::{Body as _, Frame};
+use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout_at};
+
+use super::REPLAYED;
+use crate::{
+    Keep, KeepRule,
+    engine::{Product, decide::Ending},
+    identity::Fingerprint,
+    store::record,
+};
+
+/// How long the first client waits for a streamed body to end.
+const STREAM_PATIENCE: Duration = Duration::from_secs(1);
+
+impl IntoResponseParts for Keep {
+    type Error = Infallible;
+
+    fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
+        parts.extensions_mut().insert(self);
+        Ok(parts)
+    }
+}
+
+impl Product for Response {
+    fn ending(&mut self, rule: KeepRule) -> Ending {
+        // A handler that relays another service's replay has still run.
+        self.headers_mut().remove(REPLAYED);
+        Ending::of(self.status(), rule, self.extensions_mut().remove())
+    }
+
+    async fn capture(&mut self, fingerprint: Fingerprint, limit: usize) -> Arc<[u8]> {
+        let body = read(self.body_mut(), limit).await;
+        let headers = self.headers();
+        let stored = headers.iter().filter(|(name, _)| match body {
+            Some(_) => is_stored(name, headers),
+            None => *name == header::LOCATION,
+        });
+        record::finished(fingerprint, self.status(), stored, body.as_deref())
+    }
+}
+
+/// A cookie belongs to one delivery, and the others to one connection.
+fn is_stored(name: &HeaderName, headers: &HeaderMap) -> bool {
+    let never = matches!(
+        name.as_str(),
+        "set-cookie"
+            | "connection"
+            | "content-length"
+            | "keep-alive"
+            | "proxy-authenticate"
+            | "proxy-authentication-info"
+            | "proxy-authorization"
+            | "proxy-connection"
+            | "te"
+            | "trailer"
+            | "transfer-encoding"
+            | "upgrade"
+    );
+    let mut hop_by_hop = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(|names| names.as_bytes().split(|byte| *byte == b','));
+    !never && !hop_by_hop.any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
+}
+
+/// The whole body, unless it is too large, too slow or fails.
+async fn read(body: &mut Body, limit: usize) -> Option<Bytes> {
+    if body.is_end_stream() {
+        return Some(Bytes::new());
+    }
+    if body.size_hint().lower() > limit as u64 {
+        return None;
+    }
+    // Nearly every body is one chunk that is there at once, and needs neither a timer nor a copy.
+    let first = match poll_immediate(body.frame()).await {
+        Some(None) => {
+            *body = Body::empty();
+            return Some(Bytes::new());
+        }
+        Some(Some(Ok(frame)))
+            if body.is_end_stream() && frame.data_ref().is_some_and(|data| data.len() <= limit) =>
+        {
+            let data = frame.into_data().ok()?;
+            *body = data.clone().into();
+            return Some(data);
+        }
+        first => first.flatten(),
+    };
+    Box::pin(read_stream(body, first, limit)).await
+}
+
+async fn read_stream(body: &mut Body, first: Option<Chunk>, limit: usize) -> Option<Bytes> {
+    let deadline = Instant::now() + STREAM_PATIENCE;
+    let (mut data, mut next) = (Vec::new(), first);
+    let mut after_data = None;
+    let ended = loop {
+        match next.map(|chunk| chunk.map(Frame::into_data)) {
+            None => {}
+            Some(Ok(Ok(chunk))) if data.len() + chunk.len() <= limit => data.extend(&chunk),
+            Some(Ok(Ok(too_much))) => {
+                after_data = Some(Ok(Frame::data(too_much)));
+                break false;
+            }
+            // Trailers end a body. They reach the first client, and are not stored.
+            Some(Ok(Err(trailers))) => {
+                after_data = Some(Ok(trailers));
+                break true;
+            }
+            Some(Err(error)) => {
+                after_data = Some(Err(error));
+                break false;
+            }
+        }
+        // A stream that is always ready would never let the timer fire, or a renewal run.
+        tokio::task::coop::consume_budget().await;
+        next = match timeout_at(deadline, body.frame()).await {
+            Ok(None) => break true,
+            Ok(Some(chunk)) if Instant::now() < deadline => Some(chunk),
+            late => {
+                after_data = late.ok().flatten();
+                break false;
+            }
+        };
+    };
+    let data = Bytes::from(data);
+    let read = (!data.is_empty()).then(|| Ok(Frame::data(data.clone())));
+    let read = read.into_iter().chain(after_data).collect();
+    let rest = if ended { Body::empty() } else { std::mem::take(body) };
+    *body = Body::new(Resumed { read, rest, flushed: false });
+    ended.then_some(data)
+}
+
+type Chunk = Result<Frame<Bytes>, axum::Error>;
+
+/// What was read of a body, and then the rest of it.
+struct Resumed {
+    read: VecDeque<Chunk>,
+    rest: Body,
+    flushed: bool,
+}
+
+impl http_body::Body for Resumed {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Chunk>> {
+        // On an error hyper drops what it has buffered, so it first gets a turn to send that.
+        if matches!(self.read.front(), Some(Err(_))) && !std::mem::replace(&mut self.flushed, true)
+        {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        match self.read.pop_front() {
+            Some(chunk) => Poll::Ready(Some(chunk)),
+            None => Pin::new(&mut self.rest).poll_frame(context),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Reads a request's key and fingerprint before the handler's extractors consume it.
+//!
+//! A fault that is found here is only noted. The extractors still run, and their rejection wins.
+
+use std::{error::Error, sync::Arc};
+
+use axum::{
+    RequestExt,
+    body::Body,
+    extract::{MatchedPath, OriginalUri, Request},
+};
+use bytes::Bytes;
+use futures_util::stream;
+use http::{HeaderValue, Method, Uri, header::CONTENT_TYPE};
+use http_body_util::{BodyExt, LengthLimitError};
+
+use super::{
+    exchange::{self, Exchange, UnderRouterLayer},
+    rules::{FingerprintSource, KeyMode, KeySource, Rules},
+};
+use crate::{
+    Refusal, Scope,
+    engine::Task,
+    identity::{Fingerprint, Key, RecordId, Target},
+    telemetry::{self, Observer},
+};
+
+/// What the request itself says.
+pub struct Intake {
+    exchange: Option<Arc<Exchange>>,
+    rules: Rules,
+    observer: Observer,
+    /// `None` for a request that needs no protection.
+    found: Result<Option<Found>, Refusal>,
+}
+
+struct Found {
+    method: Method,
+    uri: Uri,
+    key: Option<Key>,
+    fingerprint: Fingerprint,
+}
+
+/// The request with what the handler's arguments add: all that is needed to serve it.
+pub struct Plan {
+    pub(super) exchange: Option<Arc<Exchange>>,
+    pub(super) observer: Observer,
+    pub(super) course: Course,
+}
+
+pub(super) enum Course {
+    Protect(Task),
+    /// The policy still decides how a `Tx` ends.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
+    Bypass(crate::engine::policy::Policy),
+    Refuse(Refusal),
+}
+
+impl Intake {
+    pub(super) async fn read(request: &mut Request, rules: &Rules) -> Self {
+        let extensions = request.extensions();
+        let exchange = Exchange::enter(extensions).cloned();
+        let observer = Observer::new(|| extensions.get().map_or("", MatchedPath::as_str));
+        let found = if extensions.get::<UnderRouterLayer>().is_some() {
+            Err(telemetry::misconfigured(
+                "the route is protected twice: move it out from under the router layer",
+            ))
+        } else if is_safe(request.method()) {
+            Ok(None)
+        } else if exchange.is_none() {
+            Err(exchange::missing_layer())
+        } else {
+            find(request, rules).await
+        };
+        Self { exchange, rules: *rules, observer, found }
+    }
+
+    /// False if the request passes through or is refused, whoever sent it.
+    pub(super) fn needs_identity(&self) -> bool {
+        matches!(self.found, Ok(Some(_)))
+    }
+
+    /// `key` and `fingerprint` are the values of those options, where they are expressions.
+    pub fn identify(
+        self,
+        scope: Scope,
+        key: Option<Result<Key, Refusal>>,
+        fingerprint: Option<Result<Fingerprint, Refusal>>,
+    ) -> Plan {
+        let Self { exchange, rules, observer, found } = self;
+        let course = found.and_then(|found| {
+            let Some((found, exchange)) = found.zip(exchange.as_ref()) else {
+                return Ok(Course::Bypass(rules.policy));
+            };
+            let fingerprint = fingerprint.transpose()?.unwrap_or(found.fingerprint);
+            let key = key.transpose()?.or(found.key);
+            let (derived, mut policy) = (key.is_none(), rules.policy);
+            if derived {
+                check_derivable(&rules, &scope)?;
+                policy.ttl = rules.window;
+            }
+            let key = key.unwrap_or_else(|| Key::derived(fingerprint));
+            let target = Target::Request { method: found.method.as_str(), path: found.uri.path() };
+            let id = RecordId::new(&exchange.idempotency.engine.namespace, &scope, target, &key)?;
+            Ok(Course::Protect(Task { id, fingerprint, policy, derived }))
+        });
+        Plan { exchange, observer, course: course.unwrap_or_else(Course::Refuse) }
+    }
+}
+
+/// Spelled out, because `Method::is_safe` may grow and this list is a promise.
+fn is_safe(method: &Method) -> bool {
+    matches!(*method, Method::GET | Method::HEAD | Method::OPTIONS | Method::TRACE)
+}
+
+/// The attribute refuses these at compile time. The router layer's scope is known only now.
+fn check_derivable(rules: &Rules, scope: &Scope) -> Result<(), Refusal> {
+    if scope.is_global() || rules.fingerprint == FingerprintSource::None {
+        return Err(telemetry::misconfigured(
+            "a derived key needs a fingerprint and a scope that is not global",
+        ));
+    }
+    Ok(())
+}
+
+async fn find(request: &mut Request, rules: &Rules) -> Result<Option<Found>, Refusal> {
+    let key = match rules.key {
+        KeySource::Computed => None,
+        KeySource::Header(mode) => {
+            let lines = request.headers().get_all(rules.header).iter().map(HeaderValue::as_bytes);
+            match (Key::from_lines(lines)?, mode) {
+                (None, KeyMode::Required) => {
+                    return Err(Refusal::KeyMissing { header: Some(rules.header) });
+                }
+                (None, KeyMode::Optional) => return Ok(None),
+                (key, _) => key,
+            }
+        }
+    };
+    // `nest` strips its prefix from the request's own URI.
+    let uri = request.extensions().get().map_or(request.uri(), |OriginalUri(uri)| uri).clone();
+    let mut fingerprint = Fingerprint::NONE;
+    if rules.fingerprint == FingerprintSource::Request {
+        let body = buffer(request).await?;
+        let content_type = request.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+        let query = uri.query().unwrap_or_default();
+        fingerprint = Fingerprint::of_request(query, content_type.unwrap_or_default(), &body).await;
+        *request.body_mut() = body.into();
+    }
+    Ok(Some(Found { method: request.method().clone(), uri, key, fingerprint }))
+}
+
+/// Takes the body, up to the route's `DefaultBodyLimit`. On failure it leaves a body that fails in
+/// the same way, so that the handler's extractor rejects the request in its own words.
+pub(super) async fn buffer(request: &mut Request) -> Result<Bytes, Refusal> {
+    *request = std::mem::take(request).with_limited_body();
+    let error = match request.body_mut().collect().await {
+        Ok(collected) => return Ok(collected.to_bytes()),
+        Err(error) => error.into_inner(),
+    };
+    let too_large = std::iter::successors(Some(&*error as &dyn Error), |&cause| cause.source())
+        .any(|cause| cause.is::<LengthLimitError>());
+    *request.body_mut() = Body::from_stream(stream::iter([Err::<Bytes, _>(error)]));
+    Err(if too_large { Refusal::BodyTooLarge } else { Refusal::BodyUnreadable })
+}

@@ -1,0 +1,38 @@
+use std::task::{Context, Poll};
+
+use http::Request;
+use tower_layer::Layer;
+use tower_service::Service;
+
+use super::exchange::Exchange;
+use crate::Idempotency;
+
+impl<S> Layer<S> for Idempotency {
+    type Service = IdempotencyService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        IdempotencyService { idempotency: self.clone(), inner }
+    }
+}
+
+/// The service that [`Idempotency`] makes as a layer.
+#[derive(Clone, Debug)]
+pub struct IdempotencyService<S> {
+    idempotency: Idempotency,
+    inner: S,
+}
+
+impl<S: Service<Request<B>>, B> Service<Request<B>> for IdempotencyService<S> {
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = S::Future;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> S::Future {
+        request.extensions_mut().insert(Exchange::new(self.idempotency.clone()));
+        self.inner.call(request)
+    }
+}

@@ -1,0 +1,45 @@
+//! Refusals on the wire, as RFC 9457 problems.
+
+use axum::response::{IntoResponse, Response};
+use http::{
+    HeaderValue,
+    header::{CONTENT_TYPE, RETRY_AFTER},
+};
+use serde_json::json;
+
+use crate::{Idempotency, Refusal};
+
+pub(super) fn render(idempotency: Option<&Idempotency>, refusal: &Refusal) -> Response {
+    match idempotency.and_then(|idempotency| idempotency.renderer.as_ref()) {
+        Some(render) => with_retry_after(render(refusal), refusal),
+        None => refusal.clone().into_response(),
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let status = self.status();
+        let mut problem = json!({
+            "type": "about:blank",
+            "title": status.canonical_reason(),
+            "status": status.as_u16(),
+            "detail": self.to_string(),
+            "error": self.code(),
+        });
+        if let Self::ResponseNotStored { status, location } = &self {
+            problem["original_status"] = status.as_u16().into();
+            if let Some(location) = location {
+                problem["location"] = location.as_str().into();
+            }
+        }
+        let response = (status, [(CONTENT_TYPE, "application/problem+json")], problem.to_string());
+        with_retry_after(response.into_response(), &self)
+    }
+}
+
+fn with_retry_after(mut response: Response, refusal: &Refusal) -> Response {
+    if refusal.is_temporary() {
+        response.headers_mut().entry(RETRY_AFTER).or_insert(HeaderValue::from_static("1"));
+    }
+    response
+}

@@ -1,0 +1,255 @@
+//! Protection for routes that cannot be annotated.
+
+use std::{
+    convert::Infallible,
+    fmt,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use axum::{
+    extract::Request,
+    response::{IntoResponse, Response},
+};
+use futures_util::future::BoxFuture;
+use http::{HeaderName, request::Parts};
+use serde::Serialize;
+use tower_layer::Layer;
+use tower_service::Service;
+
+use super::{
+    exchange::{Exchange, UnderRouterLayer},
+    intake::{self, Intake, Plan},
+    rules::{FingerprintSource, KeyMode, KeySource, Rules, STANDARD_HEADER},
+    serve::serve,
+};
+use crate::{
+    Attempt, Idempotency, KeepRule, OnCrash, OnStoreError, Refusal, Scope,
+    engine::policy::{self, Policy},
+    identity::{Fingerprint, Key},
+};
+
+type Computed<T> = Arc<dyn Fn(&Parts, &[u8]) -> Result<T, Refusal> + Send + Sync>;
+
+impl Idempotency {
+    /// A layer that protects every route beneath it. `scope` says who is calling.
+    ///
+    /// ```
+    /// # use axum::{Router, routing::post};
+    /// # use idem_runtime::{Idempotency, KeyMode, Scope};
+    /// # #[derive(Clone)] struct User { id: u64 }
+    /// # let idempotency = Idempotency::default();
+    /// let protection = idempotency
+    ///     .router_layer(|request| Scope::user(request.extensions.get().map(|user: &User| user.id)))
+    ///     .key(KeyMode::Optional);
+    /// let router: Router = Router::new().route("/orders", post(|| async {})).route_layer(protection);
+    /// ```
+    pub fn router_layer(
+        &self,
+        scope: impl Fn(&Parts) -> Scope + Send + Sync + 'static,
+    ) -> RouterLayer {
+        RouterLayer {
+            idempotency: self.clone(),
+            rules: Rules {
+                key: KeySource::Header(KeyMode::Required),
+                header: STANDARD_HEADER,
+                window: Duration::from_secs(5 * 60),
+                fingerprint: FingerprintSource::Request,
+                policy: Policy::DEFAULT,
+            },
+            wait: None,
+            scope: Arc::new(scope),
+            key: None,
+            fingerprint: None,
+        }
+    }
+}
+
+/// Protects a whole router, from [`Idempotency::router_layer`].
+///
+/// Its options and their defaults are the [attribute's](crate::idempotent). A `ttl`, `window` or
+/// `lease` under a millisecond panics. It differs from the attribute because it runs before a
+/// handler's extractors:
+///
+/// - A replay skips them. Put this layer inside the middleware that authenticates and authorizes.
+/// - An extractor's rejection is a response like any other. It binds the key, and `keep` decides
+///   whether it is stored.
+/// - It sees a `DefaultBodyLimit` only if that is outside it.
+/// - Handlers beneath it can take [`Attempt`], but not `Tx`. An annotated one gives 500.
+#[derive(Clone)]
+#[must_use]
+pub struct RouterLayer {
+    idempotency: Idempotency,
+    rules: Rules,
+    wait: Option<Duration>,
+    scope: Arc<dyn Fn(&Parts) -> Scope + Send + Sync>,
+    key: Option<Computed<Key>>,
+    fingerprint: Option<Computed<Fingerprint>>,
+}
+
+impl RouterLayer {
+    /// How long a response is replayed.
+    #[track_caller]
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.rules.policy.ttl = policy::checked("ttl", ttl);
+        self
+    }
+
+    /// Takes the key from the header, and says what happens without one.
+    ///
+    /// [`KeyMode::Derived`] with a global scope or no fingerprint gives 500.
+    pub fn key(mut self, mode: KeyMode) -> Self {
+        (self.rules.key, self.key) = (KeySource::Header(mode), None);
+        self
+    }
+
+    /// Computes the key from the request's head and body.
+    pub fn key_from<K: Serialize>(
+        mut self,
+        key: impl Fn(&Parts, &[u8]) -> K + Send + Sync + 'static,
+    ) -> Self {
+        self.rules.key = KeySource::Computed;
+        self.key = Some(Arc::new(move |head, body| Key::from_value(key(head, body))));
+        self
+    }
+
+    /// The header that carries the key.
+    ///
+    /// # Panics
+    ///
+    /// If `name` is not a valid header name.
+    #[track_caller]
+    pub fn header(mut self, name: &'static str) -> Self {
+        assert!(HeaderName::try_from(name).is_ok(), "{name:?} is not a header's name");
+        self.rules.header = name;
+        self
+    }
+
+    /// With [`KeyMode::Derived`], how long an identical keyless request counts as a duplicate.
+    #[track_caller]
+    pub fn window(mut self, window: Duration) -> Self {
+        self.rules.window = policy::checked("window", window);
+        self
+    }
+
+    /// Lets any request with the key count as a retry.
+    pub fn no_fingerprint(mut self) -> Self {
+        (self.rules.fingerprint, self.fingerprint) = (FingerprintSource::None, None);
+        self
+    }
+
+    /// Computes what a retry must repeat from the request's head and body.
+    pub fn fingerprint_from<V: Serialize>(
+        mut self,
+        value: impl Fn(&Parts, &[u8]) -> V + Send + Sync + 'static,
+    ) -> Self {
+        self.rules.fingerprint = FingerprintSource::Computed;
+        self.fingerprint =
+            Some(Arc::new(move |head, body| Fingerprint::of_value(value(head, body))));
+        self
+    }
+
+    /// How long a silent owner holds a key.
+    #[track_caller]
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.rules.policy.lease = policy::checked("lease", lease);
+        self
+    }
+
+    /// How long a duplicate waits for the first copy's response.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.wait = Some(wait.min(policy::LONGEST));
+        self
+    }
+
+    /// Which responses are stored.
+    pub fn keep(mut self, rule: KeepRule) -> Self {
+        self.rules.policy.keep = rule;
+        self
+    }
+
+    /// What the next copy does after a crash.
+    pub fn on_crash(mut self, choice: OnCrash) -> Self {
+        self.rules.policy.on_crash = choice;
+        self
+    }
+
+    /// What a request does while the store is down.
+    pub fn on_store_error(mut self, choice: OnStoreError) -> Self {
+        self.rules.policy.on_store_error = choice;
+        self
+    }
+
+    async fn plan(&self, mut request: Request) -> (Request, Plan) {
+        let exchange = Exchange::new(self.idempotency.clone());
+        let attempt = exchange.attempt.get_or_init(Attempt::pending).clone();
+        request.extensions_mut().insert(exchange);
+        let intake = Intake::read(&mut request, &self.rules).await;
+        // A fresh exchange, which no annotated handler has entered, makes `Tx` refuse.
+        request.extensions_mut().insert(Exchange::new(self.idempotency.clone()));
+        request.extensions_mut().insert(UnderRouterLayer(attempt));
+
+        let mut body = None;
+        if intake.needs_identity() && (self.key.is_some() || self.fingerprint.is_some()) {
+            let buffered = intake::buffer(&mut request).await;
+            body = Some(buffered.inspect(|bytes| *request.body_mut() = bytes.clone().into()));
+        }
+        let (head, rest) = request.into_parts();
+        let key = self.key.as_ref().zip(body.clone()).map(|(key, body)| key(&head, &body?));
+        let fingerprint = self.fingerprint.as_ref().zip(body).map(|(of, body)| of(&head, &body?));
+        let scope = if intake.needs_identity() { (self.scope)(&head) } else { Scope::global() };
+        (Request::from_parts(head, rest), intake.identify(scope, key, fingerprint))
+    }
+}
+
+impl fmt::Debug for RouterLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RouterLayer").field("rules", &self.rules).finish_non_exhaustive()
+    }
+}
+
+impl<S> Layer<S> for RouterLayer {
+    type Service = RouterService<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let mut layer = self.clone();
+        let derived = self.rules.key == KeySource::Header(KeyMode::Derived);
+        let default_wait = if derived { Duration::from_secs(10) } else { Duration::ZERO };
+        layer.rules.policy.wait = self.wait.unwrap_or(default_wait);
+        RouterService { layer: Arc::new(layer), inner }
+    }
+}
+
+/// The service that [`RouterLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct RouterService<S> {
+    layer: Arc<RouterLayer>,
+    inner: S,
+}
+
+impl<S> Service<Request> for RouterService<S>
+where
+    S: Service<Request, Error = Infallible> + Clone + Send + 'static,
+    S::Response: IntoResponse,
+    S::Future: Send,
+{
+    type Response = Response;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response, Infallible>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        // The instance that was polled ready is the one to call.
+        let clone = self.inner.clone();
+        let mut inner = std::mem::replace(&mut self.inner, clone);
+        let layer = Arc::clone(&self.layer);
+        Box::pin(async move {
+            let (request, plan) = layer.plan(request).await;
+            Ok(serve(plan, Box::pin(async move { inner.call(request).await })).await)
+        })
+    }
+}

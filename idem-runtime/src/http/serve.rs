@@ -1,0 +1,85 @@
+//! Takes a handler through the engine, and turns the outcome into a response.
+
+use std::{future::poll_fn, pin::Pin, sync::Arc};
+
+use axum::response::Response;
+use futures_util::future::BoxFuture;
+use http::HeaderValue;
+
+use super::{
+    REPLAYED,
+    exchange::Exchange,
+    guarded::Respond,
+    intake::{Course, Plan},
+    problem,
+};
+use crate::{
+    attempt::Start,
+    engine::{self, Outcome, Work},
+    store::record::Answer,
+};
+
+struct Call {
+    exchange: Option<Arc<Exchange>>,
+    handler: Pin<Box<dyn Respond>>,
+}
+
+impl Work for Call {
+    type Product = Response;
+
+    async fn run(mut self, start: Start) -> Response {
+        if let Some(attempt) = self.exchange.as_ref().and_then(|exchange| exchange.attempt.get()) {
+            attempt.begin(start);
+        }
+        poll_fn(|context| self.handler.as_mut().poll_response(context)).await
+    }
+
+    #[cfg(feature = "postgres")]
+    fn loan(&self) -> Option<Arc<engine::transaction::Loan>> {
+        self.exchange.as_ref()?.loan.get().cloned()
+    }
+}
+
+pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
+    Box::pin(async move {
+        let Plan { exchange, observer, course } = plan;
+        let idempotency = exchange.as_ref().map(|exchange| &exchange.idempotency);
+        let call = Call { exchange: exchange.clone(), handler };
+        let result = match (course, idempotency) {
+            (Course::Protect(task), Some(idempotency)) => {
+                return match engine::execute(&idempotency.engine, task, call, &observer).await {
+                    Outcome::Ran(response) | Outcome::Unprotected(response) => response,
+                    Outcome::Replayed(answer) => replay(answer),
+                    Outcome::Refused(refusal) => problem::render(Some(idempotency), &refusal),
+                };
+            }
+            (Course::Protect(_), None) => Err(super::exchange::missing_layer()),
+            (Course::Refuse(refusal), _) => Err(refusal),
+            #[cfg(feature = "postgres")]
+            (Course::Bypass(policy), Some(idempotency)) if let Some(loan) = call.loan() => {
+                let engine = &idempotency.engine;
+                Box::pin(engine::transaction::run_keyless(engine, &policy, call, &loan)).await
+            }
+            (Course::Bypass(_), _) => Ok(call.run(Start::KEYLESS).await),
+        };
+        match result {
+            Ok(response) => {
+                observer.ended("bypassed");
+                response
+            }
+            Err(refusal) => {
+                observer.refused(&refusal);
+                problem::render(idempotency, &refusal)
+            }
+        }
+    })
+}
+
+fn replay(answer: Answer) -> Response {
+    let mut response = Response::new(answer.body.into());
+    *response.status_mut() = answer.status;
+    *response.headers_mut() = answer.headers;
+    // Only a map with tens of thousands of names has no room, and then the replay goes unmarked.
+    let _ = response.headers_mut().try_insert(REPLAYED, HeaderValue::from_static("true"));
+    response
+}

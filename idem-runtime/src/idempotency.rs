@@ -1,0 +1,129 @@
+use std::{fmt, sync::Arc, time::Duration};
+
+use axum::response::{IntoResponse, Response};
+
+use crate::{
+    MemoryStore, Refusal, Store,
+    engine::{Engine, policy},
+};
+
+pub(crate) type Renderer = Arc<dyn Fn(&Refusal) -> Response + Send + Sync>;
+
+/// A store and its settings, and the tower layer that hands them to annotated handlers.
+///
+/// It is cheap to clone, and leaves other routes alone. A setting applies to the value that it
+/// returns and to later clones of it, so configure it before you add it to a router.
+///
+/// ```
+/// # use axum::{Router, routing::post};
+/// use idem_runtime::{Idempotency, MemoryStore};
+/// # async fn create_order() {}
+///
+/// let idempotency = Idempotency::new(MemoryStore::new()).namespace("shop");
+/// let router: Router = Router::new().route("/orders", post(create_order)).layer(idempotency);
+/// ```
+#[derive(Clone)]
+pub struct Idempotency {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) renderer: Option<Renderer>,
+}
+
+impl Idempotency {
+    /// Keeps records in `store`.
+    pub fn new(store: impl Store) -> Self {
+        Self { engine: Arc::new(Engine::new(store)), renderer: None }
+    }
+
+    /// Keeps apps that share a store apart. It is empty by default.
+    ///
+    /// It is part of every record's id, so after a change the earlier records are not found.
+    #[must_use]
+    pub fn namespace(self, namespace: impl Into<String>) -> Self {
+        self.with(|engine| engine.namespace = namespace.into())
+    }
+
+    /// The largest body that is stored: 1 MiB by default. A larger one is delivered whole, once,
+    /// and a retry gets 410.
+    #[must_use]
+    pub fn max_response_bytes(self, bytes: usize) -> Self {
+        self.with(|engine| engine.max_response_bytes = bytes)
+    }
+
+    /// How long one store call may take, resends included: two seconds by default.
+    ///
+    /// # Panics
+    ///
+    /// If `timeout` is less than a millisecond.
+    #[must_use]
+    #[track_caller]
+    pub fn store_timeout(self, timeout: Duration) -> Self {
+        let timeout = policy::checked("store_timeout", timeout);
+        self.with(|engine| engine.store_timeout = timeout)
+    }
+
+    /// How long a handler may go on after its client has left, and how long a response that could
+    /// not be stored is tried again: five minutes by default. Past that, either counts as a crash.
+    #[must_use]
+    pub fn detached_timeout(self, timeout: Duration) -> Self {
+        self.with(|engine| engine.detached_timeout = timeout.min(policy::LONGEST))
+    }
+
+    /// Encrypts the responses that are stored from now on.
+    #[cfg(feature = "encryption")]
+    #[must_use]
+    pub fn encryption(self, keyring: crate::Keyring) -> Self {
+        self.with(|engine| engine.keyring = Some(keyring))
+    }
+
+    /// Renders refusals in the app's own error format. `Retry-After` is added where it belongs.
+    ///
+    /// Keep a top-level `error` member: some SDKs take a JSON body without one for success.
+    ///
+    /// ```
+    /// use axum::Json;
+    /// use idem_runtime::Idempotency;
+    /// use serde_json::json;
+    ///
+    /// let idempotency = Idempotency::default().render_refusals(|refusal| {
+    ///     let body = json!({ "error": refusal.code(), "message": refusal.to_string() });
+    ///     (refusal.status(), Json(body))
+    /// });
+    /// ```
+    #[must_use]
+    pub fn render_refusals<R: IntoResponse>(
+        mut self,
+        render: impl Fn(&Refusal) -> R + Send + Sync + 'static,
+    ) -> Self {
+        self.renderer = Some(Arc::new(move |refusal| render(refusal).into_response()));
+        self
+    }
+
+    /// Waits for handlers that are still running, with or without a client, and for pending
+    /// writes: `detached_timeout` at most.
+    ///
+    /// Call it once the server has stopped. A graceful shutdown alone waits only for handlers whose
+    /// clients are still connected.
+    pub async fn drain(&self) {
+        self.engine.drain().await;
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Engine)) -> Self {
+        change(Arc::make_mut(&mut self.engine));
+        self
+    }
+}
+
+/// Uses a new [`MemoryStore`].
+impl Default for Idempotency {
+    fn default() -> Self {
+        Self::new(MemoryStore::new())
+    }
+}
+
+impl fmt::Debug for Idempotency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Idempotency")
+            .field("namespace", &self.engine.namespace)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,32 @@
+use sha2::{Digest as _, Sha256};
+
+/// SHA-256 over parts that each follow their length, so that no two lists of parts collide.
+pub(crate) struct Digest(Sha256);
+
+impl Digest {
+    pub(crate) fn new() -> Self {
+        Self(Sha256::new())
+    }
+
+    /// Adds a number in LEB128, which keeps a usual record id within two blocks of the hash.
+    pub(crate) fn count(&mut self, mut count: usize) -> &mut Self {
+        while count >= 0x80 {
+            self.0.update([count as u8 | 0x80]);
+            count >>= 7;
+        }
+        self.0.update([count as u8]);
+        self
+    }
+
+    pub(crate) fn part(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
+        let part = part.as_ref();
+        self.count(part.len()).0.update(part);
+        self
+    }
+
+    /// The first 128 bits of the hash.
+    pub(crate) fn finish(self) -> [u8; 16] {
+        let hash = self.0.finalize();
+        std::array::from_fn(|at| hash[at])
+    }
+}

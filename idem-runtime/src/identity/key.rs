@@ -1,0 +1,97 @@
+use std::borrow::Cow;
+
+use serde::Serialize;
+use sfv::{List, ListEntry, Parser};
+
+use super::{Fingerprint, value};
+use crate::Refusal;
+
+const LONGEST: usize = 255;
+
+const EMPTY: Refusal = invalid("it is empty");
+const TOO_LONG: Refusal = invalid("it is longer than 255 bytes");
+const NOT_PRINTABLE: Refusal = invalid("it has a character that is not printable ASCII");
+const BADLY_QUOTED: Refusal = invalid("it opens with a quote but is not one quoted string");
+const SEVERAL: Refusal = invalid("the header has two different values");
+
+const fn invalid(reason: &'static str) -> Refusal {
+    Refusal::KeyInvalid { reason }
+}
+
+/// A key as it is hashed: its canonical JSON, so that a header and an expression that give the
+/// same text give the same key.
+#[derive(Clone, PartialEq, Eq)]
+#[cfg_attr(test, derive(Debug))]
+pub struct Key(Vec<u8>);
+
+impl Key {
+    /// The key in a header's lines, or `None` if there are none.
+    pub(crate) fn from_lines<'a>(
+        lines: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<Option<Self>, Refusal> {
+        the_same(lines.map(text_of))?.map(Self::from_value).transpose()
+    }
+
+    pub(crate) fn from_value(key: impl Serialize) -> Result<Self, Refusal> {
+        Self::from_json(value::encode(key, "key")?)
+    }
+
+    fn from_json(json: Vec<u8>) -> Result<Self, Refusal> {
+        if value::is_missing(&json) {
+            return Err(Refusal::KeyMissing { header: None });
+        }
+        // A string's quotes and escapes do not count towards its length.
+        let fits = json.len() <= LONGEST
+            || serde_json::from_slice::<String>(&json).is_ok_and(|text| text.len() <= LONGEST);
+        if fits { Ok(Self(json)) } else { Err(TOO_LONG) }
+    }
+
+    /// No JSON starts with `#`, so no client can choose a key that equals a derived one.
+    pub(crate) fn derived(fingerprint: Fingerprint) -> Self {
+        Self([b"#".as_slice(), &fingerprint.0].concat())
+    }
+
+    pub(super) fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+fn text_of(line: &[u8]) -> Result<Cow<'_, str>, Refusal> {
+    let line = str::from_utf8(line.trim_ascii()).map_err(|_| NOT_PRINTABLE)?;
+    if !line.bytes().fold(true, |printable, byte| printable & matches!(byte, b' '..=b'~')) {
+        return Err(NOT_PRINTABLE);
+    }
+    let text = if line.starts_with('"') { Cow::Owned(unquote(line)?) } else { unjoin(line).into() };
+    if text.is_empty() { Err(EMPTY) } else { Ok(text) }
+}
+
+/// Reads an RFC 9651 string. It is parsed as a list, since a proxy may join repeated lines.
+fn unquote(line: &str) -> Result<String, Refusal> {
+    let list: List = Parser::new(line).parse().map_err(|_| BADLY_QUOTED)?;
+    let strings = list.iter().map(|entry| match entry {
+        ListEntry::Item(item) => item.bare_item.as_string().ok_or(BADLY_QUOTED),
+        ListEntry::InnerList(_) => Err(BADLY_QUOTED),
+    });
+    Ok(the_same(strings)?.ok_or(EMPTY)?.as_str().to_owned())
+}
+
+/// `fetch` and proxies turn a header that was set twice into `abc, abc`. Any other text with a
+/// comma is one key.
+fn unjoin(line: &str) -> &str {
+    match line.split_once(',') {
+        Some((first, _)) if line.split(", ").all(|copy| copy == first) => first,
+        _ => line,
+    }
+}
+
+fn the_same<T: PartialEq>(
+    mut values: impl Iterator<Item = Result<T, Refusal>>,
+) -> Result<Option<T>, Refusal> {
+    let Some(first) = values.next().transpose()? else { return Ok(None) };
+    for other in values {
+        if other? != first {
+            return Err(SEVERAL);
+        }
+    }
+    Ok(Some(first))
+}

@@ -1,0 +1,23 @@
+//! Which requests are copies of one another.
+//!
+//! Everything hashed here is part of the stored format, so a change would orphan live records.
+
+mod digest;
+mod fingerprint;
+pub(crate) mod json;
+mod key;
+mod record_id;
+mod scope;
+mod value;
+
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::digest::Digest;
+pub(crate) use self::record_id::Target;
+pub use self::{
+    fingerprint::Fingerprint,
+    key::Key,
+    record_id::RecordId,
+    scope::{Scope, TenantScope, UserScope},
+};

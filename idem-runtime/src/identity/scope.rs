@@ -1,0 +1,109 @@
+use std::{fmt, sync::Arc};
+
+use serde::Serialize;
+
+use super::{Digest, value};
+use crate::Refusal;
+
+/// Marks the extractor that says which user is calling, for `scope = "user"`.
+///
+/// ```
+/// use idem_runtime::UserScope;
+/// use serde::Serialize;
+///
+/// struct Claims {
+///     sub: String,
+/// }
+///
+/// impl UserScope for Claims {
+///     fn user_id(&self) -> impl Serialize {
+///         &self.sub
+///     }
+/// }
+/// ```
+pub trait UserScope {
+    /// An id that no other user has, and that stays the same from one request to the next.
+    ///
+    /// `None` and the empty string are refused with 401.
+    fn user_id(&self) -> impl Serialize;
+}
+
+/// Marks the extractor that says which tenant is calling, for `scope = "tenant"`.
+pub trait TenantScope {
+    /// An id that no other tenant has. Everyone within a tenant shares its keys and responses.
+    ///
+    /// `None` and the empty string are refused with 401.
+    fn tenant_id(&self) -> impl Serialize;
+}
+
+impl<T: UserScope> UserScope for Arc<T> {
+    fn user_id(&self) -> impl Serialize {
+        T::user_id(self)
+    }
+}
+
+impl<T: TenantScope> TenantScope for Arc<T> {
+    fn tenant_id(&self) -> impl Serialize {
+        T::tenant_id(self)
+    }
+}
+
+/// Whose keys a key is among, where no attribute says so: in a
+/// [`RouterLayer`](crate::RouterLayer), in [`once`](crate::Idempotency::once) and in an
+/// [`Operation`](crate::Operation).
+///
+/// An id counts as its JSON, so `42` and `"42"` are different callers. `None`, the empty string
+/// and a tuple that holds either are refused as [`Refusal::ScopeMissing`].
+#[derive(Clone)]
+pub struct Scope {
+    kind: &'static str,
+    id: Result<Vec<u8>, Refusal>,
+}
+
+impl Scope {
+    const GLOBAL: &str = "global";
+
+    /// The same as `scope = "user"` with this [`UserScope::user_id`].
+    pub fn user(id: impl Serialize) -> Self {
+        Self::new("user", value::encode(id, "user id"))
+    }
+
+    /// The same as `scope = "tenant"` with this [`TenantScope::tenant_id`].
+    pub fn tenant(id: impl Serialize) -> Self {
+        Self::new("tenant", value::encode(id, "tenant id"))
+    }
+
+    /// The same as a `scope` expression with this value.
+    pub fn custom(id: impl Serialize) -> Self {
+        Self::new("custom", value::encode(id, "scope"))
+    }
+
+    /// The same as `scope = "global"`: all callers share keys, and the responses behind them.
+    pub fn global() -> Self {
+        Self { kind: Self::GLOBAL, id: Ok(Vec::new()) }
+    }
+
+    fn new(kind: &'static str, id: Result<Vec<u8>, Refusal>) -> Self {
+        let present = |id: Vec<u8>| match value::is_missing(&id) {
+            true => Err(Refusal::ScopeMissing),
+            false => Ok(id),
+        };
+        Self { kind, id: id.and_then(present) }
+    }
+
+    pub(crate) fn is_global(&self) -> bool {
+        self.kind == Self::GLOBAL
+    }
+
+    pub(super) fn add_to(&self, digest: &mut Digest) -> Result<(), Refusal> {
+        digest.part(self.kind).part(self.id.as_ref().map_err(Refusal::clone)?);
+        Ok(())
+    }
+}
+
+/// Leaves the id out, since this may end up in a log.
+impl fmt::Debug for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").field("kind", &self.kind).finish_non_exhaustive()
+    }
+}

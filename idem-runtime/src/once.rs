@@ -1,0 +1,198 @@
+//! The same protection for work that is not an HTTP request.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use http::StatusCode;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Attempt, Idempotency, KeepRule, OnCrash, OnStoreError, Refusal, Scope,
+    attempt::Start,
+    engine::{
+        self, Engine, Outcome, Product, Task, Work,
+        decide::Ending,
+        policy::{self, Policy},
+    },
+    identity::{Fingerprint, Key, RecordId, Target},
+    store::record,
+    telemetry::{self, Observer},
+};
+
+impl Idempotency {
+    /// Runs a future once for each `key`, and gives later callers the value that it returned.
+    ///
+    /// `name` says what the work is, as a route does for a request. It labels logs and metrics.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use idem_runtime::{Idempotency, OnceError};
+    /// # async fn send_receipt(_order: u64) -> std::io::Result<String> { Ok("msg_1".into()) }
+    /// # #[tokio::main] async fn main() -> Result<(), OnceError<std::io::Error>> {
+    /// # let (idempotency, order_id) = (Idempotency::default(), 7);
+    /// let message_id: String = idempotency
+    ///     .once("receipt", order_id)
+    ///     .ttl(Duration::from_secs(7 * 24 * 60 * 60))
+    ///     .run(send_receipt(order_id))
+    ///     .await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn once(&self, name: &'static str, key: impl Serialize) -> Once {
+        Once {
+            engine: Arc::clone(&self.engine),
+            name,
+            key: Key::from_value(key),
+            scope: Scope::global(),
+            fingerprint: Ok(Fingerprint::NONE),
+            policy: Policy::DEFAULT,
+        }
+    }
+}
+
+/// The options of one call of [`Idempotency::once`]. They mean what the
+/// [attribute's](crate::idempotent) do, and a `ttl` or `lease` under a millisecond panics.
+#[must_use = "nothing happens until `run` is called and awaited"]
+pub struct Once {
+    engine: Arc<Engine>,
+    name: &'static str,
+    key: Result<Key, Refusal>,
+    scope: Scope,
+    fingerprint: Result<Fingerprint, Refusal>,
+    policy: Policy,
+}
+
+/// Why [`Once::run`] has no value.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum OnceError<E> {
+    /// The future ran and returned this error. The key is released, so the next call runs.
+    #[error(transparent)]
+    Failed(E),
+    /// The future did not run.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl Once {
+    /// Whose key it is. The default is [`Scope::global`].
+    pub fn scope(mut self, scope: Scope) -> Self {
+        self.scope = scope;
+        self
+    }
+
+    /// What a later call with the key must repeat, or be refused. By default, nothing.
+    pub fn fingerprint(mut self, value: impl Serialize) -> Self {
+        self.fingerprint = Fingerprint::of_value(value);
+        self
+    }
+
+    /// How long the value is replayed: 24 hours by default.
+    #[track_caller]
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.policy.ttl = policy::checked("ttl", ttl);
+        self
+    }
+
+    /// How long a silent owner holds the key: 30 seconds by default.
+    #[track_caller]
+    pub fn lease(mut self, lease: Duration) -> Self {
+        self.policy.lease = policy::checked("lease", lease);
+        self
+    }
+
+    /// How long to wait for a call that is running. By default, not at all.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.policy.wait = wait.min(policy::LONGEST);
+        self
+    }
+
+    /// What to do if an earlier call crashed. The default is to run.
+    pub fn on_crash(mut self, choice: OnCrash) -> Self {
+        self.policy.on_crash = choice;
+        self
+    }
+
+    /// What to do if the store is down. The default is to refuse.
+    pub fn on_store_error(mut self, choice: OnStoreError) -> Self {
+        self.policy.on_store_error = choice;
+        self
+    }
+
+    /// Runs `future`, or replays the value that it gave before. An `Ok` value is stored as JSON.
+    ///
+    /// Once started, the future goes on to its end even if this call is dropped. So it must own
+    /// what it uses, as one given to `tokio::spawn` does.
+    pub async fn run<T, E>(
+        self,
+        future: impl Future<Output = Result<T, E>> + Send + 'static,
+    ) -> Result<T, OnceError<E>>
+    where
+        T: Serialize + DeserializeOwned + Send + 'static,
+        E: Send + 'static,
+    {
+        self.run_with(|_| future).await
+    }
+
+    /// As [`run`](Self::run), for work that needs its [`Attempt`].
+    pub async fn run_with<T, E, F>(
+        self,
+        start: impl FnOnce(Attempt) -> F + Send + 'static,
+    ) -> Result<T, OnceError<E>>
+    where
+        F: Future<Output = Result<T, E>> + Send,
+        T: Serialize + DeserializeOwned + Send + 'static,
+        E: Send + 'static,
+    {
+        let observer = Observer::new(|| self.name);
+        let task = self.task().inspect_err(|refusal| observer.refused(refusal))?;
+        match engine::execute(&self.engine, task, Job(start), &observer).await {
+            Outcome::Ran(result) | Outcome::Unprotected(result) => {
+                result.map_err(OnceError::Failed)
+            }
+            Outcome::Replayed(answer) => serde_json::from_slice(&answer.body).map_err(|_| {
+                let expected = std::any::type_name::<T>();
+                telemetry::unavailable(task.id, format!("the stored value is no {expected}")).into()
+            }),
+            Outcome::Refused(refusal) => Err(refusal.into()),
+        }
+    }
+
+    fn task(&self) -> Result<Task, Refusal> {
+        let target = Target::Once { name: self.name };
+        let id = RecordId::new(&self.engine.namespace, &self.scope, target, &self.key.clone()?)?;
+        Ok(Task { id, fingerprint: self.fingerprint.clone()?, policy: self.policy, derived: false })
+    }
+}
+
+impl fmt::Debug for Once {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Once").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+struct Job<S>(S);
+
+impl<S, F> Work for Job<S>
+where
+    S: FnOnce(Attempt) -> F + Send + 'static,
+    F: Future<Output: Product> + Send,
+{
+    type Product = F::Output;
+
+    async fn run(self, start: Start) -> F::Output {
+        let attempt = Attempt::pending();
+        attempt.begin(start);
+        self.0(attempt).await
+    }
+}
+
+impl<T: Serialize + Send + 'static, E: Send + 'static> Product for Result<T, E> {
+    fn ending(&mut self, _: KeepRule) -> Ending {
+        if self.is_ok() { Ending::Effective } else { Ending::Failed }
+    }
+
+    async fn capture(&mut self, fingerprint: Fingerprint, limit: usize) -> Arc<[u8]> {
+        let json = self.as_ref().ok().and_then(|value| serde_json::to_vec(value).ok());
+        let json = json.filter(|json| json.len() <= limit);
+        record::finished(fingerprint, StatusCode::OK, std::iter::empty(), json.as_deref())
+    }
+}

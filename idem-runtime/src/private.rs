@@ -1,0 +1,38 @@
+//! What the attribute's expansion calls. None of it is public API, and it changes without notice.
+
+pub use idem_macros::idempotent_last;
+use serde::Serialize;
+
+pub use crate::http::{
+    declared::*,
+    extract::{First, Last},
+    guarded::Guarded,
+    scope_search::{Absent, Probe, either, the_tenant, the_user},
+};
+#[cfg(feature = "utoipa")]
+pub use crate::openapi::utoipa::{KeyParameter, WithRefusals};
+use crate::{
+    Refusal, Scope,
+    identity::{Fingerprint, Key},
+};
+
+pub fn global() -> Scope {
+    Scope::global()
+}
+
+pub fn scope(value: impl Serialize) -> Scope {
+    Scope::custom(value)
+}
+
+pub fn key(value: impl Serialize) -> Result<Key, Refusal> {
+    Key::from_value(value)
+}
+
+pub fn fingerprint(value: impl Serialize) -> Result<Fingerprint, Refusal> {
+    Fingerprint::of_value(value)
+}
+
+/// Has any type, without making the code after it unreachable to the compiler's lints.
+pub fn unreachable<T>() -> T {
+    unreachable!("this call only names a type")
+}

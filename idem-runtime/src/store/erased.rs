@@ -1,0 +1,42 @@
+use std::{any::Any, sync::Arc, time::Duration};
+
+use futures_util::future::BoxFuture;
+
+use super::{Entry, RecordId, Store, StoreError, Write};
+
+type Reply<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+
+/// [`Store`] as a trait object, so that neither the engine nor a handler is generic over it.
+pub(crate) trait ErasedStore: Any + Send + Sync {
+    fn write<'a>(
+        &'a self,
+        id: RecordId,
+        record: &'a Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<&'a [u8]>,
+    ) -> Reply<'a, Write>;
+
+    fn read(&self, id: RecordId) -> Reply<'_, Option<Entry>>;
+
+    fn remove<'a>(&'a self, id: RecordId, prefix: &'a [u8]) -> Reply<'a, bool>;
+}
+
+impl<S: Store> ErasedStore for S {
+    fn write<'a>(
+        &'a self,
+        id: RecordId,
+        record: &'a Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<&'a [u8]>,
+    ) -> Reply<'a, Write> {
+        Box::pin(Store::write(self, id, record, lifetime, replaces))
+    }
+
+    fn read(&self, id: RecordId) -> Reply<'_, Option<Entry>> {
+        Box::pin(Store::read(self, id))
+    }
+
+    fn remove<'a>(&'a self, id: RecordId, prefix: &'a [u8]) -> Reply<'a, bool> {
+        Box::pin(Store::remove(self, id, prefix))
+    }
+}

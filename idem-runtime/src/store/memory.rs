@@ -1,0 +1,233 @@
+use std::{
+    fmt,
+    future::ready,
+    sync::{
+        Arc, Once, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use hashbrown::{HashMap, hash_map};
+use parking_lot::Mutex;
+use tokio::{runtime::Handle, time::Instant};
+
+use super::{Entry, RecordId, Store, StoreError, Write};
+
+/// With this many, a million records make tables small enough to grow or sweep in microseconds.
+const SHARDS: usize = 1024;
+/// What a record takes beyond its bytes: its place in a table, and its allocation's header.
+const OVERHEAD: usize = 120;
+/// The sweeper takes this many steps to visit every shard, one every `SWEEP_PAUSE`.
+const SWEEP_STEPS: usize = 16;
+const SWEEP_PAUSE: Duration = Duration::from_millis(60);
+
+/// A store in this process's memory. Clones share their records.
+///
+/// It protects one process, until that process ends. When it is full, new keys get 503 while
+/// replays go on: it never evicts a live record. An expired record's memory is freed within about
+/// a second.
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Memory>);
+
+struct Memory {
+    shards: Box<[Mutex<Shard>]>,
+    capacity: usize,
+    used: AtomicUsize,
+    epoch: Instant,
+    sweeper: Once,
+}
+
+/// Milliseconds since [`Memory::epoch`].
+type Tick = u64;
+
+struct Shard {
+    slots: HashMap<RecordId, Slot>,
+    /// No slot expires before this.
+    next_expiry: Tick,
+}
+
+struct Slot {
+    record: Arc<[u8]>,
+    expiry: Tick,
+}
+
+impl Slot {
+    fn size(&self) -> usize {
+        self.record.len() + OVERHEAD
+    }
+
+    fn share(&self) -> Bytes {
+        Bytes::from_owner(Arc::clone(&self.record))
+    }
+}
+
+impl MemoryStore {
+    /// A store of 256 MiB.
+    pub fn new() -> Self {
+        Self::with_capacity(256 << 20)
+    }
+
+    /// A store that refuses new keys once its records take `bytes`.
+    ///
+    /// A request that is already running always gets to store its response, so the store can go
+    /// past `bytes` by the responses of the requests that were in flight when it filled.
+    pub fn with_capacity(bytes: usize) -> Self {
+        let shard = |_| Mutex::new(Shard { slots: HashMap::new(), next_expiry: Tick::MAX });
+        Self(Arc::new(Memory {
+            shards: (0..SHARDS).map(shard).collect(),
+            capacity: bytes,
+            used: AtomicUsize::new(0),
+            epoch: Instant::now(),
+            sweeper: Once::new(),
+        }))
+    }
+
+    /// The bytes that count against the capacity now.
+    pub fn used_bytes(&self) -> usize {
+        self.0.used.load(Relaxed)
+    }
+}
+
+impl Memory {
+    fn now(&self) -> Tick {
+        let elapsed = self.epoch.elapsed();
+        elapsed.as_secs() * 1000 + Tick::from(elapsed.subsec_millis())
+    }
+
+    fn shard(&self, id: RecordId) -> &Mutex<Shard> {
+        let [low, high, ..] = *id.as_bytes();
+        &self.shards[usize::from(u16::from_le_bytes([low, high])) % SHARDS]
+    }
+
+    fn has_room(&self, bytes: usize) -> bool {
+        self.used.load(Relaxed).saturating_add(bytes) <= self.capacity
+    }
+
+    fn write(
+        &self,
+        id: RecordId,
+        record: &Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<&[u8]>,
+    ) -> Result<Write, StoreError> {
+        let now = self.now();
+        let mut shard = self.shard(id).lock();
+        let place = shard.slots.entry(id);
+        let mut freed = 0;
+        if let hash_map::Entry::Occupied(held) = &place {
+            let held = held.get();
+            if held.expiry > now && !replaces.is_some_and(|start| held.record.starts_with(start)) {
+                return Ok(Write::Blocked(held.share()));
+            }
+            freed = held.size();
+        }
+        let expiry = now.saturating_add(super::millis(lifetime).unsigned_abs());
+        let slot = Slot { record: Arc::clone(record), expiry };
+        if replaces.is_none() && !self.has_room(slot.size()) {
+            return Err(StoreError::Full);
+        }
+        self.used.fetch_add(slot.size().wrapping_sub(freed), Relaxed);
+        place.insert(slot);
+        shard.next_expiry = shard.next_expiry.min(expiry);
+        Ok(Write::Done)
+    }
+
+    fn sweep(&self, shard: &Mutex<Shard>, now: Tick) {
+        let mut shard = shard.lock();
+        if shard.next_expiry > now {
+            return;
+        }
+        let (mut freed, mut next_expiry) = (0, Tick::MAX);
+        shard.slots.retain(|_, slot| {
+            match slot.expiry > now {
+                true => next_expiry = next_expiry.min(slot.expiry),
+                false => freed += slot.size(),
+            }
+            slot.expiry > now
+        });
+        shard.next_expiry = next_expiry;
+        if shard.slots.len() < shard.slots.capacity().div_ceil(4) {
+            shard.slots.shrink_to_fit();
+        }
+        self.used.fetch_sub(freed, Relaxed);
+    }
+
+    /// Frees expired records until `bytes` fit, without waiting for the sweeper.
+    fn make_room(&self, bytes: usize) {
+        let now = self.now();
+        for shard in self.shards.iter().take_while(|_| !self.has_room(bytes)) {
+            self.sweep(shard, now);
+        }
+    }
+}
+
+async fn keep_sweeping(memory: Weak<Memory>) {
+    for step in (0..SWEEP_STEPS).cycle() {
+        tokio::time::sleep(SWEEP_PAUSE).await;
+        let Some(memory) = memory.upgrade() else { return };
+        let now = memory.now();
+        for shard in memory.shards.iter().skip(step).step_by(SWEEP_STEPS) {
+            memory.sweep(shard, now);
+        }
+    }
+}
+
+impl Store for MemoryStore {
+    fn write(
+        &self,
+        id: RecordId,
+        record: &Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<&[u8]>,
+    ) -> impl Future<Output = Result<Write, StoreError>> + Send {
+        // The store may have been built before the runtime was.
+        if !self.0.sweeper.is_completed()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            self.0
+                .sweeper
+                .call_once(|| drop(runtime.spawn(keep_sweeping(Arc::downgrade(&self.0)))));
+        }
+        ready(self.0.write(id, record, lifetime, replaces).or_else(|_full| {
+            self.0.make_room(record.len() + OVERHEAD);
+            self.0.write(id, record, lifetime, replaces)
+        }))
+    }
+
+    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+        let now = self.0.now();
+        let shard = self.0.shard(id).lock();
+        let live = shard.slots.get(&id).filter(|slot| slot.expiry > now);
+        Ok(live.map(|slot| Entry::new(slot.share(), Duration::from_millis(slot.expiry - now))))
+    }
+
+    async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
+        let now = self.0.now();
+        match self.0.shard(id).lock().slots.entry(id) {
+            hash_map::Entry::Occupied(held)
+                if held.get().expiry > now && held.get().record.starts_with(prefix) =>
+            {
+                self.0.used.fetch_sub(held.remove().size(), Relaxed);
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore")
+            .field("used_bytes", &self.used_bytes())
+            .field("capacity", &self.0.capacity)
+            .finish()
+    }
+}

@@ -1,0 +1,106 @@
+//! Where records live, and what a store of your own must do.
+//!
+//! A store holds opaque bytes under an id for a set time. It knows nothing of leases, owners or
+//! responses: every such decision is made by the engine, in the same way for all stores.
+
+mod erased;
+pub(crate) mod memory;
+#[cfg(feature = "postgres")]
+pub(crate) mod postgres;
+pub(crate) mod record;
+#[cfg(feature = "redis")]
+pub(crate) mod redis;
+#[cfg(feature = "encryption")]
+pub(crate) mod seal;
+
+use std::{error::Error, sync::Arc, time::Duration};
+
+pub use bytes::Bytes;
+
+pub(crate) use self::erased::ErasedStore;
+pub use crate::identity::RecordId;
+
+/// Storage for idempotency records.
+///
+/// - Each call is atomic for its id, among all processes that share the store.
+/// - The store's own clock measures lifetimes, to the millisecond. A record past its lifetime is
+///   absent, whether or not its space has been reclaimed.
+/// - A live record is never dropped to make room. A full store returns [`StoreError::Full`].
+/// - A call may be dropped at any `await`, and may be sent twice. It needs no timeout or retry of
+///   its own.
+///
+/// With the `testing` feature, `testing::check_store` tests an implementation.
+pub trait Store: Send + Sync + 'static {
+    /// Keeps `record` under `id` for `lifetime`, unless another record is in the way.
+    ///
+    /// A live record is in the way unless it starts with the bytes of `replaces`. It is then
+    /// returned, and neither it nor its lifetime changes. With no live record, the write succeeds
+    /// whatever `replaces` is.
+    fn write(
+        &self,
+        id: RecordId,
+        record: &Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<&[u8]>,
+    ) -> impl Future<Output = Result<Write, StoreError>> + Send;
+
+    /// The live record under `id`, with the time that it has left.
+    fn read(&self, id: RecordId) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
+
+    /// Removes the live record under `id` if it starts with `prefix`, and says whether it did.
+    fn remove(
+        &self,
+        id: RecordId,
+        prefix: &[u8],
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send;
+}
+
+/// What became of a [`Store::write`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Write {
+    /// The record was written.
+    Done,
+    /// This live record is in the way.
+    Blocked(Bytes),
+}
+
+/// A live record, from [`Store::read`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The bytes that were written.
+    pub record: Bytes,
+    /// What was left of their lifetime at the moment that they were read.
+    pub remaining: Duration,
+}
+
+impl Entry {
+    /// Pairs a record with the time that it has left.
+    pub fn new(record: impl Into<Bytes>, remaining: Duration) -> Self {
+        Self { record: record.into(), remaining }
+    }
+}
+
+/// Why a store call failed. The variant tells the engine whether the call may have taken effect.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StoreError {
+    /// The call surely had no effect, and is worth sending again.
+    #[error("the store cannot be reached: {0}")]
+    Unreachable(Box<dyn Error + Send + Sync>),
+    /// The call may have taken effect, or may still. When in doubt, return this.
+    #[error("the store did not answer: {0}")]
+    Interrupted(Box<dyn Error + Send + Sync>),
+    /// The store refused the call, and would refuse it again.
+    #[error("the store refused the call: {0}")]
+    Rejected(Box<dyn Error + Send + Sync>),
+    /// The store has no room for the record.
+    #[error("the store is full")]
+    Full,
+}
+
+/// A lifetime as stores count it. It is at least one, because Redis takes no less.
+pub(crate) fn millis(lifetime: Duration) -> i64 {
+    i64::try_from(lifetime.as_millis()).unwrap_or(i64::MAX).max(1)
+}

@@ -1,0 +1,152 @@
+//! Reads a Redis URL. No message quotes it, since any part of a mistyped one may be the password.
+
+use percent_encoding::percent_decode_str;
+
+pub(super) struct Address {
+    pub(super) topology: Topology,
+    /// The server, the sentinels, or some of the cluster's nodes.
+    pub(super) nodes: Vec<Node>,
+    pub(super) login: Login,
+    pub(super) database: u32,
+    pub(super) tls: Option<Tls>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Topology {
+    Single,
+    Sentinel { service: String, login: Login },
+    Cluster,
+}
+
+pub(super) type Node = (String, u16);
+
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Login {
+    pub(super) username: Option<String>,
+    pub(super) password: Option<String>,
+}
+
+/// Paths of PEM files.
+#[derive(Default)]
+pub(super) struct Tls {
+    pub(super) cacert: Option<String>,
+    pub(super) cert: Option<String>,
+    pub(super) key: Option<String>,
+}
+
+impl Address {
+    pub(super) fn parse(url: &str) -> Result<Self, &'static str> {
+        const SCHEMES: &str = "the URL must start with redis://, redis+sentinel:// or \
+                               redis+cluster://, or with rediss in place of redis for TLS";
+        let (scheme, rest) = url.trim().split_once("://").ok_or(SCHEMES)?;
+        let scheme = scheme.to_ascii_lowercase();
+        let (transport, topology) = scheme.split_once('+').unwrap_or((&scheme, ""));
+        let mut tls = match transport {
+            "redis" | "valkey" => None,
+            "rediss" | "valkeys" if cfg!(feature = "tls") => Some(Tls::default()),
+            "rediss" | "valkeys" => return Err("TLS needs idem-runtime's `tls` feature"),
+            _ => return Err(SCHEMES),
+        };
+
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let (username, password) = login.split_once(':').unwrap_or((login, ""));
+        let login = Login { username: decoded(username)?, password: decoded(password)? };
+        let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let mut path = path.split('/').filter(|segment| !segment.is_empty());
+
+        let mut topology = match topology {
+            "" => Topology::Single,
+            "cluster" => Topology::Cluster,
+            "sentinel" => Topology::Sentinel {
+                service: decoded(path.next().unwrap_or_default())?
+                    .ok_or("the URL must name the service, as in redis+sentinel://host/mymaster")?,
+                login: Login::default(),
+            },
+            _ => return Err(SCHEMES),
+        };
+        let database = match (path.next().map(str::parse), path.next()) {
+            (None, _) => 0,
+            (Some(Ok(number)), None) => number,
+            _ => return Err("the URL's path must end in a database number, such as /0"),
+        };
+        read_query(query, &mut topology, &mut tls)?;
+
+        let default_port = if let Topology::Sentinel { .. } = topology { 26379 } else { 6379 };
+        let nodes: Vec<_> = hosts
+            .split(',')
+            .map(|host| node(host.trim(), default_port))
+            .collect::<Result<_, _>>()?;
+        if topology == Topology::Single && nodes.len() > 1 {
+            return Err("several hosts need redis+sentinel:// or redis+cluster://");
+        }
+        Ok(Self { topology, nodes, login, database, tls })
+    }
+}
+
+fn read_query(
+    query: &str,
+    topology: &mut Topology,
+    tls: &mut Option<Tls>,
+) -> Result<(), &'static str> {
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+        let setting = match (name.to_ascii_lowercase().as_str(), &mut *topology, &mut *tls) {
+            ("sentinel_username", Topology::Sentinel { login, .. }, _) => &mut login.username,
+            ("sentinel_password", Topology::Sentinel { login, .. }, _) => &mut login.password,
+            ("cacert", _, Some(tls)) => &mut tls.cacert,
+            ("cert", _, Some(tls)) => &mut tls.cert,
+            ("key", _, Some(tls)) => &mut tls.key,
+            // An app may share its URL with redis-rs. Either protocol serves this store.
+            ("protocol", ..) => continue,
+            _ => {
+                return Err("the URL's query takes only cacert, cert and key with TLS, and \
+                            sentinel_username and sentinel_password with Sentinel; write a ? in \
+                            a password as %3F");
+            }
+        };
+        *setting = decoded(value)?;
+    }
+    match tls {
+        Some(tls) if tls.cert.is_some() != tls.key.is_some() => {
+            Err("a client certificate needs both cert and key")
+        }
+        _ => Ok(()),
+    }
+}
+
+fn node(text: &str, default_port: u16) -> Result<Node, &'static str> {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => {
+            (host, port.parse().map_err(|_| "the URL's port is not a number up to 65535")?)
+        }
+        _ => (text, default_port),
+    };
+    match host.trim_matches(['[', ']']) {
+        "" => Err("the URL has no host"),
+        host => Ok((host.to_owned(), port)),
+    }
+}
+
+fn decoded(text: &str) -> Result<Option<String>, &'static str> {
+    let text = percent_decode_str(text).decode_utf8().map_err(|_| "the URL is not UTF-8")?;
+    Ok((!text.is_empty()).then(|| text.into_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sentinel_url_gives_each_part() {
+        let url =
+            " Redis+Sentinel://app:p%40ss/w@rd@a:1, [::1],[::2]:3/shop/2?sentinel_password=s\n";
+        let address = Address::parse(url).unwrap();
+        let login = Login { username: None, password: Some("s".into()) };
+        assert_eq!(address.topology, Topology::Sentinel { service: "shop".into(), login });
+        assert_eq!(address.nodes, [("a".into(), 1), ("::1".into(), 26379), ("::2".into(), 3)]);
+        assert_eq!(address.login.username.as_deref(), Some("app"));
+        assert_eq!(address.login.password.as_deref(), Some("p@ss/w@rd"));
+        assert_eq!(address.database, 2);
+    }
+}

@@ -1,0 +1,150 @@
+//! Lets support staff look at a key and settle it.
+
+use std::{fmt, time::Duration};
+
+use http::{Method, StatusCode};
+use serde::Serialize;
+
+use crate::{
+    Idempotency, Refusal, Scope,
+    engine::decide,
+    identity::{Key, RecordId, Target},
+    store::{
+        Entry,
+        record::{State, Unreadable, Vacancy},
+    },
+    telemetry,
+};
+
+/// Names one use of a key, for [`inspect`](Idempotency::inspect) and
+/// [`forget`](Idempotency::forget).
+#[derive(Clone)]
+pub struct Operation {
+    scope: Scope,
+    /// `None` for a call of `once`.
+    method: Option<Method>,
+    name: String,
+    key: Result<Key, Refusal>,
+}
+
+impl Operation {
+    /// A request. `path` is the one that the client sent, such as `/api/orders/7/refunds`; a query
+    /// is ignored. `key` is the header's text without quotes, or the `key` expression's value.
+    pub fn request(scope: Scope, method: Method, path: &str, key: impl Serialize) -> Self {
+        let name = path.split('?').next().unwrap_or_default().to_owned();
+        Self { scope, method: Some(method), name, key: Key::from_value(key) }
+    }
+
+    /// A call of [`once`](Idempotency::once).
+    pub fn once(scope: Scope, name: &str, key: impl Serialize) -> Self {
+        Self { scope, method: None, name: name.to_owned(), key: Key::from_value(key) }
+    }
+}
+
+/// Leaves out the key and the scope's id, since this may end up in a log.
+impl fmt::Debug for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").field("method", &self.method).finish_non_exhaustive()
+    }
+}
+
+/// What the store knows of a key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// How far the operation got.
+    pub state: KeyState,
+    /// How long until the key is as new.
+    pub expires_in: Duration,
+}
+
+/// How far an operation got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeyState {
+    /// A handler holds the key.
+    Running,
+    /// The handler gave a response that is not kept. The same request may run again.
+    Released,
+    /// The handler panicked or fell silent, and may or may not have taken effect.
+    Crashed,
+    /// The handler's response, with this status, is replayed.
+    Done(StatusCode),
+    /// The handler answered with this status, but the response could not be stored.
+    NotStored(StatusCode),
+    /// The handler finished, but its record is encrypted and does not open.
+    Sealed,
+}
+
+impl Idempotency {
+    /// The id under which the operation's record is stored and logged.
+    pub fn record_id(&self, operation: &Operation) -> Result<RecordId, Refusal> {
+        let Operation { scope, method, name, key } = operation;
+        let target = match method {
+            Some(method) => Target::Request { method: method.as_str(), path: name },
+            None => Target::Once { name },
+        };
+        RecordId::new(&self.engine.namespace, scope, target, &key.clone()?)
+    }
+
+    /// Looks at a key without changing it. `None` if it is new or has expired, or if it is held by
+    /// a `Tx` that has yet to commit.
+    pub async fn inspect(&self, operation: &Operation) -> Result<Option<Inspection>, Refusal> {
+        let found = self.look_up(self.record_id(operation)?).await?;
+        Ok(found.map(|(state, entry)| Inspection { state, expires_in: entry.remaining }))
+    }
+
+    /// Makes a key as new, so that its next copy runs, and returns the state that it was in.
+    ///
+    /// ```
+    /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), idem_runtime::Refusal> {
+    /// use axum::http::Method;
+    /// use idem_runtime::{KeyState, Operation, Scope};
+    ///
+    /// let payment = Operation::request(Scope::user("ada"), Method::POST, "/payments", "8e03978e");
+    /// if idempotency.inspect(&payment).await?.is_some_and(|key| key.state == KeyState::Crashed) {
+    ///     // The provider has no such charge, so the client's retry may go ahead.
+    ///     idempotency.forget(&payment).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Refusal::InProgress`] if the key is running or changes meanwhile, since forgetting it
+    /// would let two copies run at once.
+    pub async fn forget(&self, operation: &Operation) -> Result<Option<KeyState>, Refusal> {
+        let id = self.record_id(operation)?;
+        let Some((state, entry)) = self.look_up(id).await? else { return Ok(None) };
+        if state == KeyState::Running {
+            return Err(Refusal::InProgress);
+        }
+        let removed = self.engine.remove(id, &entry.record).await;
+        // A removal that was sent twice reports nothing removed, so the key is read again.
+        if !removed.map_err(|error| telemetry::unavailable(id, error))?
+            && self.look_up(id).await?.is_some()
+        {
+            return Err(Refusal::InProgress);
+        }
+        tracing::info!(%id, ?state, "forgot an idempotency key");
+        Ok(Some(state))
+    }
+
+    async fn look_up(&self, id: RecordId) -> Result<Option<(KeyState, Entry)>, Refusal> {
+        let entry =
+            self.engine.read(id).await.map_err(|error| telemetry::unavailable(id, error))?;
+        let Some(entry) = entry else { return Ok(None) };
+        let state = match self.engine.open(id, entry.record.clone()).map(|record| record.state) {
+            Ok(State::Running { ttl, .. }) if decide::is_leased(ttl, entry.remaining) => {
+                KeyState::Running
+            }
+            Ok(State::Running { .. } | State::Vacant(Vacancy::Crashed)) => KeyState::Crashed,
+            Ok(State::Vacant(Vacancy::Released)) => KeyState::Released,
+            Ok(State::Answered(answer)) => KeyState::Done(answer.status),
+            Ok(State::Unstored(answer)) => KeyState::NotStored(answer.status),
+            Err(Unreadable::Sealed) => KeyState::Sealed,
+            Err(unreadable) => return Err(telemetry::unavailable(id, unreadable)),
+        };
+        Ok(Some((state, entry)))
+    }
+}

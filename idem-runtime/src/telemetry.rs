@@ -1,0 +1,134 @@
+//! What operators see: the span, the log and the metrics. None holds a key, a user id or a body.
+
+use std::fmt::Display;
+
+use tracing::{Span, field::Empty};
+
+use crate::{Refusal, identity::RecordId, store::StoreError};
+
+/// Follows one request, or one call of `once`, to its outcome.
+pub(crate) struct Observer {
+    span: Span,
+    #[cfg(feature = "metrics")]
+    route: String,
+}
+
+impl Observer {
+    /// `route` is a pattern or a fixed name, never a path that a client chose.
+    pub(crate) fn new<'a>(route: impl Fn() -> &'a str) -> Self {
+        Self {
+            span: tracing::info_span!("idempotency", route = route(), id = Empty, outcome = Empty),
+            #[cfg(feature = "metrics")]
+            route: route().to_owned(),
+        }
+    }
+
+    /// The span to run in, which is the surrounding one if ours is filtered out.
+    pub(crate) fn span(&self) -> Span {
+        self.span.clone().or_current()
+    }
+
+    pub(crate) fn identified(&self, id: RecordId) {
+        if !self.span.is_disabled() {
+            self.span.record("id", tracing::field::display(id));
+        }
+    }
+
+    pub(crate) fn ended(&self, outcome: &'static str) {
+        if !self.span.is_disabled() {
+            self.span.record("outcome", outcome);
+        }
+        #[cfg(feature = "metrics")]
+        metrics::counter!(
+            "idempotency_requests_total", "route" => self.route.clone(), "outcome" => outcome
+        )
+        .increment(1);
+    }
+
+    pub(crate) fn refused(&self, refusal: &Refusal) {
+        self.ended(refusal.code().trim_start_matches("idempotency_"));
+    }
+}
+
+/// Logs how to mend the set-up. The client is told nothing of it.
+pub(crate) fn misconfigured(fix: impl Display) -> Refusal {
+    tracing::error!("idempotency is misconfigured: {fix}");
+    Refusal::Misconfigured
+}
+
+pub(crate) fn unavailable(id: RecordId, error: impl Display) -> Refusal {
+    tracing::error!(%id, %error, "the idempotency store gave no usable answer");
+    Refusal::StoreUnavailable
+}
+
+pub(crate) fn lease_lost(id: RecordId) {
+    tracing::error!(%id, "the lease was lost to another copy, so the handler may have run twice");
+    #[cfg(feature = "metrics")]
+    metrics::counter!("idempotency_leases_lost_total").increment(1);
+}
+
+pub(crate) fn write_delayed(id: RecordId, error: &StoreError) {
+    tracing::warn!(%id, %error, "the outcome is not stored yet; trying on in the background");
+    write_failed("delayed");
+}
+
+pub(crate) fn write_abandoned(id: RecordId) {
+    tracing::error!(%id, "the outcome was never stored, so the key counts as crashed");
+    write_failed("abandoned");
+}
+
+#[cfg(feature = "postgres")]
+pub(crate) fn commit_failed(error: &StoreError) -> Refusal {
+    tracing::error!(%error, "the handler's transaction failed to commit, or its reply was lost");
+    write_failed("commit");
+    Refusal::StoreUnavailable
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+fn write_failed(kind: &'static str) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("idempotency_writes_failed_total", "kind" => kind).increment(1);
+}
+
+/// Times a store call, retries included, until it is dropped.
+pub(crate) struct StoreTimer {
+    #[cfg(feature = "metrics")]
+    started: (&'static str, tokio::time::Instant),
+}
+
+impl StoreTimer {
+    #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+    pub(crate) fn start(call: &'static str) -> Self {
+        Self {
+            #[cfg(feature = "metrics")]
+            started: (call, tokio::time::Instant::now()),
+        }
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl Drop for StoreTimer {
+    fn drop(&mut self) {
+        let (call, at) = self.started;
+        metrics::histogram!("idempotency_store_seconds", "call" => call).record(at.elapsed());
+    }
+}
+
+/// Counts a handler that runs without a client, until it is dropped.
+pub(crate) struct Clientless(());
+
+impl Clientless {
+    pub(crate) fn start() -> Self {
+        tracing::debug!("the caller left; the handler goes on");
+        #[cfg(feature = "metrics")]
+        metrics::gauge!("idempotency_detached_handlers").increment(1);
+        Self(())
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl Drop for Clientless {
+    fn drop(&mut self) {
+        metrics::gauge!("idempotency_detached_handlers").decrement(1);
+    }
+}

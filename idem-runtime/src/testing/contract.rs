@@ -1,0 +1,169 @@
+//! The contract of [`Store`], as checks that run on any implementation.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::{task::JoinSet, time::sleep};
+
+use crate::{
+    Store,
+    store::{Entry, RecordId, Write},
+};
+
+const LONG: Duration = Duration::from_secs(60);
+const SHORT: Duration = Duration::from_millis(50);
+
+/// Checks that `store` keeps the contract of [`Store`], and panics with the rule that it breaks.
+///
+/// It writes a few megabytes under random ids, which expire within a minute, so the store need not
+/// be empty. Run it on a multi-threaded runtime, so that its races are real.
+///
+/// ```
+/// # #[tokio::main] async fn main() {
+/// idem_runtime::testing::check_store(idem_runtime::MemoryStore::new()).await;
+/// # }
+/// ```
+pub async fn check_store(store: impl Store) {
+    let store = Arc::new(store);
+    let key = || Key { store: Arc::clone(&store), id: RecordId::from_bytes(rand::random()) };
+    the_first_write_wins(key()).await;
+    a_prefix_guards_replacing(key()).await;
+    a_prefix_guards_removing(key()).await;
+    bytes_come_back_whole(key()).await;
+    lifetimes_are_kept(key()).await;
+    an_expired_record_is_absent([key(), key(), key()]).await;
+    every_byte_of_an_id_counts(key()).await;
+    for _ in 0..8 {
+        one_of_many_racers_wins(key()).await;
+    }
+}
+
+struct Key<S> {
+    store: Arc<S>,
+    id: RecordId,
+}
+
+impl<S: Store> Key<S> {
+    async fn write(&self, record: &[u8], lifetime: Duration, replaces: Option<&[u8]>) -> Write {
+        self.store.write(self.id, &record.into(), lifetime, replaces).await.expect("write failed")
+    }
+
+    async fn read(&self) -> Option<Entry> {
+        self.store.read(self.id).await.expect("read failed")
+    }
+
+    async fn record(&self) -> Option<Bytes> {
+        self.read().await.map(|entry| entry.record)
+    }
+
+    async fn remove(&self, prefix: &[u8]) -> bool {
+        self.store.remove(self.id, prefix).await.expect("remove failed")
+    }
+}
+
+fn blocked_by(record: &'static [u8]) -> Write {
+    Write::Blocked(record.into())
+}
+
+async fn the_first_write_wins(key: Key<impl Store>) {
+    assert_eq!(key.read().await, None, "an id that was never written must be absent");
+    assert_eq!(key.write(b"one", LONG, None).await, Write::Done, "a new id must be written");
+    for record in [b"one", b"two"] {
+        let rule = "a live record must block a write, and be returned";
+        assert_eq!(key.write(record, LONG, None).await, blocked_by(b"one"), "{rule}");
+    }
+    assert_eq!(key.record().await.unwrap(), &b"one"[..], "a blocked write must change nothing");
+}
+
+async fn a_prefix_guards_replacing(key: Key<impl Store>) {
+    let rule = "a write must succeed on an absent record, whatever it replaces";
+    assert_eq!(key.write(b"a\0%c", LONG, Some(b"other")).await, Write::Done, "{rule}");
+    for wrong in [&b"b"[..], b"a\0b", b"%c", b"a\0%c!", b"%", b"."] {
+        let rule = "a record that does not start with `replaces` must block the write";
+        assert_eq!(key.write(b"new", LONG, Some(wrong)).await, blocked_by(b"a\0%c"), "{rule}");
+    }
+    for (prefix, record) in [(&b"a\0"[..], b"two"), (b"two", b"end")] {
+        let rule = "a record that starts with `replaces` must be replaced";
+        assert_eq!(key.write(record, LONG, Some(prefix)).await, Write::Done, "{rule}");
+        assert_eq!(key.record().await.unwrap(), &record[..], "{rule}");
+    }
+}
+
+async fn a_prefix_guards_removing(key: Key<impl Store>) {
+    assert!(!key.remove(b"abc").await, "an absent record cannot be removed");
+    key.write(b"abc", LONG, None).await;
+    let rule = "a record that does not start with the prefix must stay";
+    assert!(!key.remove(b"bc").await && !key.remove(b"abcd").await, "{rule}");
+    assert!(key.record().await.is_some(), "{rule}");
+    let rule = "a record that starts with the prefix must be removed";
+    assert!(key.remove(b"ab").await, "{rule}");
+    assert_eq!(key.write(b"new", LONG, None).await, Write::Done, "{rule}");
+}
+
+async fn bytes_come_back_whole(key: Key<impl Store>) {
+    let large: Vec<u8> = (0..=255).cycle().take((1 << 20) + 1000).collect();
+    key.write(&large, LONG, None).await;
+    let rule = "a record of any bytes, and of over 1 MiB, must come back unchanged";
+    assert!(key.record().await.is_some_and(|record| record == large), "{rule}");
+    assert!(key.write(b"new", LONG, None).await == Write::Blocked(large.into()), "{rule}");
+}
+
+async fn lifetimes_are_kept(key: Key<impl Store>) {
+    let has_left = async |lifetime: Duration| {
+        let remaining = key.read().await.expect("the record vanished").remaining;
+        (lifetime - Duration::from_secs(20)..=lifetime).contains(&remaining)
+    };
+    let decades = Duration::from_secs(2 * 3650 * 24 * 60 * 60);
+    key.write(b"one", decades, None).await;
+    assert!(has_left(decades).await, "`remaining` must start at the lifetime, be it 20 years");
+    key.write(b"two", LONG, Some(b"one")).await;
+    assert!(has_left(LONG).await, "replacing a record must replace its lifetime");
+    key.write(b"three", decades, None).await;
+    key.write(b"three", decades, Some(b"other")).await;
+    sleep(SHORT).await;
+    assert!(has_left(LONG - SHORT / 2).await, "`remaining` must fall, blocked writes or not");
+}
+
+async fn an_expired_record_is_absent(keys: [Key<impl Store>; 3]) {
+    for key in &keys {
+        key.write(b"old", SHORT, None).await;
+    }
+    sleep(SHORT * 2).await;
+    let [read, removed, written] = keys;
+    let rule = "an expired record must be absent";
+    assert_eq!(read.read().await, None, "{rule}");
+    assert!(!removed.remove(b"old").await, "{rule}");
+    assert_eq!(written.write(b"new", LONG, None).await, Write::Done, "{rule}");
+}
+
+async fn every_byte_of_an_id_counts(key: Key<impl Store>) {
+    key.write(b"one", LONG, None).await;
+    for at in 0..16 {
+        let mut id = *key.id.as_bytes();
+        id[at] ^= 1;
+        let neighbour = Key { store: Arc::clone(&key.store), id: RecordId::from_bytes(id) };
+        assert_eq!(neighbour.read().await, None, "ids that differ must not share a record");
+    }
+}
+
+async fn one_of_many_racers_wins(key: Key<impl Store>) {
+    let key = Arc::new(key);
+    // First for an absent record, then to replace the one that won.
+    for round in 0..2 {
+        let mut racers = JoinSet::new();
+        for racer in 0..24 {
+            let key = Arc::clone(&key);
+            racers.spawn(async move {
+                let replaces = (round == 1).then_some(&[0][..]);
+                ([round, racer], key.write(&[round, racer], LONG, replaces).await)
+            });
+        }
+        let results = racers.join_all().await;
+        let winner = key.record().await.expect("no racer's record was kept");
+        for (record, result) in results {
+            let won = winner == record[..];
+            let expected = if won { Write::Done } else { Write::Blocked(winner.clone()) };
+            assert_eq!(result, expected, "of writes that race, one must win and block the rest");
+        }
+    }
+}

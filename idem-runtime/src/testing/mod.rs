@@ -1,0 +1,14 @@
+//! For testing your own handlers and stores.
+//!
+//! Give the attribute `inner = name` to call a handler directly. [`Attempt::for_test`] and `TestTx`
+//! make the arguments that only the attribute could otherwise supply.
+//!
+//! [`Attempt::for_test`]: crate::Attempt::for_test
+
+mod contract;
+#[cfg(feature = "postgres")]
+mod transaction;
+
+pub use self::contract::check_store;
+#[cfg(feature = "postgres")]
+pub use self::transaction::TestTx;

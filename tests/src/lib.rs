@@ -1,0 +1,29 @@
+//! Real servers for the tests, each on a free loopback port and stopped when it is dropped.
+
+mod postgres;
+mod process;
+mod proxy;
+mod redis;
+
+use std::time::Duration;
+
+pub use crate::{
+    postgres::Postgres,
+    process::{Process, free_port},
+    proxy::{Link, Proxy},
+    redis::Redis,
+};
+
+/// Polls `check` until it gives a value. Panics after a time that only a hang would take.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let poll = async {
+        loop {
+            match check().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    };
+    let waited = tokio::time::timeout(Duration::from_secs(60), poll).await;
+    waited.unwrap_or_else(|_| panic!("gave up waiting until {what}"))
+}

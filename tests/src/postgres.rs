@@ -1,0 +1,135 @@
+use std::{
+    os::unix::{
+        fs::{PermissionsExt, chown},
+        process::CommandExt,
+    },
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use tempfile::TempDir;
+use tokio::sync::OnceCell;
+
+use crate::{Process, eventually, free_port};
+
+/// PostgreSQL will not run as root, so under root it runs as `nobody`.
+const NOBODY: u32 = 65534;
+
+/// A PostgreSQL cluster of its own. It survives the kill of its processes, but not of the machine.
+pub struct Postgres {
+    /// Where it listens.
+    pub port: u16,
+    process: Option<Process>,
+    directory: TempDir,
+}
+
+impl Postgres {
+    /// Creates and starts a cluster whose user `idem` needs no password.
+    pub async fn start() -> Self {
+        let directory = TempDir::new().unwrap();
+        give_to_server(directory.path());
+        let mut initdb = program("initdb");
+        initdb.args(["--no-sync", "--auth=trust", "--username=idem", "--locale=C", "-E", "UTF8"]);
+        let made = initdb.arg(directory.path()).output().expect("scripts/test installs PostgreSQL");
+        assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+        let mut postgres = Self { port: free_port(), process: None, directory };
+        postgres.restart().await;
+        postgres
+    }
+
+    /// The URL of a new, empty database in a cluster that the whole test binary shares.
+    pub async fn shared_database() -> String {
+        static SHARED: OnceCell<(Postgres, Child)> = OnceCell::const_new();
+        static DATABASES: AtomicU32 = AtomicU32::new(0);
+        let start = async || {
+            let postgres = Self::start().await;
+            // A static is never dropped, so this shell cleans up when the binary's end closes its pipe.
+            let janitor = Command::new("sh")
+                .args(["-c", r#"read -r _; kill -QUIT "$0"; sleep 1; rm -rf "$1""#])
+                .arg(postgres.process().id().to_string())
+                .arg(postgres.directory.path())
+                .stdin(Stdio::piped())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn();
+            (postgres, janitor.unwrap())
+        };
+        let (postgres, _) = SHARED.get_or_init(start).await;
+        let name = format!("test_{}", DATABASES.fetch_add(1, Relaxed));
+        let mut admin = PgConnection::connect(&postgres.url()).await.unwrap();
+        let create = AssertSqlSafe(format!("CREATE DATABASE {name}"));
+        sqlx::raw_sql(create).execute(&mut admin).await.unwrap();
+        postgres.url_of(&name)
+    }
+
+    /// Ends the server as a crash would.
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.quit();
+        }
+    }
+
+    /// Kills the server if it runs, starts it, and waits until it has recovered.
+    pub async fn restart(&mut self) {
+        self.kill();
+        let mut command = program("postgres");
+        command.arg("-D").arg(self.directory.path()).args(["-p", &self.port.to_string()]);
+        command.args(["-h", "127.0.0.1", "-k", "", "-c", "fsync=off", "-c", "max_connections=200"]);
+        self.process = Some(Process::listening(command.stderr(Stdio::null()), self.port).await);
+        let url = self.url();
+        eventually("PostgreSQL is ready", async || PgConnection::connect(&url).await.ok()).await;
+    }
+
+    /// Puts a private file in the data directory, for the next [`restart`](Self::restart).
+    pub fn write_file(&self, name: &str, contents: &str) {
+        let path = self.directory.path().join(name);
+        std::fs::write(&path, contents).unwrap();
+        std::fs::set_permissions(&path, PermissionsExt::from_mode(0o600)).unwrap();
+        give_to_server(&path);
+    }
+
+    /// The running server.
+    pub fn process(&self) -> &Process {
+        self.process.as_ref().expect("the server was killed")
+    }
+
+    /// The URL of its first database.
+    pub fn url(&self) -> String {
+        self.url_of("postgres")
+    }
+
+    fn url_of(&self, database: &str) -> String {
+        format!("postgres://idem@127.0.0.1:{}/{database}?sslmode=disable", self.port)
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+fn give_to_server(path: &Path) {
+    if is_root() {
+        chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+}
+
+/// Debian keeps the server's programs off the `PATH`.
+fn program(name: &str) -> Command {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    let debian = versions.map(|version| version.path().join("bin").join(name));
+    let newest = debian.filter(|path| path.exists()).max();
+    let mut command = Command::new(newest.unwrap_or(PathBuf::from(name)));
+    if is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command.current_dir("/");
+    command
+}

@@ -1,0 +1,101 @@
+use std::{
+    net::TcpListener,
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::net::TcpStream;
+
+use crate::eventually;
+
+/// A loopback port that is free now. It is below the range of outgoing connections, so it is still
+/// free when a server that was killed comes back.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| rand::random_range(0..20_000).into());
+    std::iter::repeat_with(|| 10_000 + (NEXT.fetch_add(1, Relaxed) % 20_000) as u16)
+        .take(1000)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .expect("no loopback port is free")
+}
+
+/// A child process that is killed when this is dropped.
+pub struct Process(Child);
+
+impl Process {
+    /// Starts `command`. Panics if its program is missing, since a test never skips.
+    pub fn spawn(command: &mut Command) -> Self {
+        let child = command.stdin(Stdio::null()).spawn().unwrap_or_else(|error| {
+            let program = command.get_program();
+            panic!("cannot start {program:?} ({error}); scripts/test installs what is missing")
+        });
+        Self(child)
+    }
+
+    /// Starts `command`, and waits until it listens on `port`.
+    pub async fn listening(command: &mut Command, port: u16) -> Self {
+        let mut process = Self::spawn(command);
+        eventually("the server listens", async || {
+            assert_eq!(process.0.try_wait().unwrap(), None, "{command:?} ended at once");
+            TcpStream::connect(("127.0.0.1", port)).await.ok()
+        })
+        .await;
+        process
+    }
+
+    /// The process id.
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    /// Stops the process and its children where they are.
+    pub fn freeze(&self) {
+        self.signal_family(Signal::STOP);
+    }
+
+    /// Undoes [`freeze`](Self::freeze).
+    pub fn thaw(&self) {
+        self.signal_family(Signal::CONT);
+    }
+
+    /// Sends `SIGTERM`, and waits for the end.
+    pub async fn terminate(self) -> ExitStatus {
+        self.end_with(Signal::TERM).await
+    }
+
+    /// Sends what Ctrl-C sends, and waits for the end.
+    pub async fn interrupt(self) -> ExitStatus {
+        self.end_with(Signal::INT).await
+    }
+
+    async fn end_with(mut self, signal: Signal) -> ExitStatus {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+        eventually("the process ends", async || self.0.try_wait().unwrap()).await
+    }
+
+    /// Sends `SIGQUIT` and waits. PostgreSQL then ends as in a crash, but frees its shared memory.
+    pub(crate) fn quit(&mut self) {
+        self.thaw();
+        let _ = kill_process(Pid::from_child(&self.0), Signal::QUIT);
+        let _ = self.0.wait();
+    }
+
+    fn signal_family(&self, signal: Signal) {
+        let _ = kill_process(Pid::from_child(&self.0), signal);
+        let children = Command::new("pgrep").args(["-P", &self.id().to_string()]).output().unwrap();
+        for child in String::from_utf8(children.stdout).unwrap().lines() {
+            // A child may have ended since it was listed.
+            let _ = kill_process(Pid::from_raw(child.parse().unwrap()).unwrap(), signal);
+        }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
