@@ -45,6 +45,8 @@
 //! | `testing` | `testing`: arguments for handlers under test, and the stores' contract suite |
 
 mod attempt;
+#[cfg(feature = "client")]
+pub mod client;
 mod connect;
 mod engine;
 #[expect(missing_docs, reason = "what is `pub` only for the attribute is hidden from users")]

@@ -1,0 +1,12 @@
+//! The client and the examples, as their users meet them.
+
+mod billing;
+mod billing_client;
+mod checkout;
+mod docs;
+mod journal;
+mod key;
+mod middleware;
+mod stripe;
+mod support;
+mod webhooks;
