@@ -97,3 +97,15 @@ pub use crate::{
     http::tx::Tx,
     store::postgres::{Isolation, PostgresStore},
 };
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 512,
+        ..Config::default()
+    }
+}

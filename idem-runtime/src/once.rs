@@ -15,7 +15,7 @@ use crate::{
     },
     identity::{Fingerprint, Key, RecordId, Target},
     store::record,
-    telemetry::{self, Observer},
+    telemetry::Observer,
 };
 
 impl Idempotency {
@@ -117,7 +117,9 @@ impl Once {
         self
     }
 
-    /// Runs `future`, or replays the value that it gave before. An `Ok` value is stored as JSON.
+    /// Runs `future`, or replays the value that it gave before. An `Ok` value is stored as JSON;
+    /// if it is too large, or no longer reads as a `T`, later calls get
+    /// [`Refusal::ResponseNotStored`].
     ///
     /// Once started, the future goes on to its end even if this call is dropped. So it must own
     /// what it uses, as one given to `tokio::spawn` does.
@@ -150,7 +152,8 @@ impl Once {
             }
             Outcome::Replayed(answer) => serde_json::from_slice(&answer.body).map_err(|_| {
                 let expected = std::any::type_name::<T>();
-                telemetry::unavailable(task.id, format!("the stored value is no {expected}")).into()
+                tracing::error!(id = %task.id, expected, "the stored value has another type");
+                Refusal::ResponseNotStored { status: answer.status, location: None }.into()
             }),
             Outcome::Refused(refusal) => Err(refusal.into()),
         }

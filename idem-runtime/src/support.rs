@@ -94,7 +94,8 @@ impl Idempotency {
         Ok(found.map(|(state, entry)| Inspection { state, expires_in: entry.remaining }))
     }
 
-    /// Makes a key as new, so that its next copy runs, and returns the state that it was in.
+    /// Makes a key as new, so that its next copy runs, if it is still in the state that was `seen`.
+    /// Says whether it did: a retry may have finished while someone looked into the case.
     ///
     /// ```
     /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), idem_runtime::Refusal> {
@@ -102,32 +103,30 @@ impl Idempotency {
     /// use idem_runtime::{KeyState, Operation, Scope};
     ///
     /// let payment = Operation::request(Scope::user("ada"), Method::POST, "/payments", "8e03978e");
-    /// if idempotency.inspect(&payment).await?.is_some_and(|key| key.state == KeyState::Crashed) {
-    ///     // The provider has no such charge, so the client's retry may go ahead.
-    ///     idempotency.forget(&payment).await?;
-    /// }
+    /// // The provider has no such charge, so the client's retry may go ahead.
+    /// let forgotten = idempotency.forget(&payment, KeyState::Crashed).await?;
     /// # Ok(()) }
     /// ```
     ///
     /// # Errors
     ///
-    /// [`Refusal::InProgress`] if the key is running or changes meanwhile, since forgetting it
-    /// would let two copies run at once.
-    pub async fn forget(&self, operation: &Operation) -> Result<Option<KeyState>, Refusal> {
+    /// [`Refusal::InProgress`] if the key is running, since forgetting it would let two copies run
+    /// at once.
+    pub async fn forget(&self, operation: &Operation, seen: KeyState) -> Result<bool, Refusal> {
         let id = self.record_id(operation)?;
-        let Some((state, entry)) = self.look_up(id).await? else { return Ok(None) };
-        if state == KeyState::Running {
-            return Err(Refusal::InProgress);
-        }
+        let entry = match self.look_up(id).await? {
+            Some((KeyState::Running, _)) => return Err(Refusal::InProgress),
+            Some((state, entry)) if state == seen => entry,
+            _ => return Ok(false),
+        };
         let removed = self.engine.remove(id, &entry.record).await;
         // A removal that was sent twice reports nothing removed, so the key is read again.
-        if !removed.map_err(|error| telemetry::unavailable(id, error))?
-            && self.look_up(id).await?.is_some()
-        {
-            return Err(Refusal::InProgress);
+        let forgotten = removed.map_err(|error| telemetry::unavailable(id, error))?
+            || self.look_up(id).await?.is_none();
+        if forgotten {
+            tracing::info!(%id, state = ?seen, "forgot an idempotency key");
         }
-        tracing::info!(%id, ?state, "forgot an idempotency key");
-        Ok(Some(state))
+        Ok(forgotten)
     }
 
     async fn look_up(&self, id: RecordId) -> Result<Option<(KeyState, Entry)>, Refusal> {

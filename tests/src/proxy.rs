@@ -2,7 +2,7 @@ use std::{
     io,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
@@ -41,9 +41,17 @@ pub struct Proxy {
     _listener: JoinSet<()>,
 }
 
+/// What happens to the next request that contains a marker.
+#[derive(Clone, Copy, PartialEq)]
+enum Trap {
+    LoseReply,
+    StallRequest,
+    StallReply,
+}
+
 struct Shared {
     link: watch::Sender<Link>,
-    lose_reply_to: Mutex<Option<&'static [u8]>>,
+    trap: Mutex<Option<(&'static [u8], Trap)>>,
     requests: AtomicUsize,
     lost_replies: AtomicUsize,
 }
@@ -55,7 +63,7 @@ impl Proxy {
         let port = listener.local_addr().unwrap().port();
         let shared = Arc::new(Shared {
             link: watch::Sender::new(Link::Open),
-            lose_reply_to: None.into(),
+            trap: None.into(),
             requests: 0.into(),
             lost_replies: 0.into(),
         });
@@ -83,7 +91,17 @@ impl Proxy {
 
     /// Delivers the next request that contains `marker`, and closes in place of its reply.
     pub fn lose_reply_to(&self, marker: &'static [u8]) {
-        *self.shared.lose_reply_to.lock().unwrap() = Some(marker);
+        *self.shared.trap.lock().unwrap() = Some((marker, Trap::LoseReply));
+    }
+
+    /// Stalls the link with the next request that contains `marker` still on its way.
+    pub fn stall_before(&self, marker: &'static [u8]) {
+        *self.shared.trap.lock().unwrap() = Some((marker, Trap::StallRequest));
+    }
+
+    /// Delivers the next request that contains `marker`, and stalls the link ahead of its reply.
+    pub fn stall_after(&self, marker: &'static [u8]) {
+        *self.shared.trap.lock().unwrap() = Some((marker, Trap::StallReply));
     }
 
     /// How many times a client has sent something: with one client at a time, its round trips.
@@ -102,16 +120,25 @@ async fn relay(mut client: TcpStream, target: u16, shared: Arc<Shared>) -> io::R
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
-    let doomed = AtomicBool::new(false);
+    let sprung = Mutex::new(None);
 
-    let requests = pump(from_client, to_server, &shared, |request, _| {
+    let requests = pump(from_client, to_server, &shared, |request| {
         shared.requests.fetch_add(1, SeqCst);
-        let found = |marker: &mut &[u8]| request.windows(marker.len()).any(|at| at == *marker);
-        doomed.fetch_or(shared.lose_reply_to.lock().unwrap().take_if(found).is_some(), SeqCst);
+        let found =
+            |(marker, _): &mut (&[u8], _)| request.windows(marker.len()).any(|w| w == *marker);
+        match shared.trap.lock().unwrap().take_if(found) {
+            Some((_, Trap::StallRequest)) => _ = shared.link.send_replace(Link::Stalled),
+            Some((_, trap)) => *sprung.lock().unwrap() = Some(trap),
+            None => {}
+        }
         true
     });
-    let replies = pump(from_server, to_client, &shared, |_, link| {
-        let lose = link == Link::LosingReplies || doomed.load(SeqCst);
+    let replies = pump(from_server, to_client, &shared, |_| {
+        let trap = sprung.lock().unwrap().take();
+        if trap == Some(Trap::StallReply) {
+            shared.link.send_replace(Link::Stalled);
+        }
+        let lose = trap == Some(Trap::LoseReply) || *shared.link.borrow() == Link::LosingReplies;
         shared.lost_replies.fetch_add(lose.into(), SeqCst);
         !lose
     });
@@ -128,17 +155,18 @@ async fn pump(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     shared: &Shared,
-    passes: impl Fn(&[u8], Link) -> bool,
+    passes: impl Fn(&[u8]) -> bool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 16 << 10];
     let mut link = shared.link.subscribe();
     loop {
         let length = from.read(&mut buffer).await?;
+        let goes_on = length > 0 && passes(&buffer[..length]);
         let now = *link.wait_for(|link| *link != Link::Stalled).await.map_err(io::Error::other)?;
         if let Link::Slow(delay) = now {
             tokio::time::sleep(delay).await;
         }
-        if length == 0 || !passes(&buffer[..length], now) {
+        if !goes_on {
             return Ok(());
         }
         to.write_all(&buffer[..length]).await?;

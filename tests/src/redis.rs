@@ -75,10 +75,13 @@ impl Redis {
 
     /// Runs a command on a connection of its own.
     pub async fn query<T: FromRedisValue>(&self, command: &redis::Cmd) -> RedisResult<T> {
+        command.query_async(&mut self.connection().await?).await
+    }
+
+    /// A new connection, without a password or a timeout.
+    pub async fn connection(&self) -> RedisResult<redis::aio::MultiplexedConnection> {
         let config = redis::AsyncConnectionConfig::new().set_response_timeout(None);
         let client = redis::Client::open(self.url())?;
-        command
-            .query_async(&mut client.get_multiplexed_async_connection_with_config(&config).await?)
-            .await
+        client.get_multiplexed_async_connection_with_config(&config).await
     }
 }

@@ -31,13 +31,15 @@ pub(super) fn try_key<W: Work>(
         let _in_flight = in_flight;
         claim_and_run(&engine, &task, work).await
     });
-    Detachable { future: Some(future), span, limit }
+    Detachable { future: Some(future), span, limit, runtime: None }
 }
 
 struct Detachable<F: Future + Send + 'static> {
     future: Option<Pin<Box<F>>>,
     span: Span,
     limit: Duration,
+    /// Where it was polled. It may be dropped on any thread.
+    runtime: Option<Handle>,
 }
 
 impl<F: Future + Send + 'static> Future for Detachable<F> {
@@ -51,6 +53,7 @@ impl<F: Future + Send + 'static> Future for Detachable<F> {
         let poll = future.as_mut().poll(context);
         if poll.is_pending() {
             this.future = Some(future);
+            this.runtime = this.runtime.take().or_else(|| Handle::try_current().ok());
         }
         poll
     }
@@ -66,6 +69,7 @@ impl<F: Future + Send + 'static> Drop for Detachable<F> {
                 tracing::error!(?limit, "dropped a handler that ran too long without a client");
             }
         };
+        let _entered = self.runtime.as_ref().map(Handle::enter);
         spawn(go_on.instrument(self.span.clone()));
     }
 }

@@ -8,7 +8,10 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::{
+    task::coop::unconstrained,
+    time::{Instant, sleep, sleep_until, timeout},
+};
 use tracing::Instrument;
 
 use super::{Engine, Product, Task, Work, claim::Claim, detach, withdraw::withdraw};
@@ -91,7 +94,8 @@ impl<'a> Owner<'a> {
         let finished = tokio::select! {
             biased;
             finished = AssertUnwindSafe(finish).catch_unwind() => finished,
-            never = self.lease.keep_alive(engine, task) => match never {},
+            // A busy handler spends the task's whole budget on every poll.
+            never = unconstrained(self.lease.keep_alive(engine, task)) => match never {},
         };
         let (product, record) = match finished {
             Ok((product, record)) => (Ok(product), record),

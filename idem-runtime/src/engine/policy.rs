@@ -51,14 +51,15 @@ pub enum KeepRule {
     All,
 }
 
-/// Overrides the `keep` option for one response.
+/// Overrides the `keep` option for one response. As with any response part, axum wants it after the
+/// status.
 ///
 /// ```
 /// use axum::{http::StatusCode, response::IntoResponse};
 /// use idem_runtime::Keep;
 ///
 /// fn charged_without_receipt() -> impl IntoResponse {
-///     (Keep::Always, StatusCode::BAD_GATEWAY, "charged, but no receipt")
+///     (StatusCode::BAD_GATEWAY, Keep::Always, "charged, but no receipt")
 /// }
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{
     sync::Semaphore,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 use tracing::Instrument;
 
@@ -40,7 +40,7 @@ pub(super) fn withdraw(engine: &Arc<Engine>, task: &Task, token: Token, vacancy:
         let _pending = pending;
         let mut until = Instant::now() + engine.detached_timeout.max(task.policy.lease);
         let mut pause = None;
-        while Instant::now() < until {
+        loop {
             let answered = Box::pin(send(&engine, &task, token, vacancy)).await;
             drop(holds_up_drain.take());
             if answered && pause.is_none() {
@@ -49,7 +49,10 @@ pub(super) fn withdraw(engine: &Arc<Engine>, task: &Task, token: Token, vacancy:
             if answered {
                 pause = Some(pause.map_or(PAUSE, |pause| pause * 2));
             }
-            sleep(pause.unwrap_or(PAUSE)).await;
+            if Instant::now() >= until {
+                return;
+            }
+            sleep_until(until.min(Instant::now() + pause.unwrap_or(PAUSE))).await;
         }
     };
     detach::spawn(keep_trying.in_current_span());

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    atomic::{AtomicU8, Ordering::Relaxed},
 };
 
 use axum::{extract::FromRequestParts, response::Response};
@@ -13,11 +13,18 @@ use crate::{Attempt, Idempotency, Refusal, telemetry};
 
 pub(crate) struct Exchange {
     pub(super) idempotency: Idempotency,
-    /// Set before the first extractor of an annotated handler runs.
-    annotated: AtomicBool,
+    /// The furthest [`Stage`] that it has reached, or zero.
+    stage: AtomicU8,
     pub(super) attempt: OnceLock<Attempt>,
     #[cfg(feature = "postgres")]
     pub(super) loan: OnceLock<Arc<crate::engine::transaction::Loan>>,
+}
+
+/// Which of an annotated handler's extractors is about to run. A lone one is the last.
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    First = 1,
+    Last = 2,
 }
 
 /// Left in a request by the router layer. It is apart from the [`Exchange`], which an
@@ -29,7 +36,7 @@ impl Exchange {
     pub(super) fn new(idempotency: Idempotency) -> Arc<Self> {
         Arc::new(Self {
             idempotency,
-            annotated: AtomicBool::new(false),
+            stage: AtomicU8::new(0),
             attempt: OnceLock::new(),
             #[cfg(feature = "postgres")]
             loan: OnceLock::new(),
@@ -37,8 +44,14 @@ impl Exchange {
     }
 
     /// Notes that the request has reached an annotated handler.
-    pub(super) fn enter(extensions: &Extensions) -> Option<&Arc<Self>> {
-        extensions.get::<Arc<Self>>().inspect(|exchange| exchange.annotated.store(true, Relaxed))
+    pub(super) fn enter(extensions: &mut Extensions, stage: Stage) -> Option<&Arc<Self>> {
+        let exchange = extensions.get_mut::<Arc<Self>>()?;
+        // Middleware that copies a request's extensions must not make two handlers share one.
+        if exchange.stage.fetch_max(stage as u8, Relaxed) >= stage as u8 {
+            *exchange = Self::new(exchange.idempotency.clone());
+            exchange.stage.store(stage as u8, Relaxed);
+        }
+        Some(exchange)
     }
 
     /// The exchange for `extractor`, which only an annotated handler may take.
@@ -47,7 +60,7 @@ impl Exchange {
         extractor: &str,
     ) -> Result<&'a Self, Refusal> {
         match parts.extensions.get::<Arc<Self>>() {
-            Some(exchange) if exchange.annotated.load(Relaxed) => Ok(exchange),
+            Some(exchange) if exchange.stage.load(Relaxed) > 0 => Ok(exchange),
             Some(_) => Err(telemetry::misconfigured(format_args!(
                 "`{extractor}` was extracted outside an annotated handler: add `#[idempotent]`"
             ))),

@@ -5,7 +5,11 @@ use std::marker::PhantomData;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use http::request::Parts;
 
-use super::{declared::Declared, exchange::Exchange, intake::Intake};
+use super::{
+    declared::Declared,
+    exchange::{Exchange, Stage},
+    intake::Intake,
+};
 
 /// Tells the `Tx` and `Attempt` extractors after it that their handler is annotated.
 pub struct First<T>(pub T);
@@ -17,7 +21,7 @@ impl<S, T: FromRequestParts<S>> FromRequestParts<S> for First<T> {
         parts: &mut Parts,
         state: &S,
     ) -> impl Future<Output = Result<Self, T::Rejection>> + Send {
-        Exchange::enter(&parts.extensions);
+        Exchange::enter(&mut parts.extensions, Stage::First);
         let extract = T::from_request_parts(parts, state);
         async { extract.await.map(Self) }
     }

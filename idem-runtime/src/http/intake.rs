@@ -12,10 +12,11 @@ use axum::{
 use bytes::Bytes;
 use futures_util::stream;
 use http::{HeaderValue, Method, Uri, header::CONTENT_TYPE};
-use http_body_util::{BodyExt, LengthLimitError};
+use http_body::Frame;
+use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 
 use super::{
-    exchange::{self, Exchange, UnderRouterLayer},
+    exchange::{self, Exchange, Stage, UnderRouterLayer},
     rules::{FingerprintSource, KeyMode, KeySource, Rules},
 };
 use crate::{
@@ -58,8 +59,8 @@ pub(super) enum Course {
 
 impl Intake {
     pub(super) async fn read(request: &mut Request, rules: &Rules) -> Self {
+        let exchange = Exchange::enter(request.extensions_mut(), Stage::Last).cloned();
         let extensions = request.extensions();
-        let exchange = Exchange::enter(extensions).cloned();
         let observer = Observer::new(|| extensions.get().map_or("", MatchedPath::as_str));
         let found = if extensions.get::<UnderRouterLayer>().is_some() {
             Err(telemetry::misconfigured(
@@ -160,6 +161,7 @@ pub(super) async fn buffer(request: &mut Request) -> Result<Bytes, Refusal> {
     };
     let too_large = std::iter::successors(Some(&*error as &dyn Error), |&cause| cause.source())
         .any(|cause| cause.is::<LengthLimitError>());
-    *request.body_mut() = Body::from_stream(stream::iter([Err::<Bytes, _>(error)]));
+    // `Body::from_stream` would wrap the error once more than axum unwraps it to find a 413.
+    *request.body_mut() = Body::new(StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(error)])));
     Err(if too_large { Refusal::BodyTooLarge } else { Refusal::BodyUnreadable })
 }

@@ -37,7 +37,10 @@ use crate::{engine::transaction::Loan, store::postgres::transaction::Transaction
 ///
 /// - The store must be a [`PostgresStore`](crate::PostgresStore). `lease` bounds how long the
 ///   transaction may sit idle, and is not renewed.
-/// - Leave `COMMIT` and `ROLLBACK` to the attribute. `tx.begin()` makes a savepoint, and is fine.
+/// - Leave `COMMIT` and `ROLLBACK` to the attribute. `tx.begin()` makes a savepoint, and is fine
+///   unless that call is cancelled: sqlx then ends the whole transaction, and the response is 503.
+/// - The response is stored under the role and `search_path` that the handler leaves behind. If
+///   they do not reach the store's table, nothing commits: set them back before you return.
 /// - The transaction begins after all extractors have run, so using `Tx` in one of them panics.
 /// - These give 500 and commit nothing: `on_crash = "refuse"`, `on_store_error = "run"`, a handler
 ///   without the attribute, two `Tx` at once, and a `Tx` that is kept past the handler's end.

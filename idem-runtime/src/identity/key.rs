@@ -40,9 +40,10 @@ impl Key {
         if value::is_missing(&json) {
             return Err(Refusal::KeyMissing { header: None });
         }
-        // A string's quotes and escapes do not count towards its length.
+        // Text and bytes count as they are, without what JSON adds to them.
         let fits = json.len() <= LONGEST
-            || serde_json::from_slice::<String>(&json).is_ok_and(|text| text.len() <= LONGEST);
+            || serde_json::from_slice::<String>(&json).is_ok_and(|text| text.len() <= LONGEST)
+            || serde_json::from_slice::<Vec<u8>>(&json).is_ok_and(|bytes| bytes.len() <= LONGEST);
         if fits { Ok(Self(json)) } else { Err(TOO_LONG) }
     }
 

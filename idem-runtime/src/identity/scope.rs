@@ -53,7 +53,7 @@ impl<T: TenantScope> TenantScope for Arc<T> {
 /// [`Operation`](crate::Operation).
 ///
 /// An id counts as its JSON, so `42` and `"42"` are different callers. `None`, the empty string
-/// and a tuple that holds either are refused as [`Refusal::ScopeMissing`].
+/// and a tuple or struct that holds either are refused as [`Refusal::ScopeMissing`].
 #[derive(Clone)]
 pub struct Scope {
     kind: &'static str,

@@ -27,22 +27,22 @@ fn settle(json: serde_json::Result<Vec<u8>>, role: &'static str) -> Result<Vec<u
     })
 }
 
-/// Whether `json` identifies nothing. A tuple with a hole counts: in `(host, None)`, the part that
-/// tells callers apart is the one that is missing.
+/// Whether `json` identifies nothing. A tuple or struct with a hole counts: in `(host, None)`, the
+/// part that tells callers apart is the one that is missing.
 pub(super) fn is_missing(json: &[u8]) -> bool {
     fn has_hole(value: &Value) -> bool {
         match value {
             Value::Null => true,
             Value::String(text) => text.is_empty(),
             Value::Array(parts) => parts.is_empty() || parts.iter().any(has_hole),
-            Value::Object(members) => members.is_empty(),
+            Value::Object(members) => members.is_empty() || members.values().any(has_hole),
             Value::Bool(_) | Value::Number(_) => false,
         }
     }
 
     match json {
-        b"null" | b"\"\"" | b"{}" => true,
-        [b'[', ..] => serde_json::from_slice(json).map_or(true, |tuple| has_hole(&tuple)),
+        b"null" | b"\"\"" => true,
+        [b'[' | b'{', ..] => serde_json::from_slice(json).map_or(true, |tuple| has_hole(&tuple)),
         _ => false,
     }
 }

@@ -50,13 +50,13 @@ impl Token {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Record {
     pub(crate) fingerprint: Fingerprint,
     pub(crate) state: State,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(crate) enum State {
     /// Written to live for `ttl` plus a lease, so the lease is over once `ttl` or less remains.
     Running {

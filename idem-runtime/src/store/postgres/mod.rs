@@ -9,7 +9,7 @@ mod upkeep;
 
 use std::{
     fmt,
-    sync::{Arc, Once},
+    sync::{Arc, Once, OnceLock},
     time::Duration,
 };
 
@@ -38,8 +38,9 @@ use super::{Entry, RecordId, Store, StoreError, Write, millis};
 /// # Ok(()) }
 /// ```
 ///
-/// The pool can be the app's own: a handler without `Tx` holds no connection while it runs. From
-/// its first use, the store [sweeps](Self::sweep) once a minute.
+/// The pool can be the app's own: a handler without `Tx` holds no connection while it runs. If
+/// the app keeps the pool busy, the store opens one connection beyond it, so that no lease is lost.
+/// From its first use, the store [sweeps](Self::sweep) once a minute.
 #[derive(Clone)]
 pub struct PostgresStore {
     shared: Arc<Shared>,
@@ -48,10 +49,14 @@ pub struct PostgresStore {
 
 struct Shared {
     pool: PgPool,
+    /// One more connection, opened only if an owner cannot get one from `pool`.
+    spare: OnceLock<PgPool>,
     sweeper: Once,
     /// Whether the server can notice, in mid-statement, that a client is gone.
     watches_clients: OnceCell<bool>,
 }
+
+const POOL_PATIENCE: Duration = Duration::from_millis(100);
 
 /// Reads first, so that a replay neither locks a row nor waits for a commit.
 const WRITE: &str = "
@@ -86,7 +91,12 @@ impl PostgresStore {
 
     /// A store in the table `idempotency_records`, which the pool's `search_path` must find.
     pub fn new(pool: PgPool) -> Self {
-        let shared = Shared { pool, sweeper: Once::new(), watches_clients: OnceCell::new() };
+        let shared = Shared {
+            pool,
+            spare: OnceLock::new(),
+            sweeper: Once::new(),
+            watches_clients: OnceCell::new(),
+        };
         Self { shared: Arc::new(shared), isolation: None }
     }
 
@@ -99,12 +109,38 @@ impl PostgresStore {
 
     /// Runs one statement on a connection that is held for no longer.
     async fn fetch(&self, statement: Statement<'_>) -> Result<Option<PgRow>, StoreError> {
-        let connection = self.shared.pool.acquire().await.map_err(errors::unreachable)?;
-        let mut checkout = Checkout { connection, sound: false };
-        let fetched = statement.fetch_optional(&mut *checkout.connection).await;
-        checkout.sound = !fetched.as_ref().is_err_and(errors::is_from_replica);
-        fetched.map_err(classify)
+        fetch_on(self.shared.pool.acquire().await, statement).await
     }
+
+    /// A renewal that queued behind the app's own queries could let its handler run twice.
+    async fn acquire_urgently(&self) -> sqlx::Result<PoolConnection<Postgres>> {
+        let Shared { pool, spare, .. } = &*self.shared;
+        let from_spare = async {
+            tokio::time::sleep(POOL_PATIENCE).await;
+            let login = (*pool.connect_options()).clone();
+            let options = pool.options().clone().min_connections(0).max_connections(1);
+            let spare = spare.get_or_init(|| options.connect_lazy_with(login.clone()));
+            // The app may have rotated its password since.
+            spare.set_connect_options(login);
+            spare.acquire().await
+        };
+        tokio::select! {
+            biased;
+            connection = pool.acquire() => connection,
+            Ok(connection) = Box::pin(from_spare) => Ok(connection),
+        }
+    }
+}
+
+async fn fetch_on(
+    connection: sqlx::Result<PoolConnection<Postgres>>,
+    statement: Statement<'_>,
+) -> Result<Option<PgRow>, StoreError> {
+    let connection = connection.map_err(errors::unreachable)?;
+    let mut checkout = Checkout { connection, sound: false };
+    let fetched = statement.fetch_optional(&mut *checkout.connection).await;
+    checkout.sound = !fetched.as_ref().is_err_and(errors::is_from_replica);
+    fetched.map_err(classify)
 }
 
 /// Closes a connection that went silent or leads to a demoted primary. The pool would wait on the
@@ -144,8 +180,12 @@ impl Store for PostgresStore {
         self.start_sweeping();
         loop {
             let write = sqlx::query(WRITE).bind(key(id)).bind(&**record).bind(millis(lifetime));
+            let connection = match replaces {
+                Some(_) => self.acquire_urgently().await,
+                None => self.shared.pool.acquire().await,
+            };
             // No row means that a rival committed after the statement took its snapshot.
-            if let Some(row) = self.fetch(write.bind(replaces)).await? {
+            if let Some(row) = fetch_on(connection, write.bind(replaces)).await? {
                 let blocking: Option<Vec<u8>> = row.try_get(0).map_err(classify)?;
                 return Ok(blocking.map_or(Write::Done, |record| Write::Blocked(record.into())));
             }

@@ -49,7 +49,7 @@ pub(crate) struct Finished<'a> {
 /// read would make the transactions of unrelated keys conflict.
 const AFTER_LOCKING: &str = "
     SELECT record, ceil(1000 * date_part('epoch', expires_at - clock_timestamp()))::bigint,
-           current_setting('idem.locked')::boolean, fresh
+           current_setting('idem.table') <> '', fresh
     FROM (SELECT current_setting('transaction_isolation') = 'read committed' AS fresh) AS snapshot
     LEFT JOIN (
         SELECT record, expires_at FROM idempotency_records
@@ -57,11 +57,17 @@ const AFTER_LOCKING: &str = "
           AND current_setting('transaction_isolation') = 'read committed'
     ) AS live ON true";
 
+/// `idem.table` lasts as long as the transaction. So nothing is inserted if the handler ended that,
+/// or left a `search_path` that leads to another table of this name.
 const INSERT: &str = "
     INSERT INTO idempotency_records AS held (id, record, expires_at)
-    VALUES ($1, $2, clock_timestamp() + $3 * interval '1 millisecond')
+    SELECT $1, $2, clock_timestamp() + $3 * interval '1 millisecond'
+    WHERE current_setting('idem.table') = 'idempotency_records'::regclass::oid::text
     ON CONFLICT (id) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
     WHERE held.expires_at <= clock_timestamp() OR held.record = $4";
+
+/// `COMMIT` reports no error for a transaction that was aborted or has ended. This does.
+const STILL_OPEN: &str = "RELEASE SAVEPOINT idem_handler";
 
 const UNDO: &str = "ROLLBACK TO SAVEPOINT idem_handler";
 
@@ -88,10 +94,11 @@ impl PostgresStore {
             // sqlx returns no rows from `begin`, so the lock's result waits in a setting. It is
             // taken before the savepoint, or undoing the handler's writes would release it.
             sql += &format!(
-                ";SELECT set_config('idem.locked',pg_try_advisory_xact_lock({lock})::text,true)\
-                 ;SAVEPOINT idem_handler"
+                ";SELECT set_config('idem.table',CASE WHEN pg_try_advisory_xact_lock({lock}) \
+                 THEN to_regclass('idempotency_records')::oid::text ELSE '' END,true)"
             );
         }
+        sql += ";SAVEPOINT idem_handler";
         // Only integers were put into the text.
         self.shared.pool.begin_with(AssertSqlSafe(sql)).await.map_err(classify)
     }
@@ -165,8 +172,7 @@ pub(crate) async fn commit(
 ) -> Result<(), StoreError> {
     let prepare = async {
         let Some(finished) = finished else {
-            // `COMMIT` reports no error for an aborted transaction. Any other statement does.
-            return sqlx::raw_sql("SELECT").execute(&mut *transaction).await.map(|_| true);
+            return sqlx::raw_sql(STILL_OPEN).execute(&mut *transaction).await.map(|_| true);
         };
         if finished.undo_writes {
             sqlx::raw_sql(UNDO).execute(&mut *transaction).await?;
@@ -175,7 +181,11 @@ pub(crate) async fn commit(
     };
     let error = match prepare.await {
         Ok(true) => return transaction.commit().await.map_err(classify),
-        Ok(false) => StoreError::Rejected("another copy stored its record first".into()),
+        Ok(false) => StoreError::Rejected(
+            "another copy stored its record first, or the handler ended the transaction or left \
+             another `search_path`"
+                .into(),
+        ),
         Err(error) => classify(error),
     };
     // The first error is the one to report.

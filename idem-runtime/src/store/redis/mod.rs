@@ -90,7 +90,8 @@ impl RedisStore {
     /// | Cluster | `redis+cluster://[user:password@]host[:port],host[:port]` |
     ///
     /// With the `tls` feature, `rediss` in place of `redis` uses TLS. The query may give PEM files
-    /// as `cacert`, `cert` and `key`, and `sentinel_username` and `sentinel_password`.
+    /// as `cacert`, `cert` and `key`, and `sentinel_username` and `sentinel_password`. The
+    /// first TLS connection makes aws-lc-rs the process's rustls provider, unless one is installed.
     ///
     /// It logs a warning if the server's eviction policy can drop records.
     pub async fn connect(url: &str) -> Result<Self, ConnectError> {

@@ -1,0 +1,119 @@
+use std::{sync::Arc, time::Duration};
+
+use idem_runtime::{
+    Idempotency, MemoryStore, PostgresStore, RedisStore, Store,
+    store::{RecordId, Write},
+};
+use idem_tests::{Postgres, Proxy, Redis};
+use sqlx::{PgPool, postgres::PgPoolOptions};
+use tempfile::TempDir;
+
+use super::{Server, Shop};
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Memory,
+    Redis,
+    Postgres,
+}
+
+/// An empty store, and the shop that its instances share.
+pub struct Backend {
+    pub shop: Shop,
+    pub url: String,
+    kind: Kind,
+    memory: MemoryStore,
+    _redis: Option<Redis>,
+}
+
+/// A pool of two, which is all that the store may need.
+pub fn pool(url: &str) -> PgPool {
+    PgPoolOptions::new().max_connections(2).connect_lazy(url).unwrap()
+}
+
+impl Backend {
+    pub async fn start(kind: Kind) -> Self {
+        let (url, redis) = match kind {
+            Kind::Memory => (String::new(), None),
+            Kind::Redis => {
+                let redis = Redis::start().await;
+                (redis.url(), Some(redis))
+            }
+            Kind::Postgres => (Postgres::shared_database().await, None),
+        };
+        Self { shop: Shop::default(), url, kind, memory: MemoryStore::new(), _redis: redis }
+    }
+
+    /// A new instance's view of the store.
+    pub async fn idempotency(&self) -> Idempotency {
+        self.connect(&self.url).await
+    }
+
+    pub async fn serve(&self) -> Server {
+        self.shop.serve(self.idempotency().await).await
+    }
+
+    /// A view of the store through a link that the test can break.
+    pub async fn behind_proxy(&self) -> (Idempotency, Proxy) {
+        let port = reqwest::Url::parse(&self.url).unwrap().port().unwrap();
+        let proxy = Proxy::to(port).await;
+        (self.connect(&proxy.reroute(&self.url)).await, proxy)
+    }
+
+    async fn connect(&self, url: &str) -> Idempotency {
+        match self.kind {
+            Kind::Memory => Idempotency::new(self.memory.clone()),
+            Kind::Redis => Idempotency::connect(url).await.unwrap(),
+            Kind::Postgres => {
+                let store = PostgresStore::new(pool(url));
+                store.migrate().await.unwrap();
+                Idempotency::new(store)
+            }
+        }
+    }
+
+    /// The stored bytes, after they are replaced with `planted` if that is given.
+    pub async fn raw(&self, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {
+        async fn on(store: impl Store, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {
+            if let Some(record) = planted.map(Arc::from) {
+                let written = store.write(id, &record, Duration::from_secs(60), Some(b"")).await;
+                assert_eq!(written.unwrap(), Write::Done);
+            }
+            store.read(id).await.unwrap().map(|entry| entry.record.into())
+        }
+        match self.kind {
+            Kind::Memory => on(self.memory.clone(), id, planted).await,
+            Kind::Redis => on(RedisStore::connect(&self.url).await.unwrap(), id, planted).await,
+            Kind::Postgres => on(PostgresStore::new(pool(&self.url)), id, planted).await,
+        }
+    }
+}
+
+/// A private authority, and a certificate from it for 127.0.0.1, as `ca`, `cert` and `key`.
+pub struct Certificates(TempDir);
+
+impl Certificates {
+    pub fn new() -> Self {
+        use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        authority.distinguished_name.push(DnType::CommonName, "test authority");
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+        let key = KeyPair::generate().unwrap();
+        let subject = CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]);
+        let cert = subject.unwrap().signed_by(&key, &authority).unwrap();
+
+        let files = Self(TempDir::new().unwrap());
+        for (name, pem) in
+            [("ca", authority.pem()), ("cert", cert.pem()), ("key", key.serialize_pem())]
+        {
+            std::fs::write(files.path(name), pem).unwrap();
+        }
+        files
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        self.0.path().join(name).display().to_string()
+    }
+}

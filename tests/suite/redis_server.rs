@@ -1,0 +1,182 @@
+//! One Redis server: its cost, its settings and what goes wrong at start-up.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use idem_runtime::{Idempotency, RedisStore, testing::check_store};
+use idem_tests::{Proxy, Redis, eventually, free_port};
+
+use crate::harness::{Certificates, Logs, Shop};
+
+pub async fn failure(url: &str) -> String {
+    let message = Idempotency::connect(url).await.unwrap_err().to_string();
+    assert!(!message.contains("hunter2"), "{message}");
+    message
+}
+
+#[tokio::test]
+async fn a_first_request_costs_two_round_trips_and_a_replay_one() {
+    let redis = Redis::start().await;
+    let link = Proxy::to(redis.port).await;
+    let idempotency = Idempotency::connect(&link.reroute(&redis.url())).await.unwrap();
+    let server = Shop::default().serve(idempotency).await;
+    let before = link.requests();
+    let first = server.post("/orders").key("raw-key").await.ran(201);
+    assert_eq!(link.requests() - before, 2);
+    server.post("/orders").key("raw-key").await.replays(&first);
+    assert_eq!(link.requests() - before, 3);
+
+    let keys: Vec<Vec<u8>> = redis.run("KEYS *").await.unwrap();
+    assert!(matches!(&*keys, [key] if key.starts_with(b"idempotency:") && key.len() == 28));
+}
+
+#[tokio::test]
+async fn a_thousand_waiters_poll_as_one() {
+    let redis = Redis::start().await;
+    let idempotency = Idempotency::connect(&redis.url()).await.unwrap();
+    let claims = async || -> usize {
+        let stats: String = redis.run("INFO commandstats").await.unwrap();
+        stats
+            .split("cmdstat_set:calls=")
+            .nth(1)
+            .unwrap()
+            .split(',')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    let once = || idempotency.once("report", 1).wait(Duration::from_secs(60));
+    let (finish, finished) = tokio::sync::oneshot::channel::<u32>();
+    tokio::spawn(once().run(finished));
+    let waiters =
+        join_all((0..1000).map(|_| tokio::spawn(once().run(async { Err::<u32, _>(()) }))));
+    eventually("all have asked", async || (claims().await > 1000).then_some(())).await;
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    finish.send(7).unwrap();
+    assert!(waiters.await.into_iter().all(|value| value.unwrap() == Ok(7)));
+    // One claim each, then the polls of whoever is in front.
+    assert!(claims().await < 1200, "{}", claims().await);
+}
+
+#[tokio::test]
+async fn service_goes_on_after_a_restart_and_a_script_flush() {
+    let mut redis = Redis::configured("appendonly yes\nappendfsync always").await;
+    let server = Shop::default().serve(Idempotency::connect(&redis.url()).await.unwrap()).await;
+    let first = server.post("/orders").await.ran(201);
+    redis.restart().await;
+    server.post("/orders").await.replays(&first);
+    let second = server.post("/refunds").await.ran(201);
+    server.post("/refunds").await.replays(&second);
+}
+
+#[tokio::test]
+async fn a_full_server_refuses_new_keys_but_replays_and_finishes() {
+    let (redis, shop) = (Redis::start().await, Shop::default());
+    let server = shop.serve(Idempotency::connect(&redis.url()).await.unwrap()).await;
+    let admitted = server.post("/orders").act("hold").spawn();
+    shop.started(1).await;
+    let () = redis.run("CONFIG SET maxmemory 1").await.unwrap();
+    server.post("/refunds").await.refused(503, "store_unavailable");
+    shop.open_gate();
+    let admitted = admitted.await.unwrap().ran(201);
+    server.post("/orders").await.replays(&admitted);
+}
+
+#[tokio::test]
+async fn a_response_is_stored_although_its_record_vanished() {
+    let (redis, shop) = (Redis::start().await, Shop::default());
+    let server = shop.serve(Idempotency::connect(&redis.url()).await.unwrap()).await;
+    let first = server.post("/orders").act("hold").spawn();
+    shop.started(1).await;
+    let () = redis.run("FLUSHALL").await.unwrap();
+    shop.open_gate();
+    let first = first.await.unwrap();
+    server.post("/orders").await.replays(&first);
+}
+
+#[tokio::test]
+async fn an_eviction_policy_is_warned_of() {
+    let logs = Logs::capture();
+    RedisStore::connect(&Redis::start().await.url()).await.unwrap();
+    assert_eq!(logs.text(), "");
+    let evicting = Redis::configured("maxmemory-policy volatile-lru").await;
+    RedisStore::connect(&evicting.url()).await.unwrap();
+    logs.have(&["WARN", "volatile-lru", "noeviction"]);
+}
+
+#[tokio::test]
+async fn an_acl_user_needs_only_the_documented_rights() {
+    let redis = Redis::configured(
+        "user default on >hunter2 ~* +@all\n\
+         user app on >hunter2/@ ~idempotency:* +get +set +del +pttl +eval +evalsha +select\n\
+         user reader on >hunter2 ~* +get",
+    )
+    .await;
+    let url = |login: &str| format!("redis://{login}127.0.0.1:{}/3", redis.port);
+    check_store(RedisStore::connect(&url("app:hunter2%2F%40@")).await.unwrap()).await;
+    RedisStore::connect(&url("app:hunter2/@@")).await.unwrap();
+    RedisStore::connect(&url(":hunter2@")).await.unwrap();
+
+    let plain = |login: &str| url(login).replace("/3", "");
+    assert!(failure(&plain(":hunter2x@")).await.to_lowercase().contains("password"));
+    assert!(failure(&plain("")).await.contains("needs a password"));
+    assert!(failure(&plain("reader:hunter2@")).await.contains("the user needs GET, SET"));
+}
+
+#[tokio::test]
+async fn a_wrong_url_fails_with_its_cause() {
+    let closed = format!("redis://:hunter2@127.0.0.1:{}", free_port());
+    let replica = Redis::configured(&format!("replicaof 127.0.0.1 {}", free_port())).await;
+    let clustered =
+        Redis::configured(&format!("cluster-enabled yes\ncluster-port {}", free_port())).await;
+    for (url, cause) in [
+        ("hunter2", "must start with"),
+        ("mysql://:hunter2@127.0.0.1", "must start with"),
+        ("redis://:hunter2@", "no host"),
+        ("redis://:hunter2@127.0.0.1:99999", "port"),
+        ("redis://:hunter2@127.0.0.1/shop", "database number"),
+        ("redis://:hunter2?x@127.0.0.1", "%3F"),
+        ("redis://127.0.0.1:1,127.0.0.1:2", "several hosts"),
+        ("redis+sentinel://:hunter2@127.0.0.1", "name the service"),
+        (&closed, "refused"),
+        (&replica.url(), "replica"),
+        (&clustered.url(), "redis+cluster://"),
+    ] {
+        let message = failure(url).await;
+        assert!(message.contains(cause), "{url}: {message}");
+    }
+    Idempotency::connect(" Memory://\n").await.unwrap();
+}
+
+/// Lines that make a server speak TLS alone, and ask its clients for certificates.
+pub fn tls_config(files: &Certificates) -> String {
+    let [ca, cert, key] = ["ca", "cert", "key"].map(|name| files.path(name));
+    format!(
+        "port 0\ntls-port $PORT\ntls-ca-cert-file {ca}\ntls-cert-file {cert}\ntls-key-file {key}\n\
+         tls-replication yes\ntls-cluster yes\n"
+    )
+}
+
+pub fn tls_query(files: &Certificates) -> String {
+    let [ca, cert, key] = ["ca", "cert", "key"].map(|name| files.path(name));
+    format!("?cacert={ca}&cert={cert}&key={key}")
+}
+
+#[tokio::test]
+async fn tls_checks_the_servers_certificate() {
+    let files = Certificates::new();
+    let redis = Redis::configured(&(tls_config(&files) + "requirepass hunter2")).await;
+    let url = format!("rediss://:hunter2@127.0.0.1:{}", redis.port);
+    check_store(RedisStore::connect(&(url.clone() + &tls_query(&files))).await.unwrap()).await;
+    assert!(failure(&url).await.contains("certificate"));
+    assert!(failure(&(url + "?cacert=/no/such/file")).await.contains("cannot read cacert"));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis 6, at IDEM_TEST_OLD_REDIS"]
+async fn an_old_server_is_refused_by_its_version() {
+    let program = std::env::var_os("IDEM_TEST_OLD_REDIS").expect("IDEM_TEST_OLD_REDIS is not set");
+    let message = failure(&Redis::from_program(program, "").await.url()).await;
+    assert!(message.contains("version 6.") && message.contains("7 or later"), "{message}");
+}

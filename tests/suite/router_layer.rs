@@ -1,0 +1,88 @@
+//! The layer for whole routers.
+
+use std::time::Duration;
+
+use axum::{
+    Router,
+    body::Bytes,
+    http::{HeaderMap, Method, request::Parts},
+    routing::any,
+};
+use idem_runtime::{Attempt, Idempotency, KeepRule, KeyMode, OnCrash, RouterLayer, Scope};
+use serde_json::Value;
+
+use crate::harness::{Backend, Logs, Server, Shop, User};
+
+const OTHER_ORDER: &str = r#"{"sku":"jam","quantity":1}"#;
+
+on_every_store!(it_protects_every_route_beneath_it, its_options_mean_what_the_attributes_do);
+
+fn by_user(request: &Parts) -> Scope {
+    Scope::user(request.headers.get("x-user").and_then(|user| user.to_str().ok()))
+}
+
+async fn serve(shop: &Shop, layer: RouterLayer) -> Server {
+    let shop = shop.clone();
+    let handler = async move |user: User, attempt: Attempt, headers: HeaderMap, body: Bytes| {
+        assert!(body.starts_with(b"{"), "the body must reach the handler");
+        shop.handle(&user, &attempt, &headers).await
+    };
+    Server::start(Router::new().route("/{any}", any(handler)).route_layer(layer)).await
+}
+
+async fn it_protects_every_route_beneath_it(backend: Backend) {
+    let server = serve(&backend.shop, backend.idempotency().await.router_layer(by_user)).await;
+    let first = server.post("/orders").await.ran(201);
+    server.post("/orders").await.replays(&first);
+    server.post("/orders").body(OTHER_ORDER).await.refused(422, "key_reused");
+    server.post("/orders").keyless().await.refused(400, "key_missing");
+    server.post("/orders").without("x-user").await.refused(401, "scope_missing");
+    server.post("/orders").user("bob").await.ran(201);
+    server.post("/orders").method(Method::GET).await.ran(201);
+    server.post("/refunds").await.ran(201);
+
+    // A route can move between the layer and the attribute, and keep its records.
+    backend.serve().await.post("/orders").await.replays(&first);
+    assert_eq!(backend.shop.runs(), 4);
+}
+
+async fn its_options_mean_what_the_attributes_do(backend: Backend) {
+    let idempotency = backend.idempotency().await;
+    let layer = || idempotency.router_layer(by_user);
+    let field = |name| {
+        move |_: &Parts, body: &[u8]| serde_json::from_slice::<Value>(body).unwrap()[name].clone()
+    };
+
+    let server = serve(&backend.shop, layer().key(KeyMode::Derived)).await;
+    let first = server.post("/derived").keyless().await.ran(201);
+    server.post("/derived").keyless().await.replays(&first);
+
+    let computed = layer().key_from(field("sku")).fingerprint_from(field("quantity"));
+    let server = serve(&backend.shop, computed).await;
+    let first = server.post("/computed").keyless().await.ran(201);
+    server.post("/computed").body(r#"{"sku":"tea","quantity":1,"at":5}"#).await.replays(&first);
+    server.post("/computed").body(r#"{"sku":"tea","quantity":2}"#).await.refused(422, "key_reused");
+    server.post("/computed").body("{}").await.refused(400, "key_missing");
+
+    let strict = layer().header("Webhook-Id").no_fingerprint().keep(KeepRule::All);
+    let strict = strict.on_crash(OnCrash::Refuse).ttl(Duration::from_secs(60));
+    let server = serve(&backend.shop, strict).await;
+    let hook = |id| server.post("/hook").with("webhook-id", id);
+    let first = hook(1).status(500).await.ran(500);
+    hook(1).body(OTHER_ORDER).await.replays(&first);
+    hook(2).act("panic").send().await.unwrap_err();
+    hook(2).await.refused(424, "outcome_unknown");
+}
+
+#[tokio::test]
+async fn what_the_attribute_would_not_compile_is_misconfigured() {
+    let (logs, shop, idempotency) = (Logs::capture(), Shop::default(), Idempotency::default());
+    let global = idempotency.router_layer(|_| Scope::global()).key(KeyMode::Derived);
+    serve(&shop, global).await.post("/orders").keyless().await.refused(500, "misconfigured");
+    logs.have(&["ERROR", "not global"]);
+
+    let twice = shop.routes().layer(idempotency.clone()).layer(idempotency.router_layer(by_user));
+    Server::start(twice).await.post("/orders").await.refused(500, "misconfigured");
+    logs.have(&["ERROR", "protected twice"]);
+    assert_eq!(shop.runs(), 0);
+}

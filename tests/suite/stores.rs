@@ -1,0 +1,132 @@
+//! The contract on each store, records from other releases, and the memory store's bounds.
+
+use std::{sync::Arc, time::Duration};
+
+use idem_runtime::{
+    Idempotency, MemoryStore, PostgresStore, RedisStore, Store, StoreError,
+    store::{Entry, RecordId, Write},
+    testing::check_store,
+};
+use idem_tests::{Postgres, Redis};
+
+use crate::{
+    harness::{Backend, Shop, pool},
+    operations::operation,
+};
+
+#[tokio::test(flavor = "multi_thread")]
+async fn memory_keeps_the_contract() {
+    check_store(MemoryStore::new()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn redis_keeps_the_contract_on_its_own_connection_and_the_apps() {
+    let redis = Redis::start().await;
+    check_store(RedisStore::connect(&redis.url()).await.unwrap()).await;
+    let manager = redis::Client::open(redis.url()).unwrap().get_connection_manager().await.unwrap();
+    check_store(RedisStore::from_connection(manager).await.unwrap()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn postgres_keeps_the_contract() {
+    let store = PostgresStore::new(pool(&Postgres::shared_database().await));
+    store.migrate().await.unwrap();
+    check_store(store).await;
+}
+
+/// A user's store that forgets to compare before it replaces.
+struct Careless(MemoryStore);
+
+impl Store for Careless {
+    async fn write(
+        &self,
+        id: RecordId,
+        record: &Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<&[u8]>,
+    ) -> Result<Write, StoreError> {
+        self.0.write(id, record, lifetime, replaces.map(|_| &[][..])).await
+    }
+
+    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+        self.0.read(id).await
+    }
+
+    async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
+        self.0.remove(id, prefix).await
+    }
+}
+
+#[tokio::test]
+#[should_panic = "does not start with `replaces` must block the write"]
+async fn the_contract_names_the_rule_that_a_store_breaks() {
+    check_store(Careless(MemoryStore::new())).await;
+}
+
+on_every_store!(a_record_of_version_1_replays_and_any_other_gives_503);
+
+async fn a_record_of_version_1_replays_and_any_other_gives_503(backend: Backend) {
+    let idempotency = backend.idempotency().await;
+    let server = backend.shop.serve(idempotency.clone()).await;
+    let id = idempotency.record_id(&operation("/loose")).unwrap();
+    let version_1 = [&b"\x01a"[..], &[0; 16], b"\x04\xc9{}"].concat();
+    backend.raw(id, Some(&version_1)).await;
+    let replay = server.post("/loose").await;
+    assert_eq!((replay.status, replay.is_replay(), &*replay.body), (201, true, &b"{}"[..]));
+
+    for path in ["/loose", "/available"] {
+        let id = idempotency.record_id(&operation(path)).unwrap();
+        for unreadable in [&[&[2], &version_1[1..]].concat(), &version_1[..9], b""] {
+            backend.raw(id, Some(unreadable)).await;
+            server.post(path).await.refused(503, "store_unavailable");
+            assert_eq!(backend.raw(id, None).await.unwrap(), unreadable);
+        }
+    }
+    assert_eq!(backend.shop.runs(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn expired_records_give_their_memory_back() {
+    let store = MemoryStore::new();
+    let record = Arc::from([0; 200]);
+    for _ in 0..100_000 {
+        let id = RecordId::from_bytes(rand::random());
+        store.write(id, &record, Duration::from_secs(1), None).await.unwrap();
+    }
+    assert!(store.used_bytes() > 20_000_000);
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    assert_eq!((store.used_bytes(), Arc::strong_count(&record)), (0, 1));
+}
+
+#[tokio::test]
+async fn a_full_memory_store_refuses_new_keys_and_replays_old_ones() {
+    let shop = Shop::default();
+    let server = shop.serve(Idempotency::new(MemoryStore::with_capacity(2000))).await;
+    let admitted = server.post("/orders").key("admitted").act("hold").spawn();
+    shop.started(1).await;
+    let mut stored = Vec::new();
+    for key in 0..20 {
+        match server.post("/orders").key(key).await {
+            reply if reply.status == 201 => stored.push(reply),
+            reply => drop(reply.refused(503, "store_unavailable")),
+        }
+    }
+    assert!((1..10).contains(&stored.len()));
+    for (key, first) in stored.iter().enumerate() {
+        server.post("/orders").key(key).await.replays(first);
+    }
+    shop.open_gate();
+    let admitted = admitted.await.unwrap();
+    server.post("/orders").key("admitted").await.replays(&admitted);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_memory_store_takes_a_key_as_soon_as_a_record_expires() {
+    let (store, record) = (MemoryStore::with_capacity(1500), Arc::from([0; 1000]));
+    let lifetime = Duration::from_millis(5);
+    let write = |id| store.write(RecordId::from_bytes([id; 16]), &record, lifetime, None);
+    write(1).await.unwrap();
+    assert!(matches!(write(2).await, Err(StoreError::Full)));
+    tokio::time::advance(lifetime).await;
+    assert_eq!(write(2).await.unwrap(), Write::Done);
+}
