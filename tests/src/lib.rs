@@ -9,7 +9,7 @@ use std::time::Duration;
 
 pub use crate::{
     postgres::Postgres,
-    process::{Process, free_port},
+    process::{Process, free_port, unless_stopped},
     proxy::{Link, Proxy},
     redis::Redis,
 };

@@ -35,6 +35,7 @@ impl Postgres {
         let made = initdb.arg(directory.path()).output().expect("scripts/test installs PostgreSQL");
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
         let mut postgres = Self { port: free_port(), process: None, directory };
+        postgres.write_file("postgresql.conf", "fsync = off");
         postgres.restart().await;
         postgres
     }
@@ -76,7 +77,7 @@ impl Postgres {
         self.kill();
         let mut command = program("postgres");
         command.arg("-D").arg(self.directory.path()).args(["-p", &self.port.to_string()]);
-        command.args(["-h", "127.0.0.1", "-k", "", "-c", "fsync=off", "-c", "max_connections=200"]);
+        command.args(["-h", "127.0.0.1", "-k", "", "-c", "max_connections=200"]);
         self.process = Some(Process::listening(command.stderr(Stdio::null()), self.port).await);
         let url = self.url();
         eventually("PostgreSQL is ready", async || PgConnection::connect(&url).await.ok()).await;

@@ -8,7 +8,10 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::net::TcpStream;
+use tokio::{
+    net::TcpStream,
+    signal::unix::{SignalKind, signal},
+};
 
 use crate::eventually;
 
@@ -20,6 +23,17 @@ pub fn free_port() -> u16 {
         .take(1000)
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
         .expect("no loopback port is free")
+}
+
+/// Drops `work` on Ctrl-C or `SIGTERM`, which stops the servers that it started.
+pub async fn unless_stopped<T>(work: impl Future<Output = T>) -> Option<T> {
+    let [mut interrupt, mut terminate] =
+        [SignalKind::interrupt(), SignalKind::terminate()].map(|kind| signal(kind).unwrap());
+    tokio::select! {
+        _ = interrupt.recv() => None,
+        _ = terminate.recv() => None,
+        done = work => Some(done),
+    }
 }
 
 /// A child process that is killed when this is dropped.

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use idem_runtime::{Idempotency, KeyState, OnCrash, OnceError, Operation, Refusal, Scope};
+use axum::{Router, routing::post};
+use idem_runtime::{
+    Idempotency, KeyState, OnCrash, OnceError, Operation, Refusal, Scope, idempotent,
+};
 use tokio::sync::oneshot;
 
-use crate::harness::Backend;
+use crate::harness::{Backend, Server};
 
 on_every_store! {
     a_value_is_replayed_and_an_error_releases_the_key,
@@ -76,6 +79,20 @@ async fn work_outlives_its_caller(backend: Backend) {
     finish.send(1).unwrap();
     idempotency.drain().await;
     assert_eq!(idempotency.once("job", 1).run(gives(2)).await, Ok(1));
+}
+
+#[tokio::test]
+async fn a_passing_refusal_that_a_handler_returns_is_not_stored() {
+    #[idempotent(scope = "global", keep = "all")]
+    async fn relay() -> Refusal {
+        Refusal::InProgress
+    }
+
+    let routes = Router::new().route("/", post(relay)).layer(Idempotency::default());
+    let server = Server::start(routes).await;
+    for _ in 0..2 {
+        assert!(!server.post("/").await.refused(409, "in_progress").is_replay());
+    }
 }
 
 #[tokio::test]

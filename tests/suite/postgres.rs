@@ -7,11 +7,11 @@ use idem_runtime::{
     Idempotency, PostgresStore, Store,
     store::{RecordId, Write},
 };
-use idem_tests::{Postgres, eventually, free_port};
+use idem_tests::{Link, Postgres, eventually, free_port};
 use sqlx::{PgPool, migrate::Migrator, postgres::PgPoolOptions};
 
 use crate::{
-    harness::{Certificates, Logs, Shop, pool},
+    harness::{Backend, Certificates, Kind, Logs, Shop, pool},
     redis_server::failure,
 };
 
@@ -114,6 +114,20 @@ async fn a_lease_outlasts_an_app_that_holds_the_whole_pool() {
     shop.open_gate();
     let first = first.await.unwrap().ran(201);
     other.post("/leased").await.replays(&first);
+}
+
+/// Far more claims than the pool can serve in time, each sent again as soon as it is refused.
+#[tokio::test]
+async fn a_flood_of_retries_gets_through() {
+    let (idempotency, link) = Backend::start(Kind::Postgres).await.behind_proxy().await;
+    link.set(Link::Slow(Duration::from_millis(1)));
+    let idempotency = idempotency.store_timeout(Duration::from_millis(500));
+    let client = async |key: u64| {
+        tokio::time::sleep(Duration::from_millis(key)).await;
+        let call = || idempotency.once("flood", key).run(async move { Ok::<_, ()>(key) });
+        eventually("the claim is served", async || call().await.ok()).await
+    };
+    assert_eq!(join_all((0..500).map(client)).await, Vec::from_iter(0..500));
 }
 
 #[tokio::test]

@@ -69,18 +69,22 @@ impl Engine {
     ) -> Result<T, StoreError> {
         let mut in_doubt = false;
         let mut pause = FIRST_PAUSE;
+        let mut sent = deadline - self.store_timeout;
         loop {
             let passing = matches!(error, StoreError::Unreachable(_) | StoreError::Interrupted(_));
             let next = Instant::now() + pause;
+            // A send that the deadline cuts short leaves a doubt to clear up, and may cost a
+            // connection. In a flood, that work would crowd out the calls that could succeed.
+            let has_time = next + sent.elapsed() + self.store_timeout / 4 < deadline;
             match error {
-                StoreError::Interrupted(_) if next < deadline => in_doubt = true,
-                _ if passing && next < deadline => {}
+                StoreError::Interrupted(_) if has_time => in_doubt = true,
+                _ if passing && has_time => {}
                 StoreError::Interrupted(_) => return Err(error),
                 _ if in_doubt => return Err(StoreError::Interrupted(error.into())),
                 _ => return Err(error),
             }
             sleep_until(next).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            (sent, pause) = (next, LONGEST_PAUSE.min(pause * 2));
             error = match timeout_at(deadline, send()).await.map_err(|_| self.timed_out())? {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,

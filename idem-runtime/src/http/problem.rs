@@ -7,7 +7,7 @@ use http::{
 };
 use serde_json::json;
 
-use crate::{Idempotency, Refusal};
+use crate::{Idempotency, Keep, Refusal};
 
 pub(super) fn render(idempotency: Option<&Idempotency>, refusal: &Refusal) -> Response {
     match idempotency.and_then(|idempotency| idempotency.renderer.as_ref()) {
@@ -25,6 +25,8 @@ impl IntoResponse for Refusal {
             "status": status.as_u16(),
             "detail": self.to_string(),
             "error": self.code(),
+            // Where `error` is a string, OAuth clients and Stripe's SDK look here for its text.
+            "error_description": self.to_string(),
         });
         if let Self::ResponseNotStored { status, location } = &self {
             problem["original_status"] = status.as_u16().into();
@@ -32,7 +34,10 @@ impl IntoResponse for Refusal {
                 problem["location"] = location.as_str().into();
             }
         }
-        let response = (status, [(CONTENT_TYPE, "application/problem+json")], problem.to_string());
+        // A handler may pass on a refusal from `once`, which must not become its answer for good.
+        let keep = self.is_temporary().then_some(Keep::Never);
+        let headers = [(CONTENT_TYPE, "application/problem+json")];
+        let response = (status, keep, headers, problem.to_string());
         with_retry_after(response.into_response(), &self)
     }
 }

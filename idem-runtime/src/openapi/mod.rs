@@ -142,6 +142,7 @@ fn describe(refusals: &[Refusal]) -> Addition {
             "status": { "type": "integer" },
             "detail": { "type": "string" },
             "error": { "type": "string", "enum": codes },
+            "error_description": { "type": "string" },
         },
     });
     if let [Refusal::ResponseNotStored { .. }] = refusals {

@@ -3,27 +3,23 @@
 //! Look-ups by id compare `expires_at` with `clock_timestamp()`. That function is volatile, so the
 //! planner cannot be drawn to the index that is there for sweeping.
 
+mod connections;
 mod errors;
 pub(crate) mod transaction;
 mod upkeep;
 
 use std::{
     fmt,
-    sync::{Arc, Once, OnceLock},
+    sync::{Arc, Once},
     time::Duration,
 };
 
-use sqlx::{
-    PgPool, Postgres, Row,
-    pool::PoolConnection,
-    postgres::{PgArguments, PgRow},
-    query::Query,
-};
+use sqlx::{PgPool, Row, postgres::PgRow};
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
-use self::errors::classify;
 pub use self::transaction::Isolation;
+use self::{connections::Connections, errors::classify};
 use super::{Entry, RecordId, Store, StoreError, Write, millis};
 
 /// A store in PostgreSQL, and the one that [`Tx`](crate::Tx) needs.
@@ -48,15 +44,11 @@ pub struct PostgresStore {
 }
 
 struct Shared {
-    pool: PgPool,
-    /// One more connection, opened only if an owner cannot get one from `pool`.
-    spare: OnceLock<PgPool>,
+    connections: Connections,
     sweeper: Once,
     /// Whether the server can notice, in mid-statement, that a client is gone.
     watches_clients: OnceCell<bool>,
 }
-
-const POOL_PATIENCE: Duration = Duration::from_millis(100);
 
 /// Reads first, so that a replay neither locks a row nor waits for a commit.
 const WRITE: &str = "
@@ -83,20 +75,14 @@ const REMOVE: &str = "
     WHERE id = $1 AND expires_at > clock_timestamp() AND substr(record, 1, length($2::bytea)) = $2
     RETURNING 1";
 
-type Statement<'a> = Query<'a, Postgres, PgArguments>;
-
 impl PostgresStore {
     /// The SQL that [`migrate`](Self::migrate) runs, for apps that run their own migrations.
     pub const SCHEMA: &str = include_str!("schema.sql");
 
     /// A store in the table `idempotency_records`, which the pool's `search_path` must find.
     pub fn new(pool: PgPool) -> Self {
-        let shared = Shared {
-            pool,
-            spare: OnceLock::new(),
-            sweeper: Once::new(),
-            watches_clients: OnceCell::new(),
-        };
+        let connections = Connections::new(pool);
+        let shared = Shared { connections, sweeper: Once::new(), watches_clients: OnceCell::new() };
         Self { shared: Arc::new(shared), isolation: None }
     }
 
@@ -105,56 +91,6 @@ impl PostgresStore {
     pub fn isolation(mut self, level: Isolation) -> Self {
         self.isolation = Some(level);
         self
-    }
-
-    /// Runs one statement on a connection that is held for no longer.
-    async fn fetch(&self, statement: Statement<'_>) -> Result<Option<PgRow>, StoreError> {
-        fetch_on(self.shared.pool.acquire().await, statement).await
-    }
-
-    /// A renewal that queued behind the app's own queries could let its handler run twice.
-    async fn acquire_urgently(&self) -> sqlx::Result<PoolConnection<Postgres>> {
-        let Shared { pool, spare, .. } = &*self.shared;
-        let from_spare = async {
-            tokio::time::sleep(POOL_PATIENCE).await;
-            let login = (*pool.connect_options()).clone();
-            let options = pool.options().clone().min_connections(0).max_connections(1);
-            let spare = spare.get_or_init(|| options.connect_lazy_with(login.clone()));
-            // The app may have rotated its password since.
-            spare.set_connect_options(login);
-            spare.acquire().await
-        };
-        tokio::select! {
-            biased;
-            connection = pool.acquire() => connection,
-            Ok(connection) = Box::pin(from_spare) => Ok(connection),
-        }
-    }
-}
-
-async fn fetch_on(
-    connection: sqlx::Result<PoolConnection<Postgres>>,
-    statement: Statement<'_>,
-) -> Result<Option<PgRow>, StoreError> {
-    let connection = connection.map_err(errors::unreachable)?;
-    let mut checkout = Checkout { connection, sound: false };
-    let fetched = statement.fetch_optional(&mut *checkout.connection).await;
-    checkout.sound = !fetched.as_ref().is_err_and(errors::is_from_replica);
-    fetched.map_err(classify)
-}
-
-/// Closes a connection that went silent or leads to a demoted primary. The pool would wait on the
-/// first for as long as TCP does, and would hand out the second again.
-struct Checkout {
-    connection: PoolConnection<Postgres>,
-    sound: bool,
-}
-
-impl Drop for Checkout {
-    fn drop(&mut self) {
-        if !self.sound {
-            self.connection.close_on_drop();
-        }
     }
 }
 
@@ -181,11 +117,11 @@ impl Store for PostgresStore {
         loop {
             let write = sqlx::query(WRITE).bind(key(id)).bind(&**record).bind(millis(lifetime));
             let connection = match replaces {
-                Some(_) => self.acquire_urgently().await,
-                None => self.shared.pool.acquire().await,
+                Some(_) => self.shared.connections.acquire_urgently().await?,
+                None => self.shared.connections.acquire().await?,
             };
             // No row means that a rival committed after the statement took its snapshot.
-            if let Some(row) = fetch_on(connection, write.bind(replaces)).await? {
+            if let Some(row) = connection.fetch(write.bind(replaces)).await? {
                 let blocking: Option<Vec<u8>> = row.try_get(0).map_err(classify)?;
                 return Ok(blocking.map_or(Write::Done, |record| Write::Blocked(record.into())));
             }
@@ -193,12 +129,14 @@ impl Store for PostgresStore {
     }
 
     async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        let row = self.fetch(sqlx::query(READ).bind(key(id))).await?;
+        let connection = self.shared.connections.acquire().await?;
+        let row = connection.fetch(sqlx::query(READ).bind(key(id))).await?;
         row.as_ref().map_or(Ok(None), entry).map_err(classify)
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        Ok(self.fetch(sqlx::query(REMOVE).bind(key(id)).bind(prefix)).await?.is_some())
+        let connection = self.shared.connections.acquire().await?;
+        Ok(connection.fetch(sqlx::query(REMOVE).bind(key(id)).bind(prefix)).await?.is_some())
     }
 }
 

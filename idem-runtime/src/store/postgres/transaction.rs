@@ -100,14 +100,14 @@ impl PostgresStore {
         }
         sql += ";SAVEPOINT idem_handler";
         // Only integers were put into the text.
-        self.shared.pool.begin_with(AssertSqlSafe(sql)).await.map_err(classify)
+        self.shared.connections.begin(AssertSqlSafe(sql)).await
     }
 
     /// A server on Windows refuses the setting.
     async fn watches_clients(&self) -> Result<bool, StoreError> {
         let probe = || async {
             let set = "SELECT set_config('client_connection_check_interval', '1000', true)";
-            match self.fetch(sqlx::query(set)).await {
+            match self.shared.connections.acquire().await?.fetch(sqlx::query(set)).await {
                 Err(StoreError::Rejected(_)) => Ok(false),
                 other => other.map(|_| true),
             }

@@ -42,7 +42,7 @@ impl PostgresStore {
     /// no right to create anything once the table is there.
     pub async fn migrate(&self) -> Result<(), StoreError> {
         let migrate = async {
-            let mut transaction = self.shared.pool.begin().await?;
+            let mut transaction = self.shared.connections.pool.begin().await?;
             // `IF NOT EXISTS` alone fails under a race. The number spells "idem-ddl".
             sqlx::raw_sql("SELECT pg_advisory_xact_lock(7594306391240893548)")
                 .execute(&mut *transaction)
@@ -66,7 +66,10 @@ impl PostgresStore {
     pub async fn sweep(&self) -> Result<u64, StoreError> {
         let mut swept = 0;
         loop {
-            let batch = sqlx::query(SWEEP).bind(i64::from(BATCH)).execute(&self.shared.pool).await;
+            let batch = sqlx::query(SWEEP)
+                .bind(i64::from(BATCH))
+                .execute(&self.shared.connections.pool)
+                .await;
             let deleted = batch.map_err(classify)?.rows_affected();
             swept += deleted;
             if deleted < BATCH.into() {
@@ -81,7 +84,8 @@ impl PostgresStore {
             tokio::spawn(async move {
                 loop {
                     tokio::time::sleep(SWEEP_INTERVAL).await;
-                    let open = shared.upgrade().filter(|shared| !shared.pool.is_closed());
+                    let open =
+                        shared.upgrade().filter(|shared| !shared.connections.pool.is_closed());
                     let Some(shared) = open else { return };
                     if let Err(error) = (Self { shared, isolation: None }).sweep().await {
                         tracing::warn!(%error, "could not sweep expired idempotency records");

@@ -14,7 +14,7 @@ use crate::{now, server::Run};
 pub const INTERVAL: Duration = Duration::from_millis(250);
 const SERVERS: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Kind {
     Redis,
     Postgres,

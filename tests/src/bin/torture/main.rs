@@ -10,6 +10,7 @@ mod server;
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Parser, Subcommand};
+use idem_tests::unless_stopped;
 use rand::{SeedableRng, rngs::StdRng};
 
 use crate::faults::{Fleet, Kind};
@@ -20,7 +21,9 @@ const LEASE: Duration = Duration::from_secs(1);
 struct Arguments {
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// How many operations, split between Redis and PostgreSQL.
+    #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "redis,postgres")]
+    stores: Vec<Kind>,
+    /// How many operations, split between the stores.
     #[arg(long, default_value_t = 4000)]
     operations: u32,
     /// How many faults, at four a second.
@@ -39,16 +42,21 @@ enum Role {
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Arguments { seed, operations, faults, role } = Arguments::parse();
-    if let Some(Role::Serve { port, store, ledger }) = role {
-        server::serve(port, &store, &ledger).await;
+    let arguments = Arguments::parse();
+    if let Some(Role::Serve { port, store, ledger }) = &arguments.role {
+        server::serve(*port, store, ledger).await;
     }
+    unless_stopped(torture(arguments)).await.unwrap_or(ExitCode::FAILURE)
+}
+
+async fn torture(Arguments { seed, stores, operations, faults, .. }: Arguments) -> ExitCode {
     let mut random = StdRng::seed_from_u64(seed);
     let mut violations = 0;
-    for kind in [Kind::Redis, Kind::Postgres] {
+    let shares = stores.len() as u32;
+    for kind in stores {
         let fleet = Fleet::start(kind).await;
-        let plan = clients::plan(&mut random, kind, operations.div_ceil(2));
-        let faults = faults.div_ceil(2);
+        let plan = clients::plan(&mut random, kind, operations.div_ceil(shares));
+        let faults = faults.div_ceil(shares);
         let (mut histories, injected) = tokio::join!(
             clients::run(&fleet.ports, plan, faults::INTERVAL * faults),
             fleet.torment(&mut random, faults),

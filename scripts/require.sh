@@ -1,0 +1,28 @@
+# Sourced by the other scripts. `require PROGRAM[:PACKAGE]...` installs the programs that are
+# missing on Debian and Ubuntu, and names them elsewhere.
+
+have() {
+    case $1 in
+        # Debian keeps PostgreSQL's server programs off the PATH.
+        initdb) command -v initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' ;;
+        chromium) [[ -n ${CHROMIUM:-} ]] || type -P chromium chromium-browser google-chrome | grep -q . ;;
+        *) command -v "$1" ;;
+    esac >/dev/null
+}
+
+require() {
+    local wanted missing=() as_root=()
+    for wanted in "$@"; do
+        have "${wanted%%:*}" || missing+=("${wanted##*:}")
+    done
+    ((${#missing[@]})) || return 0
+
+    ((EUID == 0)) || as_root=(sudo)
+    if ! have apt-get || ! have "${as_root[0]:-env}"; then
+        echo "Install these, then run this again: ${missing[*]}" >&2
+        exit 1
+    fi
+    echo "Installing ${missing[*]}"
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"
+}

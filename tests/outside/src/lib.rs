@@ -1,0 +1,33 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use axum::{Extension, Json, Router, extract::State, http::StatusCode, routing::post};
+use idem::{Idempotency, MemoryStore, UserScope, idempotent};
+use serde::Serialize;
+
+#[derive(Clone)]
+pub struct User(pub u64);
+
+impl UserScope for User {
+    fn user_id(&self) -> impl Serialize {
+        self.0
+    }
+}
+
+#[idempotent(ttl = "24h", scope = "user", crate = idem)]
+async fn create_order(
+    State(orders): State<Arc<AtomicU32>>,
+    _: Extension<User>,
+    Json(sku): Json<String>,
+) -> (StatusCode, String) {
+    (StatusCode::CREATED, format!("order {} of {sku}", orders.fetch_add(1, Relaxed) + 1))
+}
+
+pub fn shop() -> Router {
+    Router::new()
+        .route("/orders", post(create_order))
+        .layer(Idempotency::new(MemoryStore::new()))
+        .with_state(Arc::default())
+}

@@ -1,0 +1,24 @@
+use axum::{
+    body::{Body, to_bytes},
+    http::Request,
+};
+use outside::{User, shop};
+use tower::ServiceExt;
+
+#[tokio::test]
+async fn an_order_that_is_sent_twice_is_taken_once() {
+    let shop = shop();
+    let copies =
+        [(1, false, "order 1 of tea"), (1, true, "order 1 of tea"), (2, false, "order 2 of tea")];
+    for (user, replayed, answer) in copies {
+        let request = Request::post("/orders")
+            .header("content-type", "application/json")
+            .header("idempotency-key", "K")
+            .extension(User(user))
+            .body(Body::from("\"tea\""));
+        let response = shop.clone().oneshot(request.unwrap()).await.unwrap();
+        assert_eq!(response.status(), 201);
+        assert_eq!(response.headers().contains_key("idempotent-replayed"), replayed);
+        assert_eq!(to_bytes(response.into_body(), 100).await.unwrap(), answer);
+    }
+}
