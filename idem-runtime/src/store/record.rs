@@ -17,6 +17,7 @@ const UNSTORED: u8 = b'u';
 const SEALED: u8 = b's';
 
 /// How every encrypted record starts.
+#[cfg(feature = "encryption")]
 pub(crate) const SEALED_PREFIX: [u8; 2] = [VERSION, SEALED];
 
 // The word that holds a status has six bits to spare. They name a common content type and say

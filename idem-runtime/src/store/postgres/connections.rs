@@ -2,39 +2,40 @@
 
 use std::{sync::OnceLock, time::Duration};
 
-use futures_util::{FutureExt, future::FusedFuture};
 use sqlx::{
-    PgPool, Postgres, Transaction,
+    AssertSqlSafe, PgPool, Postgres, Transaction,
     pool::PoolConnection,
     postgres::{PgArguments, PgRow},
     query::Query,
 };
 use tokio::{
     sync::{Semaphore, SemaphorePermit},
-    time::timeout,
+    time::{sleep, timeout},
 };
 
-use super::errors;
+use super::{errors, linger::Lingerers};
 use crate::store::StoreError;
 
 /// How long a call waits in line before it steps out, or turns to the spare connection.
 const PATIENCE: Duration = Duration::from_millis(100);
-/// How long an `acquire` that is no longer needed may go on.
-const GRACE: Duration = Duration::from_secs(1);
+
+type Statement = Query<'static, Postgres, PgArguments>;
 
 pub(super) struct Connections {
     pub(super) pool: PgPool,
     /// Keeps the pool's own queue short. In a long one, each call would reach the front just as
     /// its time ran out, and take a half-used connection down with it, so that none got through.
     places: Semaphore,
+    lingerers: Lingerers,
     /// One more connection, opened only if an owner cannot get one from the pool.
     spare: OnceLock<PgPool>,
 }
 
 impl Connections {
     pub(super) fn new(pool: PgPool) -> Self {
-        let places = Semaphore::new(pool.options().get_max_connections() as usize);
-        Self { pool, places, spare: OnceLock::new() }
+        let size = pool.options().get_max_connections() as usize;
+        let (places, lingerers) = (Semaphore::new(size), Lingerers::for_pool_of(size));
+        Self { pool, places, lingerers, spare: OnceLock::new() }
     }
 
     async fn place(&self) -> Result<SemaphorePermit<'_>, StoreError> {
@@ -42,36 +43,39 @@ impl Connections {
         place.ok_or_else(|| StoreError::Unreachable("the pool has no connection free".into()))
     }
 
-    pub(super) async fn acquire(&self) -> Result<Checkout, StoreError> {
-        let _place = self.place().await?;
-        Checkout::new(self.pool.acquire().await)
+    /// Runs one statement.
+    pub(super) async fn fetch(&self, statement: Statement) -> Result<Option<PgRow>, StoreError> {
+        let place = self.place().await?;
+        let connection = Checkout::new(self.lingerers.admit(self.pool.acquire()).await)?;
+        drop(place);
+        self.lingerers.admit(connection.fetch(statement)).await
+    }
+
+    /// For a key's owner, whose handler could run twice if its renewal were held up.
+    pub(super) async fn fetch_urgently(
+        &self,
+        statement: Statement,
+    ) -> Result<Option<PgRow>, StoreError> {
+        let from_spare = async {
+            sleep(PATIENCE).await;
+            self.lingerers.admit(self.spare().acquire()).await
+        };
+        let connection = Checkout::new(tokio::select! {
+            biased;
+            connection = self.lingerers.admit(self.pool.acquire()) => connection,
+            Ok(connection) = from_spare => Ok(connection),
+        })?;
+        self.lingerers.admit(connection.fetch(statement)).await
     }
 
     pub(super) async fn begin(
         &self,
-        sql: impl sqlx::SqlSafeStr,
+        sql: AssertSqlSafe<String>,
     ) -> Result<Transaction<'static, Postgres>, StoreError> {
         let _place = self.place().await?;
-        self.pool.begin_with(sql).await.map_err(errors::classify)
-    }
-
-    /// For a key's owner, whose handler could run twice if its renewal were held up.
-    pub(super) async fn acquire_urgently(&self) -> Result<Checkout, StoreError> {
-        let mut from_pool = Box::pin(self.pool.acquire().fuse());
-        if let Ok(connection) = timeout(PATIENCE, &mut from_pool).await {
-            return Checkout::new(connection);
-        }
-        let mut from_spare = Box::pin(self.spare().acquire().fuse());
-        let (connection, loser) = tokio::select! {
-            biased;
-            connection = &mut from_pool => (connection, from_spare),
-            Ok(connection) = &mut from_spare => (Ok(connection), from_pool),
-        };
-        // sqlx closes a connection that it was opening or testing when `acquire` is dropped.
-        if !loser.is_terminated() {
-            tokio::spawn(timeout(GRACE, loser).map(drop));
-        }
-        Checkout::new(connection)
+        let pool = self.pool.clone();
+        let begin = async move { pool.begin_with(sql).await };
+        self.lingerers.admit(begin).await.map_err(errors::classify)
     }
 
     fn spare(&self) -> &PgPool {
@@ -86,7 +90,7 @@ impl Connections {
 
 /// Closes a connection that went silent or leads to a demoted primary. The pool would wait on the
 /// first for as long as TCP does, and would hand out the second again.
-pub(super) struct Checkout {
+struct Checkout {
     connection: PoolConnection<Postgres>,
     sound: bool,
 }
@@ -96,11 +100,7 @@ impl Checkout {
         Ok(Self { connection: connection.map_err(errors::unreachable)?, sound: false })
     }
 
-    /// Runs one statement, and gives the connection back.
-    pub(super) async fn fetch(
-        mut self,
-        statement: Query<'_, Postgres, PgArguments>,
-    ) -> Result<Option<PgRow>, StoreError> {
+    async fn fetch(mut self, statement: Statement) -> Result<Option<PgRow>, StoreError> {
         let fetched = statement.fetch_optional(&mut *self.connection).await;
         self.sound = !fetched.as_ref().is_err_and(errors::is_from_replica);
         fetched.map_err(errors::classify)

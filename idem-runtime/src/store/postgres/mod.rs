@@ -5,6 +5,7 @@
 
 mod connections;
 mod errors;
+mod linger;
 pub(crate) mod transaction;
 mod upkeep;
 
@@ -116,12 +117,12 @@ impl Store for PostgresStore {
         self.start_sweeping();
         loop {
             let write = sqlx::query(WRITE).bind(key(id)).bind(&**record).bind(millis(lifetime));
-            let connection = match replaces {
-                Some(_) => self.shared.connections.acquire_urgently().await?,
-                None => self.shared.connections.acquire().await?,
+            let row = match replaces {
+                Some(_) => self.shared.connections.fetch_urgently(write.bind(replaces)).await?,
+                None => self.shared.connections.fetch(write.bind(replaces)).await?,
             };
             // No row means that a rival committed after the statement took its snapshot.
-            if let Some(row) = connection.fetch(write.bind(replaces)).await? {
+            if let Some(row) = row {
                 let blocking: Option<Vec<u8>> = row.try_get(0).map_err(classify)?;
                 return Ok(blocking.map_or(Write::Done, |record| Write::Blocked(record.into())));
             }
@@ -129,14 +130,13 @@ impl Store for PostgresStore {
     }
 
     async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        let connection = self.shared.connections.acquire().await?;
-        let row = connection.fetch(sqlx::query(READ).bind(key(id))).await?;
+        let row = self.shared.connections.fetch(sqlx::query(READ).bind(key(id))).await?;
         row.as_ref().map_or(Ok(None), entry).map_err(classify)
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        let connection = self.shared.connections.acquire().await?;
-        Ok(connection.fetch(sqlx::query(REMOVE).bind(key(id)).bind(prefix)).await?.is_some())
+        let remove = sqlx::query(REMOVE).bind(key(id)).bind(prefix);
+        Ok(self.shared.connections.fetch(remove).await?.is_some())
     }
 }
 

@@ -107,7 +107,7 @@ impl PostgresStore {
     async fn watches_clients(&self) -> Result<bool, StoreError> {
         let probe = || async {
             let set = "SELECT set_config('client_connection_check_interval', '1000', true)";
-            match self.shared.connections.acquire().await?.fetch(sqlx::query(set)).await {
+            match self.shared.connections.fetch(sqlx::query(set)).await {
                 Err(StoreError::Rejected(_)) => Ok(false),
                 other => other.map(|_| true),
             }
