@@ -27,3 +27,12 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>
     let waited = tokio::time::timeout(Duration::from_secs(60), poll).await;
     waited.unwrap_or_else(|_| panic!("gave up waiting until {what}"))
 }
+
+/// Makes doctests of the manual's Rust samples. The examples' package has those of `clients.md`.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/operations.md")]
+#[doc = include_str!("../../docs/options.md")]
+#[doc = include_str!("../../docs/refusals.md")]
+#[doc = include_str!("../../docs/stores.md")]
+struct Manual;

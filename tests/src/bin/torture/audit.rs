@@ -44,7 +44,8 @@ pub fn audit(histories: &[History], ledger: &Ledger, injected: &[Injected]) -> R
             Route::Tx => {}
         }
         for broken in broken_promises(history, runs, unexcused, ledger) {
-            report.violations.push((broken, format!("{operation:?} {runs:?} {answers:?}")));
+            let story = story(runs, injected);
+            report.violations.push((broken, format!("{operation:?} {answers:?}{story}")));
         }
     }
     report
@@ -87,6 +88,22 @@ fn broken_promises(
     ]
     .into_iter()
     .filter_map(|(broken, promise)| broken.then_some(promise))
+}
+
+/// Each run, with the faults that came near it, in seconds from its start.
+fn story(runs: &[Run], injected: &[Injected]) -> String {
+    let mut story = String::new();
+    for run in runs {
+        story += &format!("\n{run:?}");
+        for Injected { fault, server, during } in injected {
+            let [from, to] = [during.start, during.end]
+                .map(|time| time.as_secs_f64() - run.started.as_secs_f64());
+            if server.is_none_or(|port| port == run.server) && from < 3.0 && to > -3.0 {
+                story += &format!("\n    {fault:?} from {from:.2} to {to:.2}");
+            }
+        }
+    }
+    story
 }
 
 /// Whether the run's server crashed, or was frozen or cut off for long enough to miss its renewals.

@@ -31,6 +31,10 @@ struct App {
 type Created = (StatusCode, Json<Run>);
 
 pub async fn serve(port: u16, store: &str, ledger: &Path) -> ! {
+    if std::env::var_os("RUST_LOG").is_some() {
+        // This reads the variable.
+        tracing_subscriber::fmt::init();
+    }
     // A fault may hit the link while this server starts.
     let connect = async || Idempotency::connect(store).await.ok();
     let idempotency = idem_tests::eventually("the store opens", connect).await;

@@ -1,0 +1,89 @@
+//! The benchmarks. `docs/benchmarks.md` has their method and their results.
+
+mod bodies;
+mod footprint;
+mod mounts;
+mod rebuild;
+mod sample;
+mod server;
+mod shop;
+mod throughput;
+mod waiters;
+mod wrk;
+
+use std::{process::ExitCode, time::Duration};
+
+use clap::{Parser, ValueEnum};
+use idem_tests::unless_stopped;
+
+use crate::mounts::Mount;
+
+#[derive(Parser)]
+#[command(name = "scripts/bench")]
+struct Arguments {
+    /// What to measure. The default is everything.
+    benchmarks: Vec<Benchmark>,
+    /// How many times each contender takes its turn.
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// The length of one turn under wrk.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
+    seconds: u64,
+    /// Only serve this mount, on `--port` and with `--store`, as for a profiler.
+    #[arg(long)]
+    serve: Option<Mount>,
+    #[arg(long, default_value_t = 3000, requires = "serve")]
+    port: u16,
+    #[arg(long, default_value = "", requires = "serve")]
+    store: String,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Benchmark {
+    /// Throughput on the memory stores.
+    Memory,
+    /// Throughput on Redis.
+    Redis,
+    /// Throughput on PostgreSQL.
+    Postgres,
+    /// Bytes for each record.
+    Records,
+    /// Latency and CPU time on the way to a million records.
+    Million,
+    /// Fingerprints of large bodies.
+    Bodies,
+    /// Many duplicates that wait on one key.
+    Waiters,
+    /// The attribute's share of a rebuild.
+    Rebuild,
+    /// Ten minutes of keys that expire.
+    Soak,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    if let Some(mount) = arguments.serve {
+        server::serve(mount, arguments.port, &arguments.store).await;
+    }
+    unless_stopped(run(arguments)).await.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn run(Arguments { benchmarks, rounds, seconds, .. }: Arguments) {
+    let chosen = if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
+    let turn = Duration::from_secs(seconds);
+    for benchmark in chosen {
+        println!("\n## {benchmark:?}\n");
+        match benchmark {
+            Benchmark::Memory => throughput::memory(rounds, turn).await,
+            Benchmark::Redis => throughput::redis(rounds, turn).await,
+            Benchmark::Postgres => throughput::postgres(rounds, turn).await,
+            Benchmark::Records => footprint::records().await,
+            Benchmark::Million => footprint::million(rounds).await,
+            Benchmark::Bodies => bodies::run(rounds).await,
+            Benchmark::Waiters => waiters::run().await,
+            Benchmark::Rebuild => rebuild::run(rounds).await,
+            Benchmark::Soak => footprint::soak().await,
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Requests a second, as ratios within a round. Every turn gets a new process and an empty store.
+
+use std::time::Duration;
+
+use idem_tests::{Postgres, Redis};
+use sqlx::{Connection, PgConnection};
+
+use crate::{
+    mounts::{Mount, ORDERS_TABLE},
+    sample::{Sample, heading},
+    server::Server,
+    wrk::{Score, Traffic, Until, drive},
+};
+
+use Mount::*;
+
+const WARM_UP: Until = Until::Elapsed(Duration::from_millis(300));
+
+pub async fn memory(rounds: u32, turn: Duration) {
+    let mounts = [Bare, Idem, Idempotent, IdempotencyKit];
+    for traffic in [Traffic::First, Traffic::Replay] {
+        let race = Race { mounts: &mounts, bases: &[Bare], traffic, rounds, turn };
+        race.run("", async || {}).await;
+    }
+}
+
+pub async fn redis(rounds: u32, turn: Duration) {
+    let redis = Redis::start().await;
+    let empty = async || redis.run("FLUSHALL").await.unwrap();
+    let mounts = [Bare, TwoTrips, Idem, Idempotent, IdempotencyKit];
+    let race =
+        Race { mounts: &mounts, bases: &[Bare, Idempotent], traffic: Traffic::First, rounds, turn };
+    race.run(&redis.url(), empty).await;
+    let mounts = [OneTrip, Idem, Idempotent, IdempotencyKit];
+    let race = Race { mounts: &mounts, bases: &[OneTrip], traffic: Traffic::Replay, rounds, turn };
+    race.run(&redis.url(), empty).await;
+}
+
+pub async fn postgres(rounds: u32, turn: Duration) {
+    let mut postgres = Postgres::start().await;
+    let url = postgres.url();
+    let empty = async || {
+        let mut connection = PgConnection::connect(&url).await.unwrap();
+        let clear = "DROP TABLE IF EXISTS orders, idempotency_records";
+        for statement in [clear, ORDERS_TABLE, "CHECKPOINT"] {
+            sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
+        }
+    };
+    let (mounts, bases) = (&[BareTransaction, IdemTx, Idem], &[BareTransaction]);
+    for (fsync, traffic) in
+        [("on", Traffic::First), ("off", Traffic::First), ("on", Traffic::Replay)]
+    {
+        postgres.write_file("postgresql.auto.conf", &format!("fsync = {fsync}"));
+        postgres.restart().await;
+        println!("With fsync {fsync}:\n");
+        Race { mounts, bases, traffic, rounds, turn }.run(&url, empty).await;
+    }
+}
+
+struct Race<'a> {
+    mounts: &'a [Mount],
+    /// The mounts that the others are divided by.
+    bases: &'a [Mount],
+    traffic: Traffic,
+    rounds: u32,
+    turn: Duration,
+}
+
+impl Race<'_> {
+    async fn run(self, store: &str, empty_store: impl AsyncFn()) {
+        let Self { mounts, bases, traffic, rounds, turn } = self;
+        let mut scores: Vec<Vec<Score>> = vec![Vec::new(); mounts.len()];
+        for round in 0..rounds as usize {
+            // The order rotates, so that no mount always follows the same one.
+            for at in (0..mounts.len()).map(|at| (at + round) % mounts.len()) {
+                empty_store().await;
+                let server = Server::start(mounts[at], store).await;
+                drive(&server, Traffic::First, WARM_UP).await;
+                scores[at].push(drive(&server, traffic, Until::Elapsed(turn)).await);
+            }
+        }
+
+        let ratios: Vec<_> = bases.iter().map(|base| format!("÷ {base:?}")).collect();
+        let mut columns = vec![format!("{traffic:?}"), "Requests/s".into(), "CPU µs".into()];
+        columns.extend(ratios);
+        heading(&columns.iter().map(String::as_str).collect::<Vec<_>>());
+        for (mount, own) in mounts.iter().zip(&scores) {
+            let per_second: Sample = own.iter().map(|score| score.per_second).collect();
+            let cpu: Sample = own.iter().map(|score| score.cpu_micros).collect();
+            print!("| {mount:?} | {per_second:#.0} | {cpu:#.1} |");
+            for base in bases {
+                let base = &scores[mounts.iter().position(|mount| mount == base).unwrap()];
+                let ratios = own.iter().zip(base).map(|(a, b)| a.per_second / b.per_second);
+                print!(" {} |", Sample::from_iter(ratios));
+            }
+            println!();
+        }
+        println!();
+    }
+}
