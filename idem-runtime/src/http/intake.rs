@@ -10,7 +10,7 @@ use axum::{
     extract::{MatchedPath, OriginalUri, Request},
 };
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{future::BoxFuture, stream};
 use http::{HeaderValue, Method, Uri, header::CONTENT_TYPE};
 use http_body::Frame;
 use http_body_util::{BodyExt, LengthLimitError, StreamBody};
@@ -27,7 +27,9 @@ use crate::{
 };
 
 /// What the request itself says.
-pub struct Intake {
+pub struct Intake(Box<Read>);
+
+struct Read {
     exchange: Option<Arc<Exchange>>,
     rules: Rules,
     observer: Observer,
@@ -58,7 +60,12 @@ pub(super) enum Course {
 }
 
 impl Intake {
-    pub(super) async fn read(request: &mut Request, rules: &Rules) -> Self {
+    /// Boxed, so that no handler's future has to hold this one or be compiled with it.
+    pub(super) fn read<'a>(request: &'a mut Request, rules: &'a Rules) -> BoxFuture<'a, Self> {
+        Box::pin(Self::read_in_place(request, rules))
+    }
+
+    async fn read_in_place(request: &mut Request, rules: &Rules) -> Self {
         let exchange = Exchange::enter(request.extensions_mut(), Stage::Last).cloned();
         let extensions = request.extensions();
         let observer = Observer::new(|| extensions.get().map_or("", MatchedPath::as_str));
@@ -73,12 +80,12 @@ impl Intake {
         } else {
             find(request, rules).await
         };
-        Self { exchange, rules: *rules, observer, found }
+        Self(Box::new(Read { exchange, rules: *rules, observer, found }))
     }
 
     /// False if the request passes through or is refused, whoever sent it.
     pub(super) fn needs_identity(&self) -> bool {
-        matches!(self.found, Ok(Some(_)))
+        matches!(self.0.found, Ok(Some(_)))
     }
 
     /// `key` and `fingerprint` are the values of those options, where they are expressions.
@@ -88,7 +95,7 @@ impl Intake {
         key: Option<Result<Key, Refusal>>,
         fingerprint: Option<Result<Fingerprint, Refusal>>,
     ) -> Plan {
-        let Self { exchange, rules, observer, found } = self;
+        let Read { exchange, rules, observer, found } = *self.0;
         let course = found.and_then(|found| {
             let Some((found, exchange)) = found.zip(exchange.as_ref()) else {
                 return Ok(Course::Bypass(rules.policy));

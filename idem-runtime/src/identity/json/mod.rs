@@ -18,7 +18,7 @@ pub(crate) fn canonical(json: &[u8]) -> Option<Vec<u8>> {
         rest: json,
         // The spare half is where an object's members are put in order.
         out: Vec::with_capacity(2 * json.len()),
-        members: Vec::new(),
+        members: Vec::with_capacity(16),
     };
     rewriter.value(0)?;
     rewriter.rest.trim_json_space().is_empty().then_some(rewriter.out)
@@ -33,8 +33,7 @@ struct Rewriter<'a> {
 
 /// Where `"name":value` stands in the output.
 struct Member {
-    /// The name's first eight sorting bytes, which settle most comparisons.
-    lead: u64,
+    name: string::Name,
     text: Range<usize>,
 }
 
@@ -80,15 +79,14 @@ impl Rewriter<'_> {
 
     fn object(&mut self, depth: usize) -> Option<()> {
         let first = self.members.len();
-        self.members.reserve(16);
         self.list(b'{', b'}', |this| {
             let start = this.out.len();
             let name = this.rest.trim_json_space().strip_prefix(b"\"")?;
             this.rest = string::rewrite(name, &mut this.out)?;
-            let lead = string::lead(&this.out[start..]);
+            let name = string::Name::new(&this.out[start..]);
             this.punctuation(b':')?;
             this.value(depth)?;
-            this.members.push(Member { lead, text: start..this.out.len() });
+            this.members.push(Member { name, text: start..this.out.len() });
             Some(())
         })?;
         sort_members(&mut self.members[first..], &mut self.out)?;
@@ -109,8 +107,7 @@ impl<'a> Rewriter<'a> {
 /// A byte moves once for each unsorted object around it, so `DEEPEST` times at most.
 fn sort_members(members: &mut [Member], out: &mut Vec<u8>) -> Option<()> {
     let order = |a: &Member, b: &Member| -> Ordering {
-        let name = |member: &Member| string::sorting_bytes(&out[member.text.start..]);
-        a.lead.cmp(&b.lead).then_with(|| name(a).cmp(name(b)))
+        a.name.compare(&b.name, || [a, b].map(|member| &out[member.text.start..]))
     };
     let ascending = |members: &[Member]| members.is_sorted_by(|a, b| order(a, b).is_lt());
     if ascending(members) {

@@ -1,5 +1,7 @@
 //! Strings in canonical form, and the order of member names.
 
+use std::cmp::Ordering;
+
 /// Copies the string whose opening quote came just before `text`, and returns what follows it.
 pub(super) fn rewrite<'a>(mut text: &'a [u8], out: &mut Vec<u8>) -> Option<&'a [u8]> {
     out.push(b'"');
@@ -88,7 +90,7 @@ fn push(character: char, out: &mut Vec<u8>) {
 }
 
 /// Bytes that sort as the UTF-16 code units of the canonical string at the start of `text` do.
-pub(super) fn sorting_bytes(text: &[u8]) -> impl Iterator<Item = u8> {
+fn sorting_bytes(text: &[u8]) -> impl Iterator<Item = u8> {
     let mut text = text.get(1..).unwrap_or_default();
     std::iter::from_fn(move || {
         let byte;
@@ -106,8 +108,34 @@ pub(super) fn sorting_bytes(text: &[u8]) -> impl Iterator<Item = u8> {
     })
 }
 
-/// The first eight [`sorting_bytes`] as a number that sorts as they do.
-pub(super) fn lead(text: &[u8]) -> u64 {
-    let shifted = sorting_bytes(text).zip((0..8).rev());
+/// What makes a member's name quick to sort.
+pub(super) struct Name {
+    /// The first eight [`sorting_bytes`], which settle most comparisons.
+    lead: u64,
+    /// Its length, if it sorts as its own bytes do. Nearly every name does.
+    plain: Option<u32>,
+}
+
+impl Name {
+    /// `quoted` is a canonical string.
+    pub(super) fn new(quoted: &[u8]) -> Self {
+        let text = &quoted[1..quoted.len() - 1];
+        let is_plain = text.iter().fold(true, |so_far, b| so_far & !matches!(b, b'\\' | 0xEE..));
+        let plain = u32::try_from(text.len()).ok().filter(|_| is_plain);
+        let lead = if is_plain { lead(text.iter().copied()) } else { lead(sorting_bytes(quoted)) };
+        Self { lead, plain }
+    }
+
+    /// `texts` gives text that starts with each of the two names.
+    pub(super) fn compare<'a>(&self, other: &Self, texts: impl Fn() -> [&'a [u8]; 2]) -> Ordering {
+        self.lead.cmp(&other.lead).then_with(|| match (texts(), self.plain, other.plain) {
+            ([a, b], Some(m), Some(n)) => a[1..][..m as usize].cmp(&b[1..][..n as usize]),
+            ([a, b], ..) => sorting_bytes(a).cmp(sorting_bytes(b)),
+        })
+    }
+}
+
+fn lead(bytes: impl Iterator<Item = u8>) -> u64 {
+    let shifted = bytes.zip((0..8).rev());
     shifted.fold(0, |lead, (byte, place)| lead | u64::from(byte) << (8 * place))
 }

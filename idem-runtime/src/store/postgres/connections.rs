@@ -1,6 +1,12 @@
 //! Shares the app's pool without losing a lease to it, or collapsing under a flood of retries.
 
-use std::{sync::OnceLock, time::Duration};
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use sqlx::{
     AssertSqlSafe, PgPool, Postgres, Transaction,
@@ -9,7 +15,7 @@ use sqlx::{
     query::Query,
 };
 use tokio::{
-    sync::{Semaphore, SemaphorePermit},
+    sync::Semaphore,
     time::{sleep, timeout},
 };
 
@@ -26,6 +32,9 @@ pub(super) struct Connections {
     /// Keeps the pool's own queue short. In a long one, each call would reach the front just as
     /// its time ran out, and take a half-used connection down with it, so that none got through.
     places: Semaphore,
+    /// The last try at a connection broke off. Each try costs the server a process, so calls go one
+    /// at a time until one succeeds.
+    broken: AtomicBool,
     lingerers: Lingerers,
     /// One more connection, opened only if an owner cannot get one from the pool.
     spare: OnceLock<PgPool>,
@@ -35,19 +44,27 @@ impl Connections {
     pub(super) fn new(pool: PgPool) -> Self {
         let size = pool.options().get_max_connections() as usize;
         let (places, lingerers) = (Semaphore::new(size), Lingerers::for_pool_of(size));
-        Self { pool, places, lingerers, spare: OnceLock::new() }
+        Self { pool, places, broken: false.into(), lingerers, spare: OnceLock::new() }
     }
 
-    async fn place(&self) -> Result<SemaphorePermit<'_>, StoreError> {
-        let place = timeout(PATIENCE, self.places.acquire()).await.ok().and_then(Result::ok);
-        place.ok_or_else(|| StoreError::Unreachable("the pool has no connection free".into()))
+    /// Runs a step that takes a connection from the pool, once it is this call's turn.
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        step: impl Future<Output = sqlx::Result<T>> + Send + 'static,
+    ) -> Result<sqlx::Result<T>, StoreError> {
+        let all = self.pool.options().get_max_connections();
+        let places = self.places.acquire_many(if self.broken.load(Relaxed) { all } else { 1 });
+        let Ok(Ok(_places)) = timeout(PATIENCE, places).await else {
+            return Err(StoreError::Unreachable("the pool has no connection free".into()));
+        };
+        let result = self.lingerers.admit(step).await;
+        self.broken.store(matches!(result, Err(sqlx::Error::Io(_))), Relaxed);
+        Ok(result)
     }
 
     /// Runs one statement.
     pub(super) async fn fetch(&self, statement: Statement) -> Result<Option<PgRow>, StoreError> {
-        let place = self.place().await?;
-        let connection = Checkout::new(self.lingerers.admit(self.pool.acquire()).await)?;
-        drop(place);
+        let connection = Checkout::new(self.in_turn(self.pool.acquire()).await?)?;
         self.lingerers.admit(connection.fetch(statement)).await
     }
 
@@ -72,10 +89,9 @@ impl Connections {
         &self,
         sql: AssertSqlSafe<String>,
     ) -> Result<Transaction<'static, Postgres>, StoreError> {
-        let _place = self.place().await?;
         let pool = self.pool.clone();
         let begin = async move { pool.begin_with(sql).await };
-        self.lingerers.admit(begin).await.map_err(errors::classify)
+        self.in_turn(begin).await?.map_err(errors::classify)
     }
 
     fn spare(&self) -> &PgPool {

@@ -9,6 +9,8 @@ use crate::{
     server::Run,
 };
 
+const RECONNECTING: Duration = LEASE.checked_div(6).unwrap();
+
 #[derive(Default)]
 pub struct Report {
     counts: BTreeMap<String, u64>,
@@ -108,21 +110,25 @@ fn story(runs: &[Run], injected: &[Injected]) -> String {
 
 /// Whether the run's server crashed, or was frozen or cut off for long enough to miss its renewals.
 ///
-/// That takes two thirds of a lease. Half is allowed, since reconnecting takes time too.
+/// That takes two thirds of a lease. `injected` is in the order that the faults began.
 fn may_lose_its_key(operation: &Operation, run: &Run, injected: &[Injected]) -> bool {
     // A freeze can fall between the claim and the ledger's line.
-    let (from, to) = (run.started - LEASE / 10, run.started + operation.work + LEASE / 2);
+    let (from, mut to) = (run.started - LEASE / 10, run.started + operation.work + LEASE / 2);
     let mut silence = Duration::ZERO;
     for Injected { fault, server, during } in injected {
         if server.is_none_or(|port| port == run.server) && during.start < to && from < during.end {
             match fault {
                 Fault::Kill if during.end > run.started => return true,
                 Fault::Kill | Fault::SlowLink | Fault::LoseReplyToWrite => {}
-                _ => silence += during.end - during.start,
+                _ => {
+                    silence += during.end - during.start;
+                    // The response cannot be stored meanwhile, so what follows at once counts too.
+                    to = to.max(during.end + RECONNECTING);
+                }
             }
         }
     }
-    silence >= LEASE / 2
+    silence + RECONNECTING >= LEASE * 2 / 3
 }
 
 impl Report {

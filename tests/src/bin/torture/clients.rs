@@ -120,7 +120,9 @@ async fn ask(client: &reqwest::Client, ports: &[u16], operation: Operation, copy
             history.answers = vec![answer];
             break;
         }
-        sleep(Duration::from_millis(random.random_range(0..200))).await;
+        // Without a back-off, the clients of one outage would starve the servers of CPU time.
+        let longest = 200 << (history.requests / 3).min(3);
+        sleep(Duration::from_millis(random.random_range(0..longest))).await;
     }
     history
 }

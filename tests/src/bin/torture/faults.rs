@@ -116,7 +116,9 @@ impl Fleet {
                 }
             }
         });
-        join_all(faults).await
+        let mut injected = join_all(faults).await;
+        injected.sort_by_key(|fault| fault.during.start);
+        injected
     }
 
     async fn hit(
