@@ -4,7 +4,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::poll_immediate;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Engine;
 use crate::{
@@ -71,20 +71,25 @@ impl Engine {
         let mut pause = FIRST_PAUSE;
         let mut sent = deadline - self.store_timeout;
         loop {
-            let passing = matches!(error, StoreError::Unreachable(_) | StoreError::Interrupted(_));
-            let next = Instant::now() + pause;
             // A send that the deadline cuts short leaves a doubt to clear up, and may cost a
             // connection. In a flood, that work would crowd out the calls that could succeed.
-            let has_time = next + sent.elapsed() + self.store_timeout / 4 < deadline;
+            let needed = sent.elapsed() + self.store_timeout / 4;
+            let has_time = |wait: Duration| Instant::now() + wait + needed < deadline;
+            let passing = matches!(error, StoreError::Unreachable(_) | StoreError::Interrupted(_));
+            let worth_a_wait = passing && has_time(pause);
+            if worth_a_wait {
+                sleep(pause).await;
+            }
+            // A busy process wakes late.
+            let goes_on = worth_a_wait && has_time(Duration::ZERO);
             match error {
-                StoreError::Interrupted(_) if has_time => in_doubt = true,
-                _ if passing && has_time => {}
+                StoreError::Interrupted(_) if goes_on => in_doubt = true,
+                _ if goes_on => {}
                 StoreError::Interrupted(_) => return Err(error),
                 _ if in_doubt => return Err(StoreError::Interrupted(error.into())),
                 _ => return Err(error),
             }
-            sleep_until(next).await;
-            (sent, pause) = (next, LONGEST_PAUSE.min(pause * 2));
+            (sent, pause) = (Instant::now(), LONGEST_PAUSE.min(pause * 2));
             error = match timeout_at(deadline, send()).await.map_err(|_| self.timed_out())? {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,

@@ -1,15 +1,20 @@
 //! Clients that send duplicates, hang up, and retry until they have an answer.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::join_all, stream};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep, sleep_until},
+};
 
 use crate::{faults::Kind, server::Run};
 
 /// This many users send each key, with the same body.
 const USERS: u32 = 4;
+/// The clients share their cores with the servers and the store, and must not starve those.
+const MOST_OPEN: usize = 256;
 /// A key that gives no answer for this long is stuck.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -65,14 +70,16 @@ pub fn plan(random: &mut StdRng, kind: Kind, count: u32) -> Vec<Operation> {
     (0..count).map(operation).collect()
 }
 
-/// Starts the operations evenly over `period`, however the earlier ones fare.
+/// Starts the operations evenly over `period`, unless [`MOST_OPEN`] are waiting for an answer.
 pub async fn run(ports: &[u16], plan: Vec<Operation>, period: Duration) -> Vec<History> {
     let (client, start, step) = (client(), Instant::now(), period / plan.len().max(1) as u32);
-    let mut running = Vec::new();
+    let (mut running, open) = (Vec::new(), Arc::new(Semaphore::new(MOST_OPEN)));
     for operation in plan {
         sleep_until(start + step * operation.number).await;
         let (client, ports) = (client.clone(), ports.to_vec());
+        let place = Arc::clone(&open).acquire_owned().await;
         running.push(tokio::spawn(async move {
+            let _place = place;
             let copies = (0..operation.copies).map(|copy| ask(&client, &ports, operation, copy));
             let merge = |mut all: History, one: History| {
                 all.absorb(one);
