@@ -48,6 +48,17 @@ pub struct Score {
     pub cpu_micros: f64,
 }
 
+/// Handlers go on after an earlier wrk has left, and must not count for the next.
+async fn settled_runs(server: &Server) -> u64 {
+    loop {
+        let runs = server.runs().await;
+        sleep(Duration::from_millis(100)).await;
+        if server.runs().await == runs {
+            return runs;
+        }
+    }
+}
+
 pub async fn drive(server: &Server, traffic: Traffic, until: Until) -> Score {
     static SERIES: AtomicU32 = AtomicU32::new(0);
     let series = SERIES.fetch_add(1, Relaxed);
@@ -62,7 +73,7 @@ pub async fn drive(server: &Server, traffic: Traffic, until: Until) -> Score {
     command.args(["-s", concat!(env!("CARGO_MANIFEST_DIR"), "/src/request.lua")]);
     command.args([&format!("{}/orders", server.url), "--", USER, ORDER]);
     command.args([series, keys].map(|number| number.to_string()));
-    let (runs, cpu_time) = (server.runs().await, server.cpu_time());
+    let (runs, cpu_time) = (settled_runs(server).await, server.cpu_time());
     let wrk = Process::spawn(command.stdout(output.reopen().unwrap()));
     match until {
         Until::Elapsed(time) => sleep(time).await,
