@@ -1,10 +1,11 @@
 //! The handler, bare and behind each contender.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, hint::black_box, sync::Arc, time::Duration};
 
 use axum::{
-    Json, Router,
-    extract::State,
+    Extension, Json, Router,
+    body::Bytes,
+    extract::{FromRequest, Request, State},
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::post,
@@ -13,6 +14,7 @@ use idem_runtime::{Idempotency, MemoryStore, Tx, idempotent};
 use idempotency_kit::{IdempotencyExecutor, IdempotencyKey, IdempotencyStore};
 use idempotent::{middleware::IdempotencyLayer, valkey::ValkeyStore};
 use redis::aio::ConnectionManager;
+use sha2::{Digest, Sha256};
 use sqlx::{PgConnection, PgPool};
 
 use crate::shop::{Created, NewOrder, User, create_order};
@@ -26,6 +28,8 @@ pub enum Mount {
     IdemTx,
     Idempotent,
     IdempotencyKit,
+    /// A layer and the two hashes, with no store.
+    HashesOnly,
     OneTrip,
     TwoTrips,
     BareTransaction,
@@ -33,7 +37,8 @@ pub enum Mount {
 
 impl Mount {
     pub fn is_protected(self) -> bool {
-        !matches!(self, Self::Bare | Self::OneTrip | Self::TwoTrips | Self::BareTransaction)
+        use Mount::*;
+        !matches!(self, Bare | HashesOnly | OneTrip | TwoTrips | BareTransaction)
     }
 
     /// `store` is a URL, or empty for memory. Memory stores get room for every key of a run.
@@ -66,6 +71,7 @@ impl Mount {
                 let connection = client.get_connection_manager().await.unwrap();
                 post(behind_kit).with_state(Arc::new(idempotency_kit::RedisStore::new(connection)))
             }
+            (Self::HashesOnly, _) => post(after_hashes).layer(Extension(Arc::new(()))),
             (Self::OneTrip, _) => post(after_trips::<1>).with_state(redis().await),
             (Self::TwoTrips, _) => post(after_trips::<2>).with_state(redis().await),
             (Self::BareTransaction, url) => {
@@ -125,6 +131,19 @@ async fn behind_kit<S: IdempotencyStore>(
         }
         Err(_) => StatusCode::CONFLICT.into_response(),
     }
+}
+
+/// The least that any engine with Idem's ids and fingerprints must do: it hashes as many bytes.
+async fn after_hashes(user: User, request: Request) -> Created {
+    let id = Sha256::new().chain_update("\0\x04user\x0b\"\"\x04POST\x07/orders\x26\"\"");
+    black_box(
+        id.chain_update(&user.0).chain_update(&request.headers()["idempotency-key"]).finalize(),
+    );
+    let body = Bytes::from_request(request, &()).await.unwrap();
+    let fingerprint =
+        Sha256::new().chain_update(b"\x07request\0\x10application/json\x04json\xc8\x01");
+    black_box(fingerprint.chain_update(&body).finalize());
+    create_order(user, Json::from_bytes(&body).unwrap()).await
 }
 
 async fn after_trips<const TRIPS: usize>(

@@ -17,7 +17,7 @@ use Mount::*;
 const WARM_UP: Until = Until::Elapsed(Duration::from_millis(300));
 
 pub async fn memory(rounds: u32, turn: Duration) {
-    let mounts = [Bare, Idem, Idempotent, IdempotencyKit];
+    let mounts = [Bare, HashesOnly, Idem, Idempotent, IdempotencyKit];
     for traffic in [Traffic::First, Traffic::Replay] {
         let race = Race { mounts: &mounts, bases: &[Bare], traffic, rounds, turn };
         race.run("", async || {}).await;

@@ -62,7 +62,8 @@ impl Idempotency {
     }
 
     /// How long a handler may go on after its client has left, and how long a response that could
-    /// not be stored is tried again: five minutes by default. Past that, either counts as a crash.
+    /// not be stored is tried again: five minutes by default. Past that, the handler counts as a
+    /// crash. So does the response, unless the store takes a note that it ran, which gives 410.
     #[must_use]
     pub fn detached_timeout(self, timeout: Duration) -> Self {
         self.with(|engine| engine.detached_timeout = timeout.min(policy::LONGEST))

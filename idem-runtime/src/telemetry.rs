@@ -72,8 +72,10 @@ pub(crate) fn write_delayed(id: RecordId, error: &StoreError) {
     write_failed("delayed");
 }
 
-pub(crate) fn write_abandoned(id: RecordId) {
-    tracing::error!(%id, "the outcome was never stored, so the key counts as crashed");
+/// `noted` says that the store knows at least that the handler ran.
+pub(crate) fn write_abandoned(id: RecordId, noted: bool) {
+    let effect = if noted { "a retry gets 410" } else { "the key counts as crashed" };
+    tracing::error!(%id, "the outcome was never stored, so {effect}");
     write_failed("abandoned");
 }
 

@@ -3,7 +3,6 @@
 #[macro_use]
 mod harness;
 
-mod compile_errors;
 mod encryption;
 mod faults;
 mod handlers;

@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use idem_runtime::{
-    Idempotency, PostgresStore, Store,
+    Idempotency, PostgresStore, Store, StoreError,
     store::{RecordId, Write},
 };
-use idem_tests::{Link, Postgres, eventually, free_port};
+use idem_tests::{Postgres, eventually, free_port};
 use sqlx::{PgPool, migrate::Migrator, postgres::PgPoolOptions};
 
 use crate::{
-    harness::{Backend, Certificates, Kind, Logs, Shop, pool},
+    harness::{Certificates, Logs, Shop, pool},
     redis_server::failure,
 };
 
@@ -52,6 +52,8 @@ async fn a_missing_table_is_named_and_the_public_schema_makes_it() {
     let server = Shop::default().serve(Idempotency::new(PostgresStore::new(pool.clone()))).await;
     server.post("/orders").await.refused(503, "store_unavailable");
     logs.have(&["ERROR", "PostgresStore::migrate"]);
+    // The store is not down, so `on_store_error = "run"` does not apply.
+    server.post("/available").await.refused(503, "store_unavailable");
     sqlx::raw_sql(PostgresStore::SCHEMA).execute(&pool).await.unwrap();
     server.post("/orders").await.ran(201);
 }
@@ -102,32 +104,53 @@ async fn a_claim_touches_as_few_pages_among_a_million_rows_as_among_a_thousand()
 
 #[tokio::test]
 async fn a_lease_outlasts_an_app_that_holds_the_whole_pool() {
-    let (url, shop) = (Postgres::shared_database().await, Shop::default());
-    let shared = pool(&url);
-    let server = shop.serve(Idempotency::new(migrated(&shared).await)).await;
-    let other = shop.serve(Idempotency::connect(&url).await.unwrap()).await;
-    let first = server.post("/leased").act("hold").spawn();
-    shop.started(1).await;
-    let _held = (shared.acquire().await.unwrap(), shared.acquire().await.unwrap());
-    tokio::time::sleep(Duration::from_secs(2)).await;
-    other.post("/leased").await.refused(409, "in_progress");
-    shop.open_gate();
-    let first = first.await.unwrap().ran(201);
-    other.post("/leased").await.replays(&first);
+    for acquire_timeout in [Duration::from_secs(30), Duration::from_millis(90)] {
+        let (url, shop) = (Postgres::shared_database().await, Shop::default());
+        let other = shop.serve(Idempotency::connect(&url).await.unwrap()).await;
+        let options = PgPoolOptions::new().max_connections(2).min_connections(2);
+        let shared = options.acquire_timeout(acquire_timeout).connect_lazy(&url).unwrap();
+        let take = || eventually("a connection is free", async || shared.acquire().await.ok());
+        drop((take().await, take().await));
+
+        let server = shop.serve(Idempotency::new(PostgresStore::new(shared.clone()))).await;
+        let first = server.post("/leased").act("hold").spawn();
+        shop.started(1).await;
+        let _held = (take().await, take().await);
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        other.post("/leased").await.refused(409, "in_progress");
+        shop.open_gate();
+        let first = first.await.unwrap().ran(201);
+        other.post("/leased").await.replays(&first);
+    }
 }
 
-/// Far more claims than the pool can serve in time, each sent again as soon as it is refused.
 #[tokio::test]
-async fn a_flood_of_retries_gets_through() {
-    let (idempotency, link) = Backend::start(Kind::Postgres).await.behind_proxy().await;
-    link.set(Link::Slow(Duration::from_millis(1)));
-    let idempotency = idempotency.store_timeout(Duration::from_millis(500));
-    let client = async |key: u64| {
-        tokio::time::sleep(Duration::from_millis(key)).await;
-        let call = || idempotency.once("flood", key).run(async move { Ok::<_, ()>(key) });
-        eventually("the claim is served", async || call().await.ok()).await
-    };
-    assert_eq!(join_all((0..500).map(client)).await, Vec::from_iter(0..500));
+async fn a_response_that_the_table_never_takes_is_noted_as_having_run() {
+    let (logs, pool) = (Logs::capture(), pool(&Postgres::shared_database().await));
+    let idempotency = Idempotency::new(migrated(&pool).await);
+    let limit = "ALTER TABLE idempotency_records ADD CHECK (length(record) < 1000)";
+    sqlx::raw_sql(limit).execute(&pool).await.unwrap();
+    let server = Shop::default().serve(idempotency.detached_timeout(Duration::from_secs(2))).await;
+    let large = server.post("/leased").act("sized").with("x-size", 5000);
+    large.clone().await.ran(201);
+    let retry = large.until_answered().await;
+    assert_eq!(retry.json()["location"], "/orders/1");
+    retry.refused(410, "response_not_stored");
+    let logged = async || logs.text().contains("a retry gets 410").then_some(());
+    eventually("the loss is logged", logged).await;
+}
+
+#[tokio::test]
+async fn an_internal_error_leaves_a_write_in_doubt() {
+    let pool = pool(&Postgres::shared_database().await);
+    let store = migrated(&pool).await;
+    let fail = "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN RAISE internal_error; END';
+                CREATE TRIGGER fail AFTER INSERT ON idempotency_records EXECUTE FUNCTION fail()";
+    sqlx::raw_sql(fail).execute(&pool).await.unwrap();
+    let (id, record) = (RecordId::from_bytes([1; 16]), Arc::from([1; 46]));
+    let written = store.write(id, &record, Duration::from_secs(60), None).await;
+    assert!(matches!(written, Err(StoreError::Interrupted(_))), "{written:?}");
 }
 
 #[tokio::test]

@@ -62,8 +62,10 @@ pub(super) async fn claim<'a>(engine: &'a Arc<Engine>, task: &'a Task) -> Claim<
                 if let StoreError::Interrupted(_) = error {
                     withdraw(engine, task, token, vacancy);
                 }
+                // A store that rejects the call is up, and would leave every request unprotected.
+                let is_down = round == 0 && !matches!(error, StoreError::Rejected(_));
                 let refusal = telemetry::unavailable(id, error);
-                return if round == 0 { Claim::StoreDown } else { Claim::Refused(refusal) };
+                return if is_down { Claim::StoreDown } else { Claim::Refused(refusal) };
             }
         };
         match decision {

@@ -7,7 +7,9 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures_util::FutureExt;
+use http::header::LOCATION;
 use tokio::{
     task::coop::unconstrained,
     time::{Instant, sleep, sleep_until, timeout},
@@ -20,7 +22,7 @@ use crate::{
     attempt::Start,
     store::{
         StoreError, Write,
-        record::{self, Token, Vacancy},
+        record::{self, State, Token, Vacancy},
     },
     telemetry,
 };
@@ -128,11 +130,25 @@ impl Drop for Owner<'_> {
         let pay = async move {
             let insist = lease.insist(&engine, &task, &record);
             if timeout(engine.detached_timeout, insist).await.is_err() {
-                telemetry::write_abandoned(task.id);
+                let noted = match without_body(&engine, &task, record) {
+                    Some(note) => lease.end(&engine, &task, &note).await.is_ok(),
+                    None => false,
+                };
+                telemetry::write_abandoned(task.id, noted);
             }
         };
         detach::spawn(self.engine.in_flight.track_future(pay.in_current_span()));
     }
+}
+
+/// A store that never takes a large response may still take the note that its handler ran.
+fn without_body(engine: &Engine, task: &Task, record: Arc<[u8]>) -> Option<Arc<[u8]>> {
+    let State::Answered(answer) = engine.open(task.id, Bytes::from_owner(record)).ok()?.state
+    else {
+        return None;
+    };
+    let location = answer.headers.iter().filter(|(name, _)| *name == LOCATION);
+    Some(engine.seal(task.id, record::finished(task.fingerprint, answer.status, location, None)))
 }
 
 impl Lease {

@@ -25,7 +25,7 @@ impl Policy {
         on_store_error: OnStoreError::Refuse,
     };
 
-    /// Two renewals can fail before the lease is lost.
+    /// Leaves two thirds of the lease for a renewal and its resends.
     pub(crate) fn renewal_interval(&self) -> Duration {
         self.lease / 3
     }

@@ -50,6 +50,9 @@ pub(super) fn withdraw(engine: &Arc<Engine>, task: &Task, token: Token, vacancy:
                 pause = Some(pause.map_or(PAUSE, |pause| pause * 2));
             }
             if Instant::now() >= until {
+                if pause.is_none() {
+                    tracing::warn!(id = %task.id, "gave up on a claim in doubt; it may count as a crash");
+                }
                 return;
             }
             sleep_until(until.min(Instant::now() + pause.unwrap_or(PAUSE))).await;

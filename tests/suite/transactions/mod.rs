@@ -93,7 +93,9 @@ async fn success_is_never_reported_for_writes_that_did_not_commit(bank: Bank) {
 }
 
 async fn copies_at_once_commit_once_and_replays_refuse_nobody(bank: Bank) {
-    let servers = [bank.serve().await, bank.serve().await];
+    // The copies queue for two connections, and how fast they get through is not the point.
+    let serve = || bank.serve_on(bank.instance(&bank.url).store_timeout(Duration::from_secs(60)));
+    let servers = [serve().await, serve().await];
     let wave = || join_all((0..50).map(|at| servers[at % 2].post("/orders").into_future()));
     for reply in wave().await {
         match reply.status {

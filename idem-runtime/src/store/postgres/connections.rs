@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 use sqlx::{
     AssertSqlSafe, PgPool, Postgres, Transaction,
     pool::PoolConnection,
@@ -24,6 +25,8 @@ use crate::store::StoreError;
 
 /// How long a call waits in line before it steps out, or turns to the spare connection.
 const PATIENCE: Duration = Duration::from_millis(100);
+/// After a silence this long, a link is taken for dead.
+const DEAD: Duration = Duration::from_secs(30);
 
 type Statement = Query<'static, Postgres, PgArguments>;
 
@@ -73,16 +76,30 @@ impl Connections {
         &self,
         statement: Statement,
     ) -> Result<Option<PgRow>, StoreError> {
-        let from_spare = async {
-            sleep(PATIENCE).await;
-            self.lingerers.admit(self.spare().acquire()).await
+        let from_spare = || self.lingerers.admit(self.spare().acquire());
+        let from_pool = async {
+            match self.lingerers.admit(self.pool.acquire()).await {
+                // The app's `acquire_timeout` may be shorter than our patience.
+                Err(sqlx::Error::PoolTimedOut) => from_spare().await,
+                connection => connection,
+            }
         };
         let connection = Checkout::new(tokio::select! {
             biased;
-            connection = self.lingerers.admit(self.pool.acquire()) => connection,
-            Ok(connection) = from_spare => Ok(connection),
+            connection = from_pool => connection,
+            Ok(connection) = sleep(PATIENCE).then(|()| from_spare()) => Ok(connection),
         })?;
         self.lingerers.admit(connection.fetch(statement)).await
+    }
+
+    /// For upkeep, which has no caller with a deadline and must not be crowded out.
+    pub(super) async fn fetch_patiently(
+        &self,
+        statement: Statement,
+    ) -> Result<Option<PgRow>, StoreError> {
+        let fetch = Checkout::new(self.pool.acquire().await)?.fetch(statement);
+        let silent = |_| StoreError::Interrupted(format!("timed out after {DEAD:?}").into());
+        timeout(DEAD, fetch).await.map_err(silent)?
     }
 
     pub(super) async fn begin(
@@ -97,6 +114,7 @@ impl Connections {
     fn spare(&self) -> &PgPool {
         let login = (*self.pool.connect_options()).clone();
         let options = self.pool.options().clone().min_connections(0).max_connections(1);
+        let options = options.acquire_timeout(DEAD);
         let spare = self.spare.get_or_init(|| options.connect_lazy_with(login.clone()));
         // The app may have rotated its password since.
         spare.set_connect_options(login);

@@ -33,8 +33,8 @@ pub(super) fn classify(error: sqlx::Error) -> StoreError {
         "53100" => StoreError::Full,
         // A serialization failure, a deadlock and a read-only server all leave no trace.
         "40001" | "40P01" | "25006" => unreachable(error),
-        // These classes are lost connections and shutdowns, which can come after a commit.
-        _ if code.starts_with("08") || code.starts_with("57") => {
+        // Lost connections, shutdowns and the server's own faults can all come after a commit.
+        _ if ["08", "40003", "57", "58", "XX"].iter().any(|class| code.starts_with(class)) => {
             StoreError::Interrupted(error.into())
         }
         _ => StoreError::Rejected(error.into()),

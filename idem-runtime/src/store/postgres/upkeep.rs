@@ -2,20 +2,24 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sqlx::{Connection, PgConnection, PgPool, postgres::PgConnectOptions};
+use sqlx::{Connection, PgConnection, PgPool, Row, postgres::PgConnectOptions};
 
 use super::{PostgresStore, errors::classify};
 use crate::{ConnectError, connect, store::StoreError};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
-const BATCH: u32 = 1000;
+const BATCH: i64 = 1000;
 
 /// A row that a claim is replacing is skipped, and a claim waits for one batch at most.
 const SWEEP: &str = "
-    DELETE FROM idempotency_records WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM idempotency_records WHERE expires_at <= now()
-        ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED
-    ))";
+    WITH deleted AS (
+        DELETE FROM idempotency_records WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM idempotency_records WHERE expires_at <= now()
+            ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING 1
+    )
+    SELECT count(*) FROM deleted";
 
 /// The first release that can bound an idle transaction and notice a dead client in a busy one.
 const OLDEST: u32 = 14;
@@ -66,13 +70,11 @@ impl PostgresStore {
     pub async fn sweep(&self) -> Result<u64, StoreError> {
         let mut swept = 0;
         loop {
-            let batch = sqlx::query(SWEEP)
-                .bind(i64::from(BATCH))
-                .execute(&self.shared.connections.pool)
-                .await;
-            let deleted = batch.map_err(classify)?.rows_affected();
-            swept += deleted;
-            if deleted < BATCH.into() {
+            let batch = sqlx::query(SWEEP).bind(BATCH);
+            let row = self.shared.connections.fetch_patiently(batch).await?;
+            let deleted: i64 = row.map_or(Ok(0), |row| row.try_get(0)).map_err(classify)?;
+            swept += deleted.unsigned_abs();
+            if deleted < BATCH {
                 return Ok(swept);
             }
         }
