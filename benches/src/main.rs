@@ -1,6 +1,7 @@
 //! The benchmarks. `docs/benchmarks.md` has their method and their results.
 
 mod bodies;
+mod floors;
 mod footprint;
 mod mounts;
 mod rebuild;

@@ -1,11 +1,10 @@
 //! The handler, bare and behind each contender.
 
-use std::{convert::Infallible, hint::black_box, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     Extension, Json, Router,
-    body::Bytes,
-    extract::{FromRequest, Request, State},
+    extract::State,
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::post,
@@ -13,11 +12,12 @@ use axum::{
 use idem_runtime::{Idempotency, MemoryStore, Tx, idempotent};
 use idempotency_kit::{IdempotencyExecutor, IdempotencyKey, IdempotencyStore};
 use idempotent::{middleware::IdempotencyLayer, valkey::ValkeyStore};
-use redis::aio::ConnectionManager;
-use sha2::{Digest, Sha256};
-use sqlx::{PgConnection, PgPool};
+use sqlx::PgPool;
 
-use crate::shop::{Created, NewOrder, User, create_order};
+use crate::{
+    floors,
+    shop::{Created, NewOrder, User, create_order, insert},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Mount {
@@ -28,17 +28,17 @@ pub enum Mount {
     IdemTx,
     Idempotent,
     IdempotencyKit,
-    /// A layer and the two hashes, with no store.
-    HashesOnly,
+    HashAndKeep,
     OneTrip,
     TwoTrips,
     BareTransaction,
+    ReadAndInsert,
 }
 
 impl Mount {
     pub fn is_protected(self) -> bool {
         use Mount::*;
-        !matches!(self, Bare | HashesOnly | OneTrip | TwoTrips | BareTransaction)
+        !matches!(self, Bare | HashAndKeep | OneTrip | TwoTrips | BareTransaction | ReadAndInsert)
     }
 
     /// `store` is a URL, or empty for memory. Memory stores get room for every key of a run.
@@ -71,11 +71,14 @@ impl Mount {
                 let connection = client.get_connection_manager().await.unwrap();
                 post(behind_kit).with_state(Arc::new(idempotency_kit::RedisStore::new(connection)))
             }
-            (Self::HashesOnly, _) => post(after_hashes).layer(Extension(Arc::new(()))),
-            (Self::OneTrip, _) => post(after_trips::<1>).with_state(redis().await),
-            (Self::TwoTrips, _) => post(after_trips::<2>).with_state(redis().await),
+            (Self::HashAndKeep, _) => post(floors::hash_and_keep).layer(Extension(floors::map())),
+            (Self::OneTrip, _) => post(floors::trips::<1>).with_state(redis().await),
+            (Self::TwoTrips, _) => post(floors::trips::<2>).with_state(redis().await),
             (Self::BareTransaction, url) => {
                 post(bare_transaction).with_state(PgPool::connect(url).await.unwrap())
+            }
+            (Self::ReadAndInsert, url) => {
+                post(floors::read_and_insert).with_state(floors::pool(url).await)
             }
         };
         Router::new().route("/orders", route)
@@ -104,14 +107,6 @@ async fn bare_transaction(pool: State<PgPool>, user: User, order: Json<NewOrder>
     created
 }
 
-pub const ORDERS_TABLE: &str = "CREATE TABLE orders (id text PRIMARY KEY)";
-
-async fn insert(connection: &mut PgConnection, created: Created) -> Created {
-    let insert = sqlx::query("INSERT INTO orders VALUES ($1)").bind(&created.1.id);
-    insert.execute(connection).await.unwrap();
-    created
-}
-
 /// The kit has no HTTP layer. It keeps the body alone, and does not compare requests.
 async fn behind_kit<S: IdempotencyStore>(
     State(store): State<Arc<S>>,
@@ -131,28 +126,4 @@ async fn behind_kit<S: IdempotencyStore>(
         }
         Err(_) => StatusCode::CONFLICT.into_response(),
     }
-}
-
-/// The least that any engine with Idem's ids and fingerprints must do: it hashes as many bytes.
-async fn after_hashes(user: User, request: Request) -> Created {
-    let id = Sha256::new().chain_update("\0\x04user\x0b\"\"\x04POST\x07/orders\x26\"\"");
-    black_box(
-        id.chain_update(&user.0).chain_update(&request.headers()["idempotency-key"]).finalize(),
-    );
-    let body = Bytes::from_request(request, &()).await.unwrap();
-    let fingerprint =
-        Sha256::new().chain_update(b"\x07request\0\x10application/json\x04json\xc8\x01");
-    black_box(fingerprint.chain_update(&body).finalize());
-    create_order(user, Json::from_bytes(&body).unwrap()).await
-}
-
-async fn after_trips<const TRIPS: usize>(
-    State(mut redis): State<ConnectionManager>,
-    user: User,
-    order: Json<NewOrder>,
-) -> Created {
-    for _ in 0..TRIPS {
-        redis::cmd("PING").exec_async(&mut redis).await.unwrap();
-    }
-    create_order(user, order).await
 }

@@ -9,6 +9,7 @@ use axum::{
 };
 use idem_runtime::UserScope;
 use serde::{Deserialize, Serialize};
+use sqlx::PgConnection;
 
 /// The request and the response both have bodies of this many bytes.
 pub const BODY_BYTES: usize = 200;
@@ -60,7 +61,7 @@ struct Address {
 
 #[derive(Serialize)]
 pub struct Order {
-    pub id: String,
+    id: String,
     user: String,
     product_id: String,
     total: u32,
@@ -75,4 +76,12 @@ pub async fn create_order(User(user): User, Json(order): Json<NewOrder>) -> Crea
     let id = format!("ord_{:020}", RUNS.fetch_add(1, Relaxed));
     let order = Order { id, user, product_id, total: quantity * unit_price, currency, ship_to };
     (StatusCode::CREATED, Json(order))
+}
+
+pub const ORDERS_TABLE: &str = "CREATE TABLE orders (id text PRIMARY KEY)";
+
+pub async fn insert(connection: &mut PgConnection, created: Created) -> Created {
+    let insert = sqlx::query("INSERT INTO orders VALUES ($1)").bind(&created.1.id);
+    insert.execute(connection).await.unwrap();
+    created
 }

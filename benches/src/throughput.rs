@@ -6,9 +6,10 @@ use idem_tests::{Postgres, Redis};
 use sqlx::{Connection, PgConnection};
 
 use crate::{
-    mounts::{Mount, ORDERS_TABLE},
+    mounts::Mount,
     sample::{Sample, heading},
     server::Server,
+    shop::ORDERS_TABLE,
     wrk::{Score, Traffic, Until, drive},
 };
 
@@ -17,10 +18,11 @@ use Mount::*;
 const WARM_UP: Until = Until::Elapsed(Duration::from_millis(300));
 
 pub async fn memory(rounds: u32, turn: Duration) {
-    let mounts = [Bare, HashesOnly, Idem, Idempotent, IdempotencyKit];
-    for traffic in [Traffic::First, Traffic::Replay] {
-        let race = Race { mounts: &mounts, bases: &[Bare], traffic, rounds, turn };
-        race.run("", async || {}).await;
+    for (traffic, mounts) in [
+        (Traffic::First, &[Bare, HashAndKeep, Idem, Idempotent, IdempotencyKit][..]),
+        (Traffic::Replay, &[Bare, Idem, Idempotent, IdempotencyKit]),
+    ] {
+        Race { mounts, bases: &[Bare], traffic, rounds, turn }.run("", async || {}).await;
     }
 }
 
@@ -46,10 +48,12 @@ pub async fn postgres(rounds: u32, turn: Duration) {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }
     };
-    let (mounts, bases) = (&[BareTransaction, IdemTx, Idem], &[BareTransaction]);
-    for (fsync, traffic) in
-        [("on", Traffic::First), ("off", Traffic::First), ("on", Traffic::Replay)]
-    {
+    let (all, bases) = (&[BareTransaction, ReadAndInsert, IdemTx, Idem][..], &[BareTransaction]);
+    for (fsync, traffic, mounts) in [
+        ("on", Traffic::First, all),
+        ("off", Traffic::First, all),
+        ("on", Traffic::Replay, &[BareTransaction, IdemTx, Idem]),
+    ] {
         postgres.write_file("postgresql.auto.conf", &format!("fsync = {fsync}"));
         postgres.restart().await;
         println!("With fsync {fsync}:\n");
