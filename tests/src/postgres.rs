@@ -8,6 +8,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
+use rustix::process::Signal;
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
@@ -65,16 +66,14 @@ impl Postgres {
         postgres.url_of(&name)
     }
 
-    /// Ends the server as a crash would.
-    pub fn kill(&mut self) {
-        if let Some(mut process) = self.process.take() {
-            process.quit();
-        }
-    }
-
-    /// Kills the server if it runs, starts it, and waits until it has recovered.
+    /// Ends the server as a crash would, starts it, and waits until it has recovered.
     pub async fn restart(&mut self) {
-        self.kill();
+        // The server outlasts any client that connects while it ends, and that client may be behind
+        // a stalled link. So this must not block the task that will open the link again.
+        if let Some(process) = self.process.take() {
+            process.thaw();
+            process.end_with(Signal::QUIT).await;
+        }
         let mut command = program("postgres");
         command.arg("-D").arg(self.directory.path()).args(["-p", &self.port.to_string()]);
         command.args(["-h", "127.0.0.1", "-k", "", "-c", "max_connections=200"]);
@@ -108,7 +107,9 @@ impl Postgres {
 
 impl Drop for Postgres {
     fn drop(&mut self) {
-        self.kill();
+        if let Some(process) = &mut self.process {
+            process.quit();
+        }
     }
 }
 

@@ -85,7 +85,7 @@ impl Process {
         self.end_with(Signal::INT).await
     }
 
-    async fn end_with(mut self, signal: Signal) -> ExitStatus {
+    pub(crate) async fn end_with(mut self, signal: Signal) -> ExitStatus {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
         eventually("the process ends", async || self.0.try_wait().unwrap()).await
     }

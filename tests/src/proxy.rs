@@ -28,7 +28,7 @@ pub enum Link {
     Stalled,
     /// Passes requests on, and closes the connection in place of each reply.
     LosingReplies,
-    /// Closes every connection.
+    /// Closes every connection, and lets no new one reach the server.
     Cut,
 }
 
@@ -116,6 +116,10 @@ impl Proxy {
 }
 
 async fn relay(mut client: TcpStream, target: u16, shared: Arc<Shared>) -> io::Result<()> {
+    // PostgreSQL forks for each connection, and would still be catching up after the cut.
+    if *shared.link.borrow() == Link::Cut {
+        return Ok(());
+    }
     let mut server = TcpStream::connect(("127.0.0.1", target)).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;

@@ -12,6 +12,7 @@ mod once;
 mod openapi;
 mod operations;
 mod postgres;
+mod proxy;
 mod redis_deployments;
 mod redis_server;
 mod responses;
