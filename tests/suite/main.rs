@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 
+mod contract;
 mod encryption;
 mod faults;
 mod handlers;

@@ -1,67 +1,16 @@
-//! The contract on each store, records from other releases, and the memory store's bounds.
+//! Records from other releases, and the memory store's bounds.
 
 use std::{sync::Arc, time::Duration};
 
 use idem_runtime::{
-    Idempotency, MemoryStore, PostgresStore, RedisStore, Store, StoreError,
-    store::{Entry, RecordId, Write},
-    testing::check_store,
+    Idempotency, MemoryStore, Store, StoreError,
+    store::{RecordId, Write},
 };
-use idem_tests::{Postgres, Redis};
 
 use crate::{
-    harness::{Backend, Shop, pool},
+    harness::{Backend, Shop},
     operations::operation,
 };
-
-#[tokio::test(flavor = "multi_thread")]
-async fn memory_keeps_the_contract() {
-    check_store(MemoryStore::new()).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn redis_keeps_the_contract_on_its_own_connection_and_the_apps() {
-    let redis = Redis::start().await;
-    check_store(RedisStore::connect(&redis.url()).await.unwrap()).await;
-    let manager = redis::Client::open(redis.url()).unwrap().get_connection_manager().await.unwrap();
-    check_store(RedisStore::from_connection(manager).await.unwrap()).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn postgres_keeps_the_contract() {
-    let store = PostgresStore::new(pool(&Postgres::shared_database().await));
-    store.migrate().await.unwrap();
-    check_store(store).await;
-}
-
-/// A user's store that forgets to compare before it replaces.
-struct Careless(MemoryStore);
-
-impl Store for Careless {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        self.0.write(id, record, lifetime, replaces.map(|_| &[][..])).await
-    }
-
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.0.read(id).await
-    }
-
-    async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        self.0.remove(id, prefix).await
-    }
-}
-
-#[tokio::test]
-#[should_panic = "does not start with `replaces` must block the write"]
-async fn the_contract_names_the_rule_that_a_store_breaks() {
-    check_store(Careless(MemoryStore::new())).await;
-}
 
 on_every_store!(a_record_of_version_1_replays_and_any_other_gives_503);
 

@@ -3,20 +3,26 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep},
+};
 
 use crate::{
-    Store,
+    Store, StoreError,
     store::{Entry, RecordId, Write},
 };
 
 const LONG: Duration = Duration::from_secs(60);
 const SHORT: Duration = Duration::from_millis(50);
+const PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(5);
 
 /// Checks that `store` keeps the contract of [`Store`], and panics with the rule that it breaks.
 ///
 /// It writes a few megabytes under random ids, which expire within a minute, so the store need not
-/// be empty. Run it on a multi-threaded runtime, so that its races are real.
+/// be empty. Run it on a multi-threaded runtime, so that its races are real. A call that ends in
+/// [`StoreError::Unreachable`] is sent again for up to ten seconds. Any other error is a failure.
 ///
 /// ```
 /// # #[tokio::main] async fn main() {
@@ -45,11 +51,12 @@ struct Key<S> {
 
 impl<S: Store> Key<S> {
     async fn write(&self, record: &[u8], lifetime: Duration, replaces: Option<&[u8]>) -> Write {
-        self.store.write(self.id, &record.into(), lifetime, replaces).await.expect("write failed")
+        let record = record.into();
+        answer("write", || self.store.write(self.id, &record, lifetime, replaces)).await
     }
 
     async fn read(&self) -> Option<Entry> {
-        self.store.read(self.id).await.expect("read failed")
+        answer("read", || self.store.read(self.id)).await
     }
 
     async fn record(&self) -> Option<Bytes> {
@@ -57,7 +64,21 @@ impl<S: Store> Key<S> {
     }
 
     async fn remove(&self, prefix: &[u8]) -> bool {
-        self.store.remove(self.id, prefix).await.expect("remove failed")
+        answer("remove", || self.store.remove(self.id, prefix)).await
+    }
+}
+
+async fn answer<T, F: Future<Output = Result<T, StoreError>>>(
+    call: &str,
+    send: impl Fn() -> F,
+) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match send().await {
+            Ok(answer) => return answer,
+            Err(StoreError::Unreachable(_)) if Instant::now() < deadline => sleep(PAUSE).await,
+            Err(error) => panic!("{call} failed: {error}"),
+        }
     }
 }
 
