@@ -18,7 +18,7 @@ pub(super) struct Lease {
     pub(super) token: Token,
     renewals: u32,
     /// This clock only paces renewals. Whether the lease holds is for the store to say.
-    renew_at: Instant,
+    pub(super) renew_at: Instant,
     /// Until then, no other copy can have taken the key.
     safe_until: Instant,
     /// A renewal found another record in the way, so no more are sent.

@@ -126,7 +126,7 @@ impl<'a> Owner<'a> {
         let write = PendingWrite::new(self.engine, self.task, self.lease, record);
         self.phase = Phase::Writing(Box::new(write.sent(sending)));
         let Phase::Writing(write) = &mut self.phase else { return false };
-        match Box::pin(write.in_foreground()).await {
+        match write.in_foreground().await {
             Ok(is_written) => {
                 self.phase = Phase::Settled;
                 is_written

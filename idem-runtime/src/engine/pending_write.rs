@@ -52,13 +52,14 @@ impl<S: Store> OutcomeWriter for S {
         by: Token,
     ) -> Sending {
         let timer = StoreTimer::start("write");
+        let claim = by.prefix();
         if let Some(memory) = as_memory(&*self) {
-            return Either::Left(ready(memory.write_now(id, record, ttl, Some(&by.prefix()))));
+            return Either::Left(ready(memory.write_now(id, record, ttl, Some(&claim))));
         }
         let record = Arc::clone(record);
         Either::Right(Box::pin(async move {
             let _timer = timer;
-            self.write(id, &record, ttl, Some(&by.prefix())).await
+            self.write(id, &record, ttl, Some(&claim)).await
         }))
     }
 }
@@ -140,6 +141,18 @@ impl PendingWrite {
     /// Tries for `store_timeout` at most. `Ok(false)` means that the key has a new owner.
     pub(super) async fn in_foreground(&mut self) -> Result<bool, StoreError> {
         let deadline = Instant::now() + self.engine.store_timeout;
+        // Nearly every write ends with the send that is under way, and then needs just this timer.
+        if let Some((sending, _)) = &mut self.sender.sending {
+            match timeout_at(deadline.min(self.lease.renew_at), &mut *sending).await {
+                Ok(Ok(Write::Done)) => return Ok(true),
+                Ok(reply) => *sending = Either::Left(ready(reply)),
+                Err(_) => {}
+            }
+        }
+        Box::pin(self.write_until(deadline)).await
+    }
+
+    async fn write_until(&mut self, deadline: Instant) -> Result<bool, StoreError> {
         loop {
             match timeout_at(deadline, self.try_write()).await {
                 Ok(Err(error)) if is_transient(&error) && self.sender.not_before < deadline => {}
