@@ -36,8 +36,15 @@ pub struct Via<M>(PhantomData<M>);
 impl<S: Sync, M, T: FromRequest<S, M>, D: Declared> FromRequest<S, Via<M>> for Last<T, D> {
     type Rejection = T::Rejection;
 
-    async fn from_request(mut request: Request, state: &S) -> Result<Self, T::Rejection> {
-        let intake = Intake::read(&mut request, D::RULES).await;
-        Ok(Self(T::from_request(request, state).await?, intake, PhantomData))
+    /// As an `async fn`, this would add two copies of the request to the handler's future.
+    fn from_request(
+        request: Request,
+        state: &S,
+    ) -> impl Future<Output = Result<Self, T::Rejection>> + Send {
+        let reading = Intake::read(request, D::RULES);
+        async move {
+            let (request, intake) = reading.await;
+            Ok(Self(T::from_request(request, state).await?, intake, PhantomData))
+        }
     }
 }

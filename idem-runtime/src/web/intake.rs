@@ -11,7 +11,7 @@ use axum::{
 };
 use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream};
-use http::{HeaderValue, Method, Uri, header::CONTENT_TYPE};
+use http::{HeaderName, HeaderValue, Method, Uri, header::CONTENT_TYPE};
 use http_body::Frame;
 use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 
@@ -32,6 +32,8 @@ use crate::{
     refusal::Refusal,
     telemetry::{self, Observer},
 };
+
+static USUAL_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 
 /// What the request itself says.
 pub struct Intake(Box<Read>);
@@ -78,8 +80,11 @@ pub(super) enum Action {
 
 impl Intake {
     /// Boxed, so that no handler's future has to hold this one or be compiled with it.
-    pub(super) fn read<'a>(request: &'a mut Request, rules: &'a Rules) -> BoxFuture<'a, Self> {
-        Box::pin(Self::read_in_place(request, rules))
+    pub(super) fn read(mut request: Request, rules: &Rules) -> BoxFuture<'_, (Request, Self)> {
+        Box::pin(async move {
+            let intake = Self::read_in_place(&mut request, rules).await;
+            (request, intake)
+        })
     }
 
     async fn read_in_place(request: &mut Request, rules: &Rules) -> Self {
@@ -223,8 +228,12 @@ async fn find(request: &mut Request, rules: &Rules) -> Result<Option<Found>, Ref
     let key = match rules.key {
         KeySource::Computed => None,
         KeySource::Header(mode) => {
-            let lines = request.headers().get_all(rules.header).iter().map(HeaderValue::as_bytes);
-            match (Key::from_lines(lines)?, mode) {
+            // A name that is given as text has to be parsed for each request.
+            let lines = match rules.header {
+                options::HEADER => request.headers().get_all(&USUAL_HEADER),
+                name => request.headers().get_all(name),
+            };
+            match (Key::from_lines(lines.iter().map(HeaderValue::as_bytes))?, mode) {
                 (None, KeyMode::Required) => {
                     return Err(Refusal::KeyMissing { header: Some(rules.header) });
                 }

@@ -10,7 +10,7 @@ use super::rules::{
 };
 use crate::engine::policy::{Correction, KeepRule, OnCrash, OnStoreError, Policy};
 
-const HEADER: &str = "Idempotency-Key";
+pub(super) const HEADER: &str = "Idempotency-Key";
 pub(super) const WINDOW: Duration = Duration::from_secs(5 * 60);
 /// A client that sends no key is unlikely to retry a 409, so its duplicate waits.
 const DERIVED_WAIT: Duration = Duration::from_secs(10);

@@ -253,7 +253,7 @@ impl RouterLayer {
         let exchange = Exchange::new(self.idempotency.clone());
         exchange.attempt.get_or_init(Attempt::pending);
         request.extensions_mut().insert(Arc::clone(&exchange));
-        let mut intake = Intake::read(&mut request, rules).await;
+        let (mut request, mut intake) = Intake::read(request, rules).await;
         if let Some(Some(advice)) = self.checked.get() {
             intake.misconfigured(format_args!("{CONFLICT} {advice}"));
         }
