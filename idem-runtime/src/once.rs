@@ -178,7 +178,7 @@ impl Once {
     ) -> Result<T, OnceError<E>> {
         let observer = Observer::new(|| self.name);
         let task = self.task().inspect_err(|refusal| observer.refused(refusal))?;
-        match engine::execute(&self.engine, task, work, &observer).await {
+        match engine::execute(&self.engine, &task, work, &observer).await {
             Outcome::Ran(result) | Outcome::Unprotected(result) => {
                 result.map_err(OnceError::Failed)
             }

@@ -10,32 +10,27 @@ use std::{
 };
 
 use tokio::{runtime::Handle, time::timeout};
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
 
 use super::{Engine, task_locals::Captured};
 use crate::telemetry::DetachedGauge;
 
-/// Once it has been polled, the future that `start` makes goes on even if the caller leaves:
-/// for `detached_timeout`, plus `extra`.
-///
-/// It takes a closure so that the future, which is large, is built in its box and stored only once.
+/// Once it has been polled, `future` goes on even if the caller leaves: for `detached_timeout`,
+/// plus `extra`.
 pub(crate) fn detachable<F: Future<Output: Send> + Send + 'static>(
     engine: &Engine,
     span: Span,
     extra: Duration,
-    start: impl FnOnce() -> F + Send + 'static,
+    future: Pin<Box<F>>,
 ) -> impl Future<Output = F::Output> {
     // Counted from the start, since `drain` may be called just before the server drops it.
     let in_flight = engine.jobs.in_flight.token();
-    let future = Box::pin(async move {
-        let _in_flight = in_flight;
-        start().await
-    });
-    Detachable { future: Some(future), engine, span, extra, origin: None }
+    Detachable { running: Some((future, in_flight)), engine, span, extra, origin: None }
 }
 
 struct Detachable<'a, F: Future + Send + 'static> {
-    future: Option<Pin<Box<F>>>,
+    running: Option<(Pin<Box<F>>, TaskTrackerToken)>,
     engine: &'a Engine,
     span: Span,
     extra: Duration,
@@ -56,10 +51,10 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
         let this = self.get_mut();
         let _entered = this.span.enter();
         // Taken out for the poll, so that a future that panicked is never resumed.
-        let mut future = this.future.take().expect("polled after its end");
-        let poll = future.as_mut().poll(context);
+        let mut running = this.running.take().expect("polled after its end");
+        let poll = running.0.as_mut().poll(context);
         if poll.is_pending() {
-            this.future = Some(future);
+            this.running = Some(running);
             this.origin.get_or_insert_with(|| Origin {
                 runtime: Handle::try_current().ok(),
                 task_locals: this.engine.task_locals.capture(),
@@ -71,13 +66,17 @@ impl<F: Future + Send + 'static> Future for Detachable<'_, F> {
 
 impl<F: Future + Send + 'static> Drop for Detachable<'_, F> {
     fn drop(&mut self) {
-        let Some((future, origin)) = self.future.take().zip(self.origin.take()) else { return };
+        let Some((mut running, origin)) = self.running.take().zip(self.origin.take()) else {
+            return;
+        };
         let limit = self.engine.detached_timeout + self.extra;
         let go_on = async move {
             let _counted = DetachedGauge::start();
-            if timeout(limit, future).await.is_err() {
+            if timeout(limit, &mut running.0).await.is_err() {
                 tracing::error!(?limit, "dropped a handler that ran too long without a client");
             }
+            // The future goes first, so that `drain` sees the write that its drop may start.
+            drop(running);
         };
         let job = origin.task_locals.around(Box::pin(go_on.instrument(self.span.clone())));
         let _entered = origin.runtime.as_ref().map(Handle::enter);

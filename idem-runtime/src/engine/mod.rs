@@ -180,12 +180,12 @@ enum Tried<W: Work> {
 
 pub(crate) async fn execute<W: Work>(
     engine: &Arc<Engine>,
-    task: Task,
+    task: &Task,
     work: W,
     observer: &Observer,
 ) -> Outcome<W::Output> {
     observer.identified(task.id);
-    let task = match steps::admit(engine, task, &work) {
+    let task = match steps::admit(engine, *task, &work) {
         Ok(task) => task,
         Err(refusal) => {
             observer.refused(&refusal);
@@ -217,7 +217,7 @@ pub(crate) async fn execute_keyless<T: Send + 'static>(
     if let Some(cause) = engine.jobs.too_many_detached() {
         return Err(telemetry::overloaded(cause));
     }
-    detachable(engine, observer.span(), Duration::ZERO, || work).await
+    detachable(engine, observer.span(), Duration::ZERO, Box::pin(work)).await
 }
 
 /// One try at a key, which goes on to its end even if the caller leaves.
@@ -231,12 +231,8 @@ fn try_key<W: Work>(
         return Either::Left(Box::pin(replay_only(engine, task, work, cause).instrument(span)));
     }
     let owned = Arc::clone(engine);
-    Either::Right(detachable(
-        engine,
-        span,
-        task.policy.stream.unwrap_or_default(),
-        move || async move { claim_and_run(&owned, &task, work).await },
-    ))
+    let trying = Box::pin(async move { claim_and_run(&owned, &task, work).await });
+    Either::Right(detachable(engine, span, task.policy.stream.unwrap_or_default(), trying))
 }
 
 /// Answers from a read alone, and so adds nothing to the background work.

@@ -107,7 +107,7 @@ where
                 response = &mut serving => return Ok(response),
                 () = relay.0.reached.notified() => {}
             }
-            Ok(detachable(&engine, Span::current(), Duration::ZERO, || serving).await)
+            Ok(detachable(&engine, Span::current(), Duration::ZERO, serving).await)
         })
     }
 }

@@ -90,7 +90,7 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
             }
             (action, _) => action,
         };
-        let result = match (action, idempotency) {
+        let result = match (&action, idempotency) {
             (Action::Protect(task), _)
                 if task.policy.stream.is_some() && call.transaction().is_some() =>
             {
@@ -104,7 +104,7 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
             {
                 return Box::pin(protect_early(
                     idempotency.clone(),
-                    task,
+                    *task,
                     call,
                     observer,
                     audience,
@@ -117,12 +117,12 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
                 return respond(idempotency, audience, outcome).into_response();
             }
             (Action::Protect(_), None) => Err(super::exchange::missing_layer()),
-            (Action::Refuse(refusal), _) => Err(refusal),
+            (Action::Refuse(refusal), _) => Err(refusal.clone()),
             (Action::Bypass(policy), Some(idempotency)) if !is_safe => {
-                let work = call.run_keyless(policy);
+                let work = call.run_keyless(*policy);
                 Box::pin(engine::execute_keyless(&idempotency.engine, work, &observer)).await
             }
-            (Action::Bypass(policy), _) => call.run_keyless(policy).await,
+            (Action::Bypass(policy), _) => call.run_keyless(*policy).await,
         };
         match result {
             Ok(handled) => {
@@ -150,7 +150,7 @@ async fn protect_early(
     early::serve(idempotency.engine.jobs.recordings.clone(), relay.clone(), move |handoff| {
         call.early = Some(Box::new(Early { handoff, stream: task.policy.stream }));
         Box::pin(async move {
-            let mut outcome = engine::execute(&idempotency.engine, task, call, &observer).await;
+            let mut outcome = engine::execute(&idempotency.engine, &task, call, &observer).await;
             if let (Outcome::Replayed(answer), Some(relay)) = (&mut outcome, relay) {
                 relay.set_last(&mut answer.headers);
             }

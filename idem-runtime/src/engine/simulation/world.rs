@@ -248,7 +248,7 @@ impl World {
                 (Fingerprint([content; 16]), self.plan.policy(key, process));
             let task = Task::new(&engine.secrets, id_of(key), fingerprint, policy);
             let (job, observer) = (Job::new(self, request, process, key), Observer::new(|| ""));
-            let outcome = AssertUnwindSafe(engine::execute(&engine, task, job, &observer));
+            let outcome = AssertUnwindSafe(engine::execute(&engine, &task, job, &observer));
             let hang_up = self.sleep_until(patience.map_or(NEVER, |time| self.now() + time));
             let reply = tokio::select! {
                 biased;
