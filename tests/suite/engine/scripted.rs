@@ -15,6 +15,12 @@ use idem_runtime::{
 pub enum Fault {
     None,
     Fail(fn() -> StoreError),
+    /// It fails after this many milliseconds.
+    FailAfter(u64, fn() -> StoreError),
+    /// It lands, and the connection breaks before the reply.
+    LoseReply,
+    /// It lands twice, and gets the second reply.
+    Repeat,
     /// It gets no reply, and lands when the test calls `deliver_held`.
     Hold,
     /// It waits for the large writes before it, on a link of this many bytes a second.
@@ -22,19 +28,27 @@ pub enum Fault {
 }
 
 pub const DOWN: Fault = Fault::Fail(|| StoreError::Unreachable("down".into()));
+pub const REJECTED: Fault = Fault::Fail(|| StoreError::Rejected("no".into()));
+/// It takes a moment, so that a loop without a pause cannot stop the paused clock.
+pub const DENIED: Fault = Fault::FailAfter(1, || StoreError::Denied("wrong password".into()));
 
 /// A write, as the store got it.
 #[derive(Clone)]
 pub struct Sent {
     id: RecordId,
     pub record: Arc<[u8]>,
-    lifetime: Duration,
-    replaces: Option<Vec<u8>>,
+    pub lifetime: Duration,
+    pub replaces: Option<Vec<u8>>,
 }
 
 impl Sent {
     pub fn is_running(&self) -> bool {
-        self.record.starts_with(b"\x01r")
+        self.is(b'r')
+    }
+
+    /// `kind` is the record's letter in `docs/format.md`.
+    pub fn is(&self, kind: u8) -> bool {
+        self.record.starts_with(&[1, kind])
     }
 
     async fn deliver(&self, store: &impl Store) -> Result<Write, StoreError> {
@@ -55,7 +69,9 @@ struct Shared<S> {
 struct State {
     script: Option<Script>,
     held: Vec<Sent>,
-    sizes: Vec<usize>,
+    sent: Vec<Sent>,
+    reads: usize,
+    read_delay: Option<Duration>,
     removals: usize,
     link_free_at: Option<tokio::time::Instant>,
     /// What reads get in place of the truth.
@@ -105,6 +121,18 @@ impl<S: Store> Scripted<S> {
         self.on_writes(move |sent| if sent.is_running() { Fault::None } else { fault });
     }
 
+    /// The next writes of this kind meet `faults`, one each.
+    pub fn on_next<const N: usize>(&self, kind: u8, faults: [Fault; N]) {
+        let mut faults = faults.into_iter();
+        self.on_writes(move |sent| {
+            if sent.is(kind) { faults.next().unwrap_or(Fault::None) } else { Fault::None }
+        });
+    }
+
+    pub fn delay_reads(&self, delay: Duration) {
+        self.state().read_delay = Some(delay);
+    }
+
     pub fn heal(&self) {
         let mut state = self.state();
         (state.script, state.stale) = (None, None);
@@ -133,7 +161,16 @@ impl<S: Store> Scripted<S> {
 
     /// How many writes of at least this size were sent.
     pub fn writes_of(&self, bytes: usize) -> usize {
-        self.state().sizes.iter().filter(|size| **size >= bytes).count()
+        self.state().sent.iter().filter(|sent| sent.record.len() >= bytes).count()
+    }
+
+    /// The writes that were sent with a record of this kind.
+    pub fn sent(&self, kind: u8) -> Vec<Sent> {
+        self.state().sent.iter().filter(|sent| sent.is(kind)).cloned().collect()
+    }
+
+    pub fn reads(&self) -> usize {
+        self.state().reads
     }
 
     pub fn removals(&self) -> usize {
@@ -156,11 +193,20 @@ impl<S: Store> Store for Scripted<S> {
         replaces: Option<&[u8]>,
     ) -> Result<Write, StoreError> {
         let sent = Sent { id, record: record.clone(), lifetime, replaces: replaces.map(Vec::from) };
-        self.state().sizes.push(record.len());
+        self.state().sent.push(sent.clone());
         let fault = self.state().script.as_mut().map_or(Fault::None, |script| script(&sent));
         match fault {
             Fault::None => {}
             Fault::Fail(error) => return Err(error()),
+            Fault::FailAfter(millis, error) => {
+                tokio::time::sleep(Duration::from_millis(millis)).await;
+                return Err(error());
+            }
+            Fault::LoseReply => {
+                sent.deliver(&self.0.store).await?;
+                return Err(StoreError::Interrupted("broken pipe".into()));
+            }
+            Fault::Repeat => drop(sent.deliver(&self.0.store).await?),
             Fault::Hold => {
                 self.state().held.push(sent.clone());
                 std::future::pending::<()>().await;
@@ -178,6 +224,11 @@ impl<S: Store> Store for Scripted<S> {
     }
 
     async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+        self.state().reads += 1;
+        let delay = self.state().read_delay;
+        if let Some(delay) = delay {
+            tokio::time::sleep(delay).await;
+        }
         let stale = self.state().stale.clone();
         match stale {
             Some(entry) => Ok(Some(entry)),
