@@ -3,10 +3,13 @@
 mod encryption;
 mod faults;
 mod hang_ups;
+mod leases;
 mod once;
 pub mod operations;
 mod pending_writes;
 mod readiness;
 mod refusing_stores;
+mod resends;
 pub mod scripted;
 mod timing;
+mod waiters;
