@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use idem_runtime::{Idempotency, Keyring, OnceError, Refusal, StoreError};
 use tokio::time::sleep;
 
-use super::scripted::{DOWN, Fault, Scripted, answer};
+use super::scripted::{DOWN, Fault, REJECTED, Scripted, answer};
 use crate::harness::{Logs, Shop};
 
 const MEGABYTE: usize = 1_000_000;
@@ -160,4 +160,42 @@ async fn the_value_of_an_owner_that_lost_its_key_is_withheld_too() {
         Ok::<_, ()>("late".to_owned())
     });
     assert_eq!(late.await, Err(OnceError::Refused(Refusal::StoreUnavailable)));
+}
+
+#[tokio::test]
+async fn the_note_of_a_rejected_answer_has_its_status_and_location() {
+    let (store, idempotency) = Scripted::new();
+    let server = Shop::default().serve(idempotency).await;
+    store.on_next(b'a', [REJECTED]);
+    server.post("/orders").await.ran(201);
+    let gone = server.post("/orders").await.refused(410, "response_not_stored").json();
+    assert_eq!(gone["original_status"], 201);
+    assert_eq!(gone["location"], "/orders/1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_note_that_meets_its_own_answer_reports_no_loss() {
+    let (logs, (store, idempotency)) = (Logs::capture(), Scripted::new());
+    store.withhold_responses();
+    store.on_next(b'a', [Fault::LoseReply, REJECTED]);
+    for text in ["first", "again"] {
+        assert_eq!(answer(idempotency.once("work", 1), text).await.unwrap(), "first");
+    }
+    assert_eq!(store.sent(b'u').len(), 1);
+    assert!(!logs.text().contains("ERROR"), "{}", logs.text());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_note_that_meets_a_successors_answer_reports_the_loss() {
+    let (logs, (store, idempotency)) = (Logs::capture(), Scripted::new());
+    store.withhold_responses();
+    let late = idempotency.once("work", 1).run(async move {
+        store.on_claims(DOWN);
+        sleep(Duration::from_secs(31)).await;
+        answer(store.healthy().once("work", 1), "successor").await.unwrap();
+        store.on_next(b'a', [REJECTED]);
+        Ok::<_, ()>("late".to_owned())
+    });
+    assert_eq!(late.await, Err(OnceError::Refused(Refusal::StoreUnavailable)));
+    logs.have(&["ERROR", "lease was lost"]);
 }
