@@ -8,7 +8,7 @@ use idem_runtime::{
 };
 use tokio::time::sleep;
 
-use super::scripted::{DOWN, Fault, Scripted, answer};
+use super::scripted::{DENIED, DOWN, Fault, Scripted, answer};
 
 const READ_ONLY: Fault = Fault::Fail(|| StoreError::ReadOnly("a standby".into()));
 const FULL: Fault = Fault::Fail(|| StoreError::Full);
@@ -129,4 +129,67 @@ async fn a_key_stays_forgotten_while_a_takeover_is_withdrawn() {
         sleep(Duration::from_secs(60)).await;
         assert_eq!(idempotency.inspect(&operation()).await, Ok(None));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_stays_forgotten_if_the_store_repeats_the_calls_of_a_withdrawal() {
+    let (store, idempotency) = Scripted::new();
+    release(&idempotency).await;
+    store.on_takeovers(Fault::Hold);
+    assert_eq!(answer(idempotency.once("work", 1), "again").await, UNAVAILABLE);
+    store.on_writes(|_| Fault::Repeat);
+    assert_eq!(idempotency.forget(&operation(), KeyState::Released).await, Ok(true));
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(store.deliver_held().await, [Write::Done]);
+    sleep(Duration::from_secs(60)).await;
+    assert_eq!(idempotency.inspect(&operation()).await, Ok(None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_withdrawal_of_a_takeover_that_never_landed_sends_nothing_that_could_undo_forget() {
+    let (store, idempotency) = Scripted::new();
+    release(&idempotency).await;
+    store.on_takeovers(Fault::Fail(|| StoreError::Interrupted("broken pipe".into())));
+    assert_eq!(answer(idempotency.once("work", 1), "again").await, UNAVAILABLE);
+    store.on_next(b'f', [Fault::Hold]);
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(idempotency.forget(&operation(), KeyState::Released).await, Ok(true));
+    store.deliver_held().await;
+    assert_eq!(idempotency.inspect(&operation()).await, Ok(None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_withdrawal_backs_off_through_an_outage_until_detached_timeout() {
+    for (outage, state) in [(290, KeyState::Released), (310, KeyState::Crashed)] {
+        let (store, idempotency) = Scripted::new();
+        release(&idempotency).await;
+        let mut faults = [Fault::None, Fault::LoseReply].into_iter();
+        store.on_writes(move |_| faults.next().unwrap_or(DENIED));
+        assert_eq!(answer(idempotency.once("work", 1), "again").await, UNAVAILABLE);
+        sleep(Duration::from_secs(10)).await;
+        assert!(store.writes_of(0) < 40, "{}", store.writes_of(0));
+        sleep(Duration::from_secs(outage - 10)).await;
+        store.heal();
+        sleep(Duration::from_secs(1)).await;
+        assert_eq!(idempotency.inspect(&operation()).await.unwrap().unwrap().state, state);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_changed_request_learns_nothing_of_an_unstored_response_while_writes_are_refused() {
+    let (store, idempotency) = Scripted::new();
+    let idempotency = idempotency.max_response_bytes(1);
+    let once = || idempotency.once("work", 1);
+    answer(once(), "too large").await.unwrap();
+    store.on_claims(READ_ONLY);
+    assert!(matches!(answer(once(), "again").await, Err(Refusal::ResponseNotStored { .. })));
+    assert_eq!(answer(once().fingerprint(1), "again").await, Err(Refusal::KeyReused));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_without_steps_can_be_forgotten_while_the_store_is_full() {
+    let (store, idempotency) = Scripted::new();
+    release(&idempotency).await;
+    store.on_writes(|_| FULL);
+    assert_eq!(idempotency.forget(&operation(), KeyState::Released).await, Ok(true));
 }
