@@ -33,6 +33,7 @@ async fn keep_decides_what_is_stored(backend: Backend) {
         ("/orders", "always", 502, true),
         ("/orders", "never", 201, false),
         ("/success", "", 304, true),
+        ("/success", "", 400, false),
         ("/success", "", 402, false),
         ("/all", "", 500, true),
         ("/all", "never", 500, false),
