@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use axum::{Router, http::Method, routing::post};
+use axum::{
+    Router,
+    http::{Method, StatusCode},
+    routing::post,
+};
 use idem_runtime::{Attempt, Idempotency, MemoryStore, idempotent};
 use tokio::time::sleep;
 
@@ -229,4 +233,19 @@ async fn a_missing_layer_or_attribute_is_named_in_the_log() {
     logs.have(&["ERROR", ".layer(idempotency.clone())"]);
     server.post("/plain").await.refused(500, "misconfigured");
     logs.have(&["ERROR", "add `#[idempotent]`"]);
+}
+
+#[tokio::test]
+async fn a_derived_key_keeps_its_downstream_keys_within_its_window() {
+    #[idempotent(key = "derived", window = "3650d")]
+    async fn failing(_: User, attempt: Attempt) -> (StatusCode, String) {
+        (StatusCode::BAD_GATEWAY, attempt.downstream_key("charge").to_string())
+    }
+
+    let router = Router::new().route("/", post(failing)).layer(Idempotency::default());
+    let server = Server::start(router).await;
+    let first = server.post("/").keyless().await.ran(502);
+    // The window is read off the wall clock, which cannot be paused.
+    std::thread::sleep(Duration::from_millis(2));
+    assert_eq!(server.post("/").keyless().await.ran(502).body, first.body);
 }
