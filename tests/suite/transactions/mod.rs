@@ -1,6 +1,7 @@
 //! `Tx`: the claim, the handler's writes and the response in one commit.
 
 pub mod bank;
+mod scripted;
 mod stores;
 
 use std::time::Duration;
