@@ -259,3 +259,26 @@ async fn forget_holds_the_key_while_it_erases_the_steps() {
     assert_eq!(idempotency.forget(&operation, KeyState::Released).await, Ok(true));
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a3","b4","c5"]"#);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_follows_progress_goes_on_in_a_store_that_takes_only_owners_writes() {
+    let (store, idempotency) = Scripted::new();
+    let router = App::default().routes().layer(idempotency);
+    call(&router, "/orders", &[("x-fail", "b")]).await;
+    let is_new_fence = |sent: &Sent| sent.is(b'n') && sent.replaces.is_none();
+    let full = Fault::Fail(|| StoreError::Full);
+    store.on_writes(move |sent| if is_new_fence(sent) { full } else { Fault::None });
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b3","c4"]"#);
+}
+
+#[tokio::test]
+async fn the_fences_of_retries_do_not_count_towards_the_limit_on_steps() {
+    let router = App::default().routes().layer(Idempotency::default());
+    let names = |count| (0..count).map(|at| format!("s{at}")).collect::<Vec<_>>().join(" ");
+    for count in (1..10).chain([10_000]) {
+        let (names, last) = (names(count), format!("s{}", count - 1));
+        let failing = [("x-steps", &*names), ("x-fail", &last)];
+        assert_eq!(call(&router, "/orders", &failing).await.0, 502);
+    }
+    assert_eq!(call(&router, "/orders", &[("x-steps", "s9999")]).await.0, 200);
+}

@@ -123,3 +123,9 @@ async fn each_misconfiguration_names_its_fix() {
     }
     assert_eq!(app.ran(), "");
 }
+
+#[tokio::test]
+async fn a_name_may_have_255_bytes() {
+    let router = App::default().routes().layer(Idempotency::default());
+    assert_eq!(call(&router, "/orders", &[("x-steps", &"n".repeat(255))]).await.0, 200);
+}

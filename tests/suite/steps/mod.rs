@@ -3,12 +3,14 @@
 pub mod app;
 mod commit;
 mod faults;
+mod leases;
 mod misuse;
 mod recovery;
+mod surveys;
 
 use std::time::Duration;
 
-use axum::{Router, routing::post};
+use axum::{Router, http::StatusCode, routing::post};
 use idem_runtime::{Attempt, Idempotency, KeyState, Keyring, MemoryStore, Steps, idempotent};
 use serde_json::json;
 use tokio::time::sleep;
@@ -19,7 +21,7 @@ use crate::{
         operations::operation,
         scripted::{Fault, Scripted},
     },
-    harness::{Backend, User},
+    harness::{Backend, Server, User},
 };
 
 on_every_store! {
@@ -127,9 +129,8 @@ async fn a_derived_key_gives_one_downstream_key_for_each_operation() {
     assert_eq!(call(&router, "/derived", &[]).await.0, 200);
     sleep(Duration::from_millis(1100)).await;
     assert_eq!(call(&router, "/derived", &[]).await.0, 200);
-    let mut keys = app.keys("a");
-    keys.dedup();
-    assert_eq!(keys.len(), 2);
+    let keys = app.keys("a");
+    assert!(keys.len() == 3 && keys[0] == keys[1] && keys[1] != keys[2], "{keys:?}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -196,4 +197,61 @@ async fn values_are_sealed_when_responses_are_and_are_erased_by_forget() {
         idempotency.forget(&operation("/orders"), KeyState::Released).await.unwrap();
         assert_eq!(memory.used_bytes(), 0);
     }
+}
+
+#[tokio::test]
+async fn a_key_whose_steps_have_not_begun_is_open_to_correction() {
+    #[idempotent(correction = "allow")]
+    async fn invalid(_: User, _: Steps) -> StatusCode {
+        StatusCode::BAD_REQUEST
+    }
+
+    let router = Router::new().route("/", post(invalid)).layer(Idempotency::default());
+    let server = Server::start(router).await;
+    server.post("/").await.ran(400);
+    server.post("/").body("other").await.ran(400);
+}
+
+#[tokio::test]
+async fn the_routes_keep_applies_to_a_handler_with_steps() {
+    let server = App::default().serve(Idempotency::default()).await;
+    let failed = server.post("/keeping").with("x-fail", "b").await.ran(502);
+    server.post("/keeping").await.replays(&failed);
+}
+
+#[tokio::test]
+async fn an_operation_with_one_step_costs_five_writes() {
+    let (store, idempotency) = Scripted::new();
+    call(&App::default().routes().layer(idempotency), "/orders", &[("x-steps", "a")]).await;
+    // The claim, the pointer to the log, the note that it has begun, the step and the answer.
+    assert_eq!(store.writes_of(0), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_log_outlasts_its_key_and_its_first_link_expires_first() {
+    #[idempotent(ttl = "3650d")]
+    async fn lasting(_: User, mut steps: Steps) -> Result<(), ()> {
+        steps.run("a", async |_| Ok(())).await
+    }
+
+    let (store, idempotency) = Scripted::new();
+    call(&Router::new().route("/", post(lasting)).layer(idempotency), "/", &[]).await;
+    let [answer, first, second] = [b'a', b'b', b'k'].map(|kind| store.sent(kind)[0].lifetime);
+    // A key can be held for a `detached_timeout` after its log was last written, and its answer
+    // can then be as late again.
+    assert!(first >= answer + 2 * Duration::from_mins(5), "{first:?}");
+    assert!(second > first, "{second:?}");
+}
+
+#[tokio::test]
+async fn logged_extractors_show_no_key_and_no_value() {
+    #[idempotent]
+    async fn logs(_: User, attempt: Attempt, mut steps: Steps) -> Result<String, ()> {
+        steps.run("a", async |_| Ok::<_, ()>("secret".to_owned())).await?;
+        Ok(format!("{attempt:?} {steps:?}"))
+    }
+
+    let router = Router::new().route("/", post(logs)).layer(Idempotency::default());
+    let logged = call(&router, "/", &[]).await.1;
+    assert_eq!(logged, "Attempt { is_retry: Some(false), .. } Steps { .. }");
 }

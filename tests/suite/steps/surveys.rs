@@ -1,0 +1,51 @@
+//! How often the index is surveyed, and what that costs.
+
+use std::time::Duration;
+
+use axum::Router;
+use tokio::time::sleep;
+
+use super::app::{App, call};
+use crate::{engine::scripted::Scripted, harness::Logs};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Leaves an operation on `path` unfinished, on an instance that recovers only `/orders`.
+async fn abandon(app: &App, path: &str, after: Duration) -> (Scripted, Router) {
+    let (store, idempotency) = Scripted::new();
+    store.pass_on_index();
+    let router = app.routes().layer(app.recovering(idempotency, "/orders", after));
+    assert_eq!(call(&router, path, &[("x-fail", "b")]).await.0, 502);
+    (store, router)
+}
+
+#[tokio::test(start_paused = true)]
+async fn recovery_is_late_by_a_quarter_of_its_wait_at_most() {
+    let app = App::default();
+    let _instance = abandon(&app, "/orders", 4 * SECOND).await;
+    sleep(5 * SECOND + SECOND / 10).await;
+    assert_eq!(app.ran(), "a b undo");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_that_is_not_due_costs_one_read_every_ten_seconds() {
+    let (store, _router) = abandon(&App::default(), "/orders", 3600 * SECOND).await;
+    sleep(65 * SECOND).await;
+    assert_eq!(store.reads(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_surveys_take_a_fifth_of_the_time() {
+    let (store, _router) = abandon(&App::default(), "/leased", SECOND).await;
+    store.delay_reads(SECOND);
+    sleep(50 * SECOND).await;
+    assert_eq!(store.reads(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_without_a_recovery_function_is_logged_once() {
+    let logs = Logs::capture();
+    let _instance = abandon(&App::default(), "/leased", SECOND).await;
+    sleep(5 * SECOND).await;
+    assert_eq!(logs.text().matches("has no recovery function").count(), 1);
+}
