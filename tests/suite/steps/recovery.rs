@@ -18,7 +18,10 @@ use tokio::time::{Instant, sleep};
 
 use super::app::{App, call};
 use crate::{
-    engine::{operations::Metrics, scripted::Scripted},
+    engine::{
+        operations::{Metrics, operation},
+        scripted::{DOWN, REJECTED, Scripted},
+    },
     harness::{Backend, Logs},
 };
 
@@ -228,4 +231,97 @@ async fn a_late_retry_does_not_make_a_failed_recovery_final() {
     assert_eq!(call(&router, "/keeping", &[]).await.0, 502);
     sleep(10 * MINUTE).await;
     assert_eq!(call(&router, "/keeping", &[]).await.0, 410);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unfinished_key_lasts_for_a_day_past_its_time_for_recovery() {
+    let app = App::default();
+    let idempotency = app.recovering(Idempotency::default(), "/brief", MINUTE);
+    call(&app.routes().layer(idempotency.clone()), "/brief", &[("x-fail", "b")]).await;
+    let found = idempotency.inspect(&operation("/brief")).await.unwrap().unwrap();
+    assert_eq!(found.expires_in, MINUTE + Duration::from_hours(24));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_after_a_crash_counts_from_the_owners_last_write() {
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    store.pass_on_index();
+    let _worker = app.recovering(store.healthy(), "/orders", MINUTE);
+    let router = app.routes().layer(idempotency);
+    tokio::spawn(async move { call(&router, "/orders", &[("x-hold", "b")]).await });
+    app.has_run("a b").await;
+    store.on_writes(|_| DOWN);
+    sleep(Duration::from_secs(55)).await;
+    assert_eq!(app.ran(), "a b");
+    sleep(Duration::from_secs(20)).await;
+    assert_eq!(app.ran(), "a b undo");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_that_recorded_nothing_is_unlisted_and_left_for_its_retry() {
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    store.pass_on_index();
+    let idempotency = app.recovering(idempotency, "/orders", MINUTE);
+    let router = app.routes().layer(idempotency.clone());
+    store.on_next(b'b', [REJECTED]);
+    assert_eq!(call(&router, "/orders", &[]).await.0, 503);
+    assert_eq!(idempotency.unfinished().await.unwrap().len(), 1);
+    sleep(2 * MINUTE).await;
+    assert_eq!(idempotency.unfinished().await.unwrap(), []);
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
+}
+
+/// Recovers `route` by running the step `a`, which waits for the gate.
+fn repeating_a(app: &App, idempotency: Idempotency, route: &str) -> Idempotency {
+    let app = app.clone();
+    idempotency.recover(Method::POST, route, MINUTE, move |mut steps: Steps| {
+        let app = app.clone();
+        async move {
+            let step = async |key| {
+                let value = app.step("a", key);
+                app.pass_gate().await;
+                Ok::<_, ()>(value)
+            };
+            steps.run("a", step).await
+        }
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn recovery_has_the_downstream_keys_of_a_request_with_a_derived_key() {
+    let app = App::default();
+    let router = app.routes().layer(repeating_a(&app, Idempotency::default(), "/derived"));
+    call(&router, "/derived", &[("x-fail", "a")]).await;
+    sleep(2 * MINUTE).await;
+    assert_eq!(app.keys("a")[0], app.keys("a")[1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_recovery_that_falls_silent_holds_the_key_for_the_routes_lease() {
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    store.pass_on_index();
+    let router = app.routes().layer(repeating_a(&app, idempotency, "/leased"));
+    call(&router, "/leased", &[("x-fail", "a")]).await;
+    sleep(2 * MINUTE).await;
+    let state = async || store.healthy().unfinished().await.unwrap()[0].state;
+    assert_eq!(state().await, KeyState::Running);
+    store.on_writes(|_| DOWN);
+    sleep(Duration::from_secs(2)).await;
+    assert_eq!(state().await, KeyState::Crashed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_recovery_does_not_bring_back_an_operation_that_has_finished_and_expired() {
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    store.pass_on_index();
+    let router = app.routes().layer(repeating_a(&app, idempotency, "/brief"));
+    call(&router, "/brief", &[("x-fail", "a")]).await;
+    sleep(2 * MINUTE).await;
+    store.on_writes(|_| DOWN);
+    let other = app.recovering(store.healthy(), "/brief", MINUTE);
+    sleep(2 * MINUTE).await;
+    assert_eq!(app.ran(), "a a undo");
+    store.heal();
+    sleep(Duration::from_secs(10)).await;
+    assert_eq!(other.inspect(&operation("/brief")).await, Ok(None));
 }
