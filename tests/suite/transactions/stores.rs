@@ -3,12 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{Router, extract::State, routing::post};
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join_all},
+};
 use idem_runtime::{
     Idempotency, Isolation, OnceError, PostgresStore, Store, StoreError, Tx, idempotent,
     store::{Begun, Entry, Hold, RecordId, TransactionalStore, Write},
     testing::check_transactions,
 };
+use idem_tests::eventually;
 use sqlx::{PgPool, postgres::PgPoolOptions};
 
 use super::bank::Bank;
@@ -145,6 +149,27 @@ async fn a_consumer_commits_its_writes_with_its_value() {
     assert_eq!(bank.entries().await, 0);
     assert_eq!((consume(Ok(1)).await, consume(Ok(2)).await), (Ok(1), Ok(1)));
     assert_eq!(bank.entries().await, 1);
+}
+
+/// A replay can overtake the transaction that was begun for it. If that cost a connection, a busy
+/// server would spend its time on opening new ones.
+#[tokio::test]
+async fn a_transaction_that_is_given_up_as_it_begins_keeps_its_connection() {
+    let bank = Bank::open(None).await;
+    let shared = pool_of(4, &bank.url);
+    let store = PostgresStore::new(shared.clone());
+    let begin = || store.transactions().unwrap().begin(None, Duration::from_secs(60));
+    let at_rest = || {
+        let size = async || Some(shared.size()).filter(|size| shared.num_idle() == *size as usize);
+        eventually("every connection is idle", size)
+    };
+    let Ok(Begun::Open(first)) = begin().await else { panic!("no transaction began") };
+    first.rollback().await.unwrap();
+    let connections = at_rest().await;
+
+    assert!(begin().now_or_never().is_none());
+    assert!(shared.num_idle() < connections as usize);
+    assert_eq!(at_rest().await, connections);
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use tokio::{
 
 use super::{
     checkout::{Checkout, Classify},
-    driver::{Begin, Driver, Origin, Session, SqlError},
+    driver::{Begin, Driver, Origin, SqlError},
     unattended::BackgroundQueries,
 };
 use crate::store::StoreError;
@@ -61,12 +61,18 @@ impl<D: Driver> Pool<D> {
         self.in_turn(self.connect()).await
     }
 
-    pub(super) async fn begin(&self, begin: Begin) -> Result<Checkout<D::Transaction>, StoreError> {
+    /// `guard` gets the transaction even if the caller has left by then, so that it can roll back.
+    /// Dropping a bare one would close its connection.
+    pub(super) async fn begin<T: Send + 'static>(
+        &self,
+        begin: Begin,
+        guard: impl FnOnce(Checkout<D::Transaction>) -> T + Send + 'static,
+    ) -> Result<T, StoreError> {
         let (driver, classify) = (Arc::clone(&self.driver), self.classify);
         self.in_turn(async move {
             let mut transaction = Checkout::new(driver.begin(&begin).await?, classify);
             transaction.in_transaction = true;
-            Ok(transaction)
+            Ok(guard(transaction))
         })
         .await
     }
@@ -109,10 +115,10 @@ impl<D: Driver> Pool<D> {
         async move { Ok(Checkout::new(driver.acquire().await?, classify)) }
     }
 
-    async fn in_turn<S: Session>(
+    async fn in_turn<T: Send + 'static>(
         &self,
-        connect: impl Future<Output = Result<Checkout<S>, SqlError>> + Send + 'static,
-    ) -> Result<Checkout<S>, StoreError> {
+        connect: impl Future<Output = Result<T, SqlError>> + Send + 'static,
+    ) -> Result<T, StoreError> {
         let places =
             self.places.acquire_many(if self.broken.load(Relaxed) { self.size } else { 1 });
         let Ok(Ok(_places)) = timeout(PATIENCE, places).await else {

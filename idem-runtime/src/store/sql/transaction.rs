@@ -81,9 +81,9 @@ async fn open<D: Driver, L: Sql>(
     };
     probed.get_or_try_init(|| async { sql.probe(&mut pool.checkout().await?).await }).await?;
     let id = terms.hold.as_ref().map(|hold| hold.id);
-    let transaction = pool.begin(sql.begin(id, terms.isolation, terms.lease)).await?;
-    let transaction = Some((transaction, (place, terms.held.clone())));
-    Ok(Box::new(Open { transaction, lease: terms.lease, database: Arc::clone(database) }))
+    let (place, lease, database) = ((place, terms.held.clone()), terms.lease, Arc::clone(database));
+    let guard = move |begun| Box::new(Open { transaction: Some((begun, place)), lease, database });
+    pool.begin(sql.begin(id, terms.isolation, lease), guard).await
 }
 
 async fn roll_back<D: Driver>(
