@@ -14,7 +14,7 @@ use idem_runtime::{
     store::{RecordId, Write},
 };
 use idem_tests::{Postgres, eventually};
-use sqlx::{PgPool, sqlite::SqlitePoolOptions};
+use sqlx::{PgPool, postgres::PgPoolOptions, sqlite::SqlitePoolOptions};
 
 use crate::harness::{Backend, Kind, pool_of};
 
@@ -100,6 +100,34 @@ async fn postgres_shares_commits() {
     let limit = "ALTER TABLE idempotency_records ADD CHECK (length(record) < 1000)";
     sqlx::raw_sql(limit).execute(&pool).await.unwrap();
     a_rejected_row_fails_alone(&store).await;
+}
+
+#[tokio::test]
+async fn postgres_shares_commits_when_a_connection_is_slow_to_come() {
+    let url = Postgres::shared_database().await;
+    let slow = PgPoolOptions::new().max_connections(4).before_acquire(|_, _| {
+        Box::pin(async {
+            tokio::time::sleep(Duration::from_millis(150)).await;
+            Ok(true)
+        })
+    });
+    let (slow, pool) = (slow.connect_lazy(&url).unwrap(), pool_of::<sqlx::Postgres>(1, &url));
+    let store = PostgresStore::new(slow.clone());
+    store.migrate().await.unwrap();
+    let count = "WITH gone AS (DELETE FROM idempotency_records RETURNING xmin::text AS commit)
+                 SELECT count(*) - count(DISTINCT commit) FROM gone";
+    eventually("two rows share a commit", async || {
+        // A new connection would skip the delay, so the pool is filled first.
+        drop(join_all((0..4).map(|_| slow.acquire())).await);
+        let writes = (0..20).map(async |at| {
+            tokio::time::sleep(Duration::from_millis(10) * u32::from(at)).await;
+            store.write(id(at), &b"new"[..].into(), LONG, None).await
+        });
+        join_all(writes).await;
+        let saved: i64 = sqlx::query_scalar(count).fetch_one(&pool).await.unwrap();
+        (saved > 0).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@
 //!   whose row is locked goes on waiting. The same happens if the table rejects a row.
 //! - Renewals and large records are never batched, and a write leaves a queue that does not move.
 
-use std::{fmt::Write as _, sync::Arc};
+use std::{fmt::Write as _, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -32,6 +32,10 @@ const MAX_RECORD: usize = 32 << 10;
 
 /// How many batches a worker sends before it lets the app have its connection.
 const BATCHES_PER_CHECKOUT: usize = 16;
+
+/// How long a worker waits for a connection. A pool tests one before it lends it, so a limit near
+/// the round trip to a distant or busy server would keep every batch from being sent.
+const CHECKOUT_LIMIT: Duration = Duration::from_secs(1);
 
 /// `$1` has each write's id, record and prefix in a row. The others are arrays in text, which any
 /// driver can bind: where each write starts, its two lengths, and its lifetime. They are behind
@@ -112,7 +116,7 @@ impl<D: Driver> AnyBatches for Batches<D> {
 
 async fn work<D: Driver>(database: Arc<Database<D, Postgres>>, mut worker: Worker) {
     while worker.has_work() {
-        let checkout = timeout(PATIENCE, database.pool.checkout()).await;
+        let checkout = timeout(CHECKOUT_LIMIT, database.pool.checkout()).await;
         let mut connection = match checkout.unwrap_or_else(|_| Err(not_written())) {
             Ok(connection) => Some(connection),
             Err(error) => {
