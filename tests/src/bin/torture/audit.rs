@@ -29,7 +29,7 @@ pub struct Report {
 struct Lines<'a> {
     runs: Vec<Run>,
     silences: Vec<(u16, Range<Duration>)>,
-    stored: Vec<(u16, Duration)>,
+    stored: Vec<(Option<Run>, Duration)>,
     steps: Vec<(&'a str, &'a StepEvent)>,
 }
 
@@ -69,6 +69,8 @@ pub fn audit(
         report.count("requests: hung up".into(), *hang_ups);
         report.count(format!("{route:?}: operations"), 1_u32);
         report.count(format!("{route:?}: started more than once"), lines.runs.len() > 1);
+        let is_confirmed = lines.stored.iter().any(|(run, _)| run.is_some());
+        report.count("operations: response confirmed outside a transaction".into(), is_confirmed);
         let mut broken = round.broken_promises(history, lines);
         match route {
             Route::Refuse => {
@@ -116,7 +118,7 @@ fn sort_out<'a>(
                     lines[*number].silences.push((*server, during.clone()));
                 }
             }
-            Event::Stored { record, at } => lines[numbers[record]].stored.push((*server, *at)),
+            Event::Stored { record, run, at } => lines[numbers[record]].stored.push((*run, *at)),
             Event::Step { operation, name, event } => {
                 lines[*operation as usize].steps.push((name, event));
             }
@@ -139,7 +141,7 @@ impl Round<'_> {
             }
             // A replay does not wait for the replicas, so a failover may undo one that is unconfirmed.
             if let Answer::Replayed(run) = answer
-                && (!self.kind.is_replicated() || stored.iter().any(|(by, _)| *by == run.server))
+                && (!self.kind.is_replicated() || stored.iter().any(|(by, _)| *by == Some(*run)))
             {
                 replays.push(run);
             }

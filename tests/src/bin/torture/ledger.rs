@@ -33,9 +33,10 @@ pub enum Event {
         record: Option<RecordKey>,
         during: Range<Duration>,
     },
-    /// The store confirmed a response.
+    /// The store confirmed a response. One that cancels an operation names no run.
     Stored {
         record: RecordKey,
+        run: Option<Run>,
         at: Duration,
     },
     Step {

@@ -8,7 +8,7 @@ use idem_runtime::{
 };
 
 use crate::{
-    ledger::{Event, Writer},
+    ledger::{Event, Run, Writer},
     now,
 };
 
@@ -56,7 +56,7 @@ impl<S: Store> Store for Observed<S> {
             _ => true,
         };
         if is_there && record.starts_with(ANSWER) {
-            self.1.event(Event::Stored { record: *id.as_bytes(), at: now() });
+            self.1.event(Event::Stored { record: *id.as_bytes(), run: run_in(record), at: now() });
         }
         Ok(written)
     }
@@ -80,6 +80,13 @@ impl<S: Store> Store for Observed<S> {
     fn index(&self) -> Option<&dyn Index> {
         self.0.index()
     }
+}
+
+/// The run that the receipt in a stored response names.
+fn run_in(record: &[u8]) -> Option<Run> {
+    const FIELD: &[u8] = br#"{"run":"#;
+    let start = record.windows(FIELD.len()).position(|bytes| bytes == FIELD)? + FIELD.len();
+    serde_json::Deserializer::from_slice(&record[start..]).into_iter().next().map(Result::unwrap)
 }
 
 /// Writes down each time that the process is frozen or starved.
