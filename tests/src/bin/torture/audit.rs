@@ -51,7 +51,10 @@ pub fn audit(
     injected: &[Injected],
     recovered: Option<Duration>,
 ) -> Report {
-    let (lines, standstills) = sort_out(histories, ledger);
+    let (lines, mut standstills) = sort_out(histories, ledger);
+    // A server that is killed as it thaws has had no time to write its freeze down.
+    let freezes = injected.iter().filter(|injected| injected.fault == Fault::Freeze);
+    standstills.extend(freezes.filter_map(|freeze| Some((freeze.server?, freeze.during.clone()))));
     let round = Round { kind, committed: &ledger.committed, injected, standstills, recovered };
     let mut report = Report::default();
     for Injected { fault, .. } in injected {
