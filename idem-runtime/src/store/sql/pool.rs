@@ -37,6 +37,10 @@ pub(super) struct Pool<D> {
     broken: AtomicBool,
     /// Calls other than renewals take turns at one spare connection, which leaves the other free.
     spare_turn: Semaphore,
+    /// An urgent call asks both the pool and the spare ones, and leaves one request behind. These
+    /// keep such requests from piling up in the driver's queues, ahead of callers that still wait.
+    urgent_requests: Arc<Semaphore>,
+    spare_requests: Arc<Semaphore>,
 }
 
 /// A connection, with the turn at the spare one if it is that.
@@ -53,6 +57,8 @@ impl<D: Driver> Pool<D> {
             places: Semaphore::new(size),
             broken: false.into(),
             spare_turn: Semaphore::new(1),
+            urgent_requests: Arc::new(Semaphore::new(size)),
+            spare_requests: Arc::new(Semaphore::new(2)),
         }
     }
 
@@ -83,7 +89,7 @@ impl<D: Driver> Pool<D> {
         is_renewal: bool,
     ) -> Result<Urgent<'_, D>, StoreError> {
         let from_pool = async {
-            match self.background.finish(self.connect()).await {
+            match self.request(&self.urgent_requests, self.connect()).await {
                 // The app's own timeout may be shorter than our patience.
                 Err(error) if error.origin == Origin::Pool => self.spare(is_renewal).await,
                 connection => Ok((connection.map_err(|error| self.not_connected(error))?, None)),
@@ -105,7 +111,8 @@ impl<D: Driver> Pool<D> {
     pub(super) async fn spare(&self, is_renewal: bool) -> Result<Urgent<'_, D>, StoreError> {
         let turn = if is_renewal { None } else { self.spare_turn.acquire().await.ok() };
         let driver = Arc::clone(&self.driver);
-        let spare = self.background.finish(async move { driver.acquire_spare().await }).await;
+        let spare =
+            self.request(&self.spare_requests, async move { driver.acquire_spare().await }).await;
         let spare = spare.map_err(|error| self.not_connected(error))?;
         Ok((Checkout::new(spare, self.classify), turn))
     }
@@ -113,6 +120,20 @@ impl<D: Driver> Pool<D> {
     fn connect(&self) -> impl Future<Output = Result<Checkout<D::Connection>, SqlError>> + use<D> {
         let (driver, classify) = (Arc::clone(&self.driver), self.classify);
         async move { Ok(Checkout::new(driver.acquire().await?, classify)) }
+    }
+
+    /// Holds one of `permits` for as long as `connect` goes on, with or without its caller.
+    async fn request<T>(
+        &self,
+        permits: &Arc<Semaphore>,
+        connect: impl Future<Output = T> + Send + 'static,
+    ) -> T {
+        let permit = Arc::clone(permits).acquire_owned().await;
+        let request = async move {
+            let _permit = permit;
+            connect.await
+        };
+        self.background.finish(request).await
     }
 
     async fn in_turn<T: Send + 'static>(
