@@ -102,6 +102,15 @@ async fn a_standby_that_lags_causes_neither_a_424_nor_a_takeover() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_stale_read_does_not_end_a_lease_that_has_been_renewed_since() {
+    let (store, idempotency) = Scripted::new();
+    let stale = running_and_lapsed(&store).await;
+    sleep(Duration::from_secs(60)).await;
+    store.answer_reads_with(stale);
+    assert_eq!(answer(idempotency.once("work", 1), "again").await, Err(Refusal::InProgress));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_withdrawn_takeover_puts_the_vacancy_back() {
     let (store, idempotency) = Scripted::new();
     release(&idempotency).await;
