@@ -47,3 +47,20 @@ async fn an_answer_is_sent_again_before_its_response_leaves() {
     answer(idempotency.once("work", 1), "first").await.unwrap();
     assert_eq!(answer(idempotency.once("work", 1), "again").await.unwrap(), "first");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_whose_reply_was_lost_is_recognized_by_its_resend() {
+    let (store, idempotency) = Scripted::new();
+    store.on_next(b'r', [Fault::LoseReply]);
+    assert_eq!(answer(idempotency.once("work", 1), "first").await.unwrap(), "first");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resend_that_takes_a_key_over_leaves_nothing_to_withdraw() {
+    let (store, idempotency) = Scripted::new();
+    idempotency.once("work", 1).run(async { Err::<String, _>(()) }).await.unwrap_err();
+    store.on_next(b'r', [Fault::LoseReply]);
+    assert_eq!(answer(idempotency.once("work", 1), "again").await.unwrap(), "again");
+    idempotency.drain().await;
+    assert_eq!(store.removals(), 0);
+}

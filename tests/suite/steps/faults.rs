@@ -53,6 +53,14 @@ async fn a_checkpoint_that_cannot_be_written_stops_the_handler() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_checkpoint_whose_reply_was_lost_is_recognized_by_its_resend() {
+    let (store, idempotency) = Scripted::new();
+    let router = App::default().routes().layer(idempotency);
+    store.on_next(b'k', [Fault::LoseReply]);
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_checkpoint_that_lands_late_counts_only_if_no_retry_has_started() {
     for (lands_first, values) in [(true, r#"["a1","b2","c3"]"#), (false, r#"["a1","b4","c5"]"#)] {
         let (app, (store, idempotency)) = (App::default(), Scripted::new());
