@@ -95,3 +95,19 @@ pub(super) async fn wait<W: Work>(
         sleep_until(deadline.min(Instant::now() + backoff.pause())).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_is_forgotten_when_its_last_waiter_leaves() {
+        let (lines, operation) =
+            (Arc::default(), (RecordId::from_bytes([0; 16]), Fingerprint::NONE));
+        let [first, second] = [(); 2].map(|()| Line::join(&lines, operation));
+        drop(first);
+        assert_eq!(lines.0.lock().len(), 1);
+        drop(second);
+        assert!(lines.0.lock().is_empty());
+    }
+}

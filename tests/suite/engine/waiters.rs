@@ -4,9 +4,9 @@ use std::{pin::pin, time::Duration};
 
 use futures_util::future::poll_immediate;
 use idem_runtime::{Idempotency, Once, Refusal};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::scripted::answer;
+use super::scripted::{Scripted, answer};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -45,4 +45,21 @@ async fn a_duplicate_still_waits_at_the_cap_on_detached_handlers() {
     start(once(1), "first").await;
     assert_eq!(answer(once(2), "new").await, Err(Refusal::Overloaded));
     assert_eq!(answer(once(1), "again").await.unwrap(), "first");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_duplicate_that_does_not_wait_costs_one_write_and_one_read() {
+    let (store, idempotency) = Scripted::new();
+    start(store.healthy().once("work", 1), "first").await;
+    assert_eq!(answer(idempotency.once("work", 1), "again").await, Err(Refusal::InProgress));
+    assert_eq!((store.writes_of(0), store.reads()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_is_refused_as_soon_as_its_time_is_up() {
+    let idempotency = Idempotency::default();
+    start(idempotency.once("work", 1), "first").await;
+    let (waiter, since) = (idempotency.once("work", 1).wait(SECOND / 2), Instant::now());
+    assert_eq!(answer(waiter, "again").await, Err(Refusal::InProgress));
+    assert_eq!(since.elapsed(), SECOND / 2);
 }
