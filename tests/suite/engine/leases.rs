@@ -5,7 +5,7 @@ use std::time::Duration;
 use idem_runtime::Refusal;
 use tokio::time::sleep;
 
-use super::scripted::{DENIED, Scripted, answer};
+use super::scripted::{DENIED, Fault, Scripted, answer};
 
 #[tokio::test(start_paused = true)]
 async fn failed_renewals_back_off_but_save_the_lease_if_the_store_returns_in_time() {
@@ -19,4 +19,17 @@ async fn failed_renewals_back_off_but_save_the_lease_if_the_store_returns_in_tim
     // The claim's own lease has ended by now.
     sleep(Duration::from_secs(6)).await;
     assert_eq!(answer(idempotency.once("work", 1), "again").await, Err(Refusal::InProgress));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_that_is_never_renewed_ends_on_time() {
+    let (store, idempotency) = Scripted::new();
+    let mut claim = Some(Fault::None);
+    store.on_writes(move |_| claim.take().unwrap_or(DENIED));
+    tokio::spawn(idempotency.once("work", 1).run(std::future::pending::<Result<String, ()>>()));
+    let retry = || answer(store.healthy().once("work", 1), "again");
+    sleep(Duration::from_millis(29_999)).await;
+    assert_eq!(retry().await, Err(Refusal::InProgress));
+    sleep(Duration::from_millis(1)).await;
+    assert_eq!(retry().await.unwrap(), "again");
 }

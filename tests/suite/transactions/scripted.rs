@@ -200,6 +200,20 @@ async fn a_bound_key_refuses_a_changed_request_while_its_handler_runs() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_key_stays_bound_for_its_ttl_after_a_slow_failure() {
+    #[idempotent(ttl = "1m")]
+    async fn fails(_: User, _: Attempt, _: Tx) -> StatusCode {
+        sleep(Duration::from_secs(20)).await;
+        StatusCode::BAD_GATEWAY
+    }
+
+    let router = Router::new().route("/", post(fails)).layer(lending().1);
+    assert_eq!(call(&router, "/", &[]).await.0, 502);
+    sleep(Duration::from_secs(59)).await;
+    assert_eq!(call(&router, "/?card=other", &[]).await.0, 422);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_failed_commit_is_blamed_on_the_lease_only_if_it_came_after_it() {
     for (seconds, is_blamed) in [(29, false), (31, true)] {
         let (logs, (records, idempotency)) = (Logs::capture(), lending());
