@@ -59,6 +59,8 @@ async fn past_the_cap_new_keys_are_refused_and_replays_go_on(backend: Backend) {
     server.post("/orders").method(Method::GET).await.ran(201);
     server.post("/orders").key(0).await.refused(409, "in_progress");
     server.post("/orders").await.replays(&answered);
+    let changed = r#"{"sku":"jam","quantity":1}"#;
+    server.post("/orders").body(changed).await.refused(422, "key_reused");
 
     backend.shop.open_gate();
     idempotency.drain().await;
