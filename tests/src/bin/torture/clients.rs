@@ -1,6 +1,6 @@
 //! Clients that send duplicates, hang up, and retry until they have an answer.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use axum::http::Method;
 use futures_util::{StreamExt, future::join_all, stream};
@@ -23,6 +23,9 @@ use crate::{
 const USERS: u32 = 4;
 /// The clients share their cores with the servers and the store, and must not starve those.
 const MOST_OPEN: usize = 256;
+/// No operation starts while one has waited this long. A store that is overloaded then catches up,
+/// so a client runs out of patience only if its key is stuck.
+const OVERDUE: Duration = Duration::from_secs(10);
 /// How many responses a burst has, and how many bytes are in each.
 const BURST: (usize, u32) = (16, 500_000);
 
@@ -119,20 +122,33 @@ pub struct Clients {
     client: reqwest::Client,
     ports: Arc<[u16]>,
     open: Arc<Semaphore>,
-    running: Vec<JoinHandle<History>>,
+    /// The operations from the oldest that may be open, each with its start.
+    running: VecDeque<(Instant, JoinHandle<History>)>,
+    ended: Vec<History>,
 }
 
 impl Clients {
     pub fn new(ports: &[u16]) -> Self {
         let open = Arc::new(Semaphore::new(MOST_OPEN));
-        Self { client: client(), ports: ports.into(), open, running: Vec::new() }
+        Self {
+            client: client(),
+            ports: ports.into(),
+            open,
+            running: VecDeque::new(),
+            ended: Vec::new(),
+        }
     }
 
-    /// Waits while [`MOST_OPEN`] operations have no answer.
+    /// Waits while [`MOST_OPEN`] operations have no answer, or one is [`OVERDUE`].
     pub async fn start(&mut self, operation: Operation) {
+        while let Some((_, oldest)) =
+            self.running.pop_front_if(|(at, task)| task.is_finished() || at.elapsed() > OVERDUE)
+        {
+            self.ended.push(oldest.await.unwrap());
+        }
         let (client, ports) = (self.client.clone(), Arc::clone(&self.ports));
         let place = Arc::clone(&self.open).acquire_owned().await;
-        self.running.push(tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             let _place = place;
             let copies = (0..operation.copies).map(|copy| ask(&client, &ports, operation, copy));
             let merge = |mut all: History, one: History| {
@@ -140,11 +156,15 @@ impl Clients {
                 all
             };
             join_all(copies).await.into_iter().reduce(merge).unwrap()
-        }));
+        });
+        self.running.push_back((Instant::now(), task));
     }
 
-    pub async fn finish(self) -> Vec<History> {
-        stream::iter(self.running).then(async |running| running.await.unwrap()).collect().await
+    pub async fn finish(mut self) -> Vec<History> {
+        for (_, task) in self.running {
+            self.ended.push(task.await.unwrap());
+        }
+        self.ended
     }
 }
 
