@@ -156,7 +156,11 @@ async fn a_consumer_commits_its_writes_with_its_value() {
 #[tokio::test]
 async fn a_transaction_that_is_given_up_as_it_begins_keeps_its_connection() {
     let bank = Bank::open(None).await;
-    let shared = pool_of(4, &bank.url);
+    // A quick server could otherwise let a transaction begin within one poll.
+    let options = PgPoolOptions::new().max_connections(4);
+    let options =
+        options.before_acquire(|_, _| tokio::task::yield_now().map(|()| Ok(true)).boxed());
+    let shared = options.connect_lazy(&bank.url).unwrap();
     let store = PostgresStore::new(shared.clone());
     let begin = || store.transactions().unwrap().begin(None, Duration::from_secs(60));
     let at_rest = || {
