@@ -40,6 +40,8 @@ struct Open {
     records: Scripted,
     /// A transaction that is only dropped keeps its lock, as it does until its connection closes.
     lock: Option<OwnedMutexGuard<()>>,
+    /// No handler here writes, so there is no connection to lend.
+    handle: (),
 }
 
 fn lending() -> (Scripted, Idempotency) {
@@ -80,9 +82,11 @@ impl TransactionalStore for Lending {
             };
             Ok(match self.read(id).await? {
                 Some(entry) if Some(&entry.record) != replaces.as_ref() => Begun::Found(entry),
-                _ => {
-                    Begun::Open(Box::new(Open { records: self.records.clone(), lock: Some(lock) }))
-                }
+                _ => Begun::Open(Box::new(Open {
+                    records: self.records.clone(),
+                    lock: Some(lock),
+                    handle: (),
+                })),
             })
         })
     }
@@ -90,11 +94,11 @@ impl TransactionalStore for Lending {
 
 impl Transaction for Open {
     fn handle(&self) -> &dyn Any {
-        &()
+        &self.handle
     }
 
     fn handle_mut(&mut self) -> &mut dyn Any {
-        unimplemented!("no handler here writes")
+        &mut self.handle
     }
 
     fn commit(
