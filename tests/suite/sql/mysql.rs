@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use idem_runtime::{
-    Idempotency, Isolation, MySqlStore as DbStore,
+    Idempotency, Isolation, MySqlStore as DbStore, StoreError,
     mysql::Tx,
     testing::{MySqlTestTx as TestTx, check_transactions},
 };
@@ -207,6 +207,20 @@ async fn a_server_that_refuses_names_its_cause_and_records_outlive_its_crash() {
     })
     .await;
     assert_eq!(shop.runs(), 2);
+}
+
+async fn assert_login_is_refused(url: &str) {
+    let error = DbStore::new(pool_of(1, url)).migrate().await.unwrap_err();
+    assert!(matches!(error, StoreError::Denied(_)), "{url}: {error}");
+}
+
+#[tokio::test]
+async fn an_unknown_user_is_a_refused_login() {
+    let url = MySql::shared_database().await;
+    // MySQL gives each unknown name one of three login methods at random, and each fails its own way.
+    for name in 0..40 {
+        assert_login_is_refused(&url.replace("root@", &format!("unknown{name}@"))).await;
+    }
 }
 
 #[tokio::test]

@@ -28,8 +28,9 @@ pub(super) fn classify(error: SqlError) -> StoreError {
         // `read_only`, a read-only transaction, and InnoDB's read-only mode.
         1290 | 1792 | 1836 | 1874 => StoreError::ReadOnly(error.cause),
         1021 | 1114 => StoreError::Full,
-        // A wrong or expired password, and a host or an account that is shut out.
-        1044 | 1045 | 1129 | 1130 | 1698 | 1820 | 1862 | 3118 | 4151 => {
+        // A wrong or expired password, a host or an account that is shut out, and a login method
+        // that the server has turned off. MySQL 8.4 gives a third of unknown users such a method.
+        1044 | 1045 | 1129 | 1130 | 1524 | 1698 | 1820 | 1862 | 3118 | 4151 => {
             StoreError::Denied(error.cause)
         }
         // Conflicts, lock timeouts, and a server that is short of memory, connections or prepared
