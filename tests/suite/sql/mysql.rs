@@ -224,6 +224,21 @@ async fn an_unknown_user_is_a_refused_login() {
 }
 
 #[tokio::test]
+async fn a_login_method_that_the_driver_lacks_is_a_refused_login() {
+    let mysql = MySql::start().await;
+    let admin = pool_of::<Db>(1, &mysql.url());
+    let version: String = sqlx::query_scalar("SELECT version()").fetch_one(&admin).await.unwrap();
+    let create = if version.contains("MariaDB") {
+        "INSTALL SONAME 'auth_ed25519'; CREATE USER app IDENTIFIED VIA ed25519 USING PASSWORD('p')"
+    } else {
+        "CREATE USER app IDENTIFIED WITH sha256_password BY 'p'"
+    };
+    admin.execute(create).await.unwrap();
+    admin.execute("GRANT ALL ON idem.* TO app").await.unwrap();
+    assert_login_is_refused(&mysql.url().replace("root@", "app:p@")).await;
+}
+
+#[tokio::test]
 async fn a_transaction_that_stops_reading_a_large_result_frees_its_key() {
     let ledger = Ledger::open().await;
     let (server, other) = (ledger.serve().await, ledger.serve().await);

@@ -53,13 +53,19 @@ pub trait Backend: Database {
 fn sorted<DB: Backend>(error: sqlx::Error) -> SqlError {
     match &error {
         sqlx::Error::Database(refusal) => SqlError::server(DB::error_code(&**refusal), error),
-        // Without TLS, MySQL asks for RSA where it would refuse the login, and sqlx may lack that.
-        // The server is up, so this must count as its "access denied" and not as an outage.
-        sqlx::Error::Configuration(_) if matches!(DB::DIALECT, Dialect::MySql) => {
-            SqlError::server("1045".to_owned(), error)
-        }
         sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => SqlError::pool(error),
         _ => SqlError::link(error),
+    }
+}
+
+/// sqlx gives up on a login whose method it lacks, such as GSSAPI, ed25519 or RSA. The server is up,
+/// so this must count as its "access denied" and not as an outage.
+fn not_connected<DB: Backend>(error: sqlx::Error) -> SqlError {
+    let gave_up = matches!(error, sqlx::Error::Protocol(_) | sqlx::Error::Configuration(_));
+    match DB::DIALECT {
+        Dialect::Postgres if gave_up => SqlError::server("28000", error),
+        Dialect::MySql if gave_up => SqlError::server("1045", error),
+        _ => sorted::<DB>(error),
     }
 }
 
@@ -91,7 +97,7 @@ where
     }
 
     async fn acquire(&self) -> Result<Pooled<DB>, SqlError> {
-        self.pool.acquire().await.map(SqlxSession).map_err(sorted::<DB>)
+        self.pool.acquire().await.map(SqlxSession).map_err(not_connected::<DB>)
     }
 
     async fn acquire_spare(&self) -> Result<Pooled<DB>, SqlError> {
@@ -102,7 +108,7 @@ where
         });
         // The app may have rotated its password since.
         spare.set_connect_options(login);
-        spare.acquire().await.map(SqlxSession).map_err(sorted::<DB>)
+        spare.acquire().await.map(SqlxSession).map_err(not_connected::<DB>)
     }
 
     async fn begin(&self, begin: &Begin) -> Result<SqlxTransaction<DB>, SqlError> {
@@ -110,7 +116,7 @@ where
             let mut transaction = self.pool.begin_with(AssertSqlSafe(begin.script())).await?;
             DB::forbid_commits(&mut transaction, true).await.map(|()| transaction)
         });
-        begun.await.map(SqlxTransaction::new).map_err(sorted::<DB>)
+        begun.await.map(SqlxTransaction::new).map_err(not_connected::<DB>)
     }
 
     async fn commit(transaction: &mut SqlxTransaction<DB>) -> Result<(), SqlError> {
