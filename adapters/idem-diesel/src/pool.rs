@@ -99,8 +99,19 @@ async fn why_empty(pool: &bb8::Pool<AsyncPgConnection>) -> Option<PoolError> {
     if pool.state().connections > 0 { None } else { pool.dedicated_connection().await.err() }
 }
 
+/// Whether the driver lacks the login method or the password that the server asked for. Only the
+/// text of its error tells.
+fn gave_up_on_login(error: &diesel::result::Error) -> bool {
+    matches!(&*error.to_string(), "authentication error" | "invalid configuration")
+}
+
 fn backend_error(error: PoolError) -> SqlError {
     match error {
+        PoolError::ConnectionError(ConnectionError::CouldntSetupConfiguration(error))
+            if gave_up_on_login(&error) =>
+        {
+            SqlError::server("28000", error)
+        }
         PoolError::ConnectionError(ConnectionError::CouldntSetupConfiguration(error))
         | PoolError::QueryError(error) => sql_error(error),
         PoolError::ConnectionError(error) => SqlError::link(error),

@@ -14,7 +14,7 @@ use idem_runtime::{
 };
 use sqlx08::{PgPool, Postgres, pool::PoolConnection};
 
-use crate::session::sql_error;
+use crate::session::pool_error;
 pub use crate::{session::Held, transaction::Guarded};
 
 /// sqlx 0.8 counts a transaction only once the server has answered. So if the app cancels a `begin`,
@@ -52,7 +52,7 @@ impl Driver for Sqlx {
     }
 
     async fn acquire(&self) -> Result<Self::Connection, SqlError> {
-        Held(self.pool.acquire().await.map_err(sql_error)?).after(END_LEAKED).await
+        Held(self.pool.acquire().await.map_err(pool_error)?).after(END_LEAKED).await
     }
 
     async fn acquire_spare(&self) -> Result<Self::Connection, SqlError> {
@@ -63,7 +63,7 @@ impl Driver for Sqlx {
         });
         // The app may have rotated its password since.
         spares.set_connect_options(login());
-        spares.acquire().await.map(Held).map_err(sql_error)
+        spares.acquire().await.map(Held).map_err(pool_error)
     }
 
     async fn begin(&self, begin: &Begin) -> Result<Self::Transaction, SqlError> {

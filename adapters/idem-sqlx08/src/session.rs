@@ -51,6 +51,14 @@ fn bound(statement: Statement) -> Query<'static, Postgres, PgArguments> {
     })
 }
 
+/// sqlx gives up on a login whose method it lacks. The server is up, so that is a refused login.
+pub(crate) fn pool_error(error: Error) -> SqlError {
+    match error {
+        Error::Protocol(_) => SqlError::server("28000", error),
+        _ => sql_error(error),
+    }
+}
+
 pub(crate) fn sql_error(error: Error) -> SqlError {
     match error.as_database_error().map(|refusal| refusal.code().unwrap_or_default().into_owned()) {
         Some(code) => SqlError::server(code, error),

@@ -131,15 +131,27 @@ async fn execute(client: &ClientWrapper, statement: Statement) -> Result<u64, Er
 
 /// tokio-postgres prints only the kind of an error, and leaves the cause to its source.
 fn sql_error(error: Error) -> SqlError {
-    match (error.as_db_error(), error.source()) {
-        (Some(refusal), _) => SqlError::server(refusal.code().code(), refusal.clone()),
-        (None, Some(cause)) => SqlError::link(format!("{error}: {cause}")),
-        (None, None) => SqlError::link(error),
+    match error.as_db_error() {
+        Some(refusal) => SqlError::server(refusal.code().code(), refusal.clone()),
+        None => SqlError::link(with_cause(&error)),
     }
+}
+
+fn with_cause(error: &Error) -> String {
+    error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"))
+}
+
+/// Whether the driver lacks the login method or the password that the server asked for. Only the
+/// text of its error tells.
+fn gave_up_on_login(error: &Error) -> bool {
+    matches!(&*error.to_string(), "authentication error" | "invalid configuration")
 }
 
 pub(crate) fn pool_error(error: PoolError) -> SqlError {
     match error {
+        PoolError::Backend(error) if gave_up_on_login(&error) => {
+            SqlError::server("28000", with_cause(&error))
+        }
         PoolError::Backend(error) => sql_error(error),
         other => SqlError::pool(other),
     }

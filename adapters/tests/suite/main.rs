@@ -68,6 +68,11 @@ macro_rules! on_postgres {
                 postgres::no_handler_starts_on_a_standby_and_its_connections_are_shed,
                 postgres::a_refused_login_is_no_outage,
             }
+
+            #[tokio::test]
+            async fn a_login_that_the_driver_gives_up_on_is_no_outage() {
+                crate::postgres::a_login_that_the_driver_gives_up_on_is_no_outage::<$pool>().await;
+            }
         }
     )+};
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use idem_runtime::{Isolation, store::sql::SqlStore};
-use idem_tests::Link;
+use idem_tests::{Link, Postgres};
 
 use crate::{
     bank::{App, Bank, Gate},
@@ -125,4 +125,21 @@ pub async fn a_refused_login_is_no_outage<P: Pool>(bank: Bank) {
     idem_tests::eventually("the store names the cause", denied).await;
     app.idempotency = app.idempotency.store_timeout(Duration::from_secs(5));
     app.post("/available").await.refused(503, "store_unavailable");
+}
+
+pub async fn a_login_that_the_driver_gives_up_on_is_no_outage<P: Pool>() {
+    let mut postgres = Postgres::start().await;
+    // No driver speaks GSSAPI, and the URL holds no password.
+    let rules = "host all kerberos 127.0.0.1/32 gss
+                 host all forgetful 127.0.0.1/32 password
+                 host all idem 127.0.0.1/32 trust";
+    postgres.write_file("pg_hba.conf", rules);
+    postgres.restart().await;
+    for user in ["kerberos@", "forgetful@"] {
+        let url = postgres.url().replace("idem@", user);
+        let app = App::on(P::open(&url, 3, None), |store| store);
+        let error = app.store.check().await.unwrap_err().to_string();
+        assert!(error.contains("refused the login"), "{user}: {error}");
+        app.post("/available").await.refused(503, "store_unavailable");
+    }
 }
