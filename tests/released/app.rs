@@ -1,6 +1,6 @@
 //! An app that leaves a record of every kind, and the requests that make it do so.
 //!
-//! `writer.rs` builds this against the first release, and the suite builds it against today's
+//! Each release's writer builds this against that release, and the suite builds it against today's
 //! library. After a change here, run `scripts/check-release --write`.
 
 use std::{sync::Arc, time::Duration};

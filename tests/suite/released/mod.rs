@@ -1,0 +1,145 @@
+//! What the releases stored still counts. `scripts/check-release --write` has each release's own
+//! code write its file in `tests/released`.
+
+#[path = "../../released/app.rs"]
+mod app;
+#[path = "../../released/payments.rs"]
+mod payments;
+mod site;
+mod steps;
+
+use std::{sync::Arc, time::Duration};
+
+use idem_runtime::{
+    Idempotency,
+    client::{FileJournal, Journal},
+};
+use serde_json::{Map, Value, json};
+
+use self::{
+    app::{App, Build, Case},
+    payments::Kind,
+    site::Site,
+    steps::{
+        a_retry_resumes_an_unfinished_payment, answers_replay_and_open_keys_take_a_correction,
+        recovery_resumes_an_unfinished_payment, unfinished_payments_are_listed_and_keep_their_keys,
+    },
+};
+
+const FIRST: &str = include_str!("../../released/4bd1617.json");
+const SECOND: &str = include_str!("../../released/4a2913d.json");
+
+fn written(release: &str, part: &str) -> Value {
+    serde_json::from_str::<Value>(release).unwrap()[part].take()
+}
+
+/// Long enough for the running record's lease to be over.
+const LATER: Duration = Duration::from_secs(3 * 3600);
+
+fn app(idempotency: Idempotency) -> App {
+    App::new(idempotency, Build { is_release: false, hanging: Arc::default() })
+}
+
+fn has_header(response: &Value, line: &str) -> bool {
+    response["headers"].as_array().unwrap().contains(&json!(line))
+}
+
+#[track_caller]
+fn assert_refused(response: &Value, status: u16, words: &str) {
+    assert_eq!(response["status"], status, "{response}");
+    assert!(response["body"].as_str().unwrap().contains(words), "{response}");
+}
+
+async fn every_record_counts(app: &App, first: &Map<String, Value>, more: &[Case]) {
+    for case in [&app::ANSWERED, more].concat() {
+        let mut expected = first[case.0].clone();
+        let headers = expected["headers"].as_array_mut().unwrap();
+        headers.push(json!("idempotent-replayed: true"));
+        headers.sort_by_key(Value::to_string);
+        assert_eq!(app.send(case).await, expected, "{}", case.0);
+    }
+    for case in app::UNSTORED {
+        assert_refused(&app.send(case).await, 410, "/exports/1");
+    }
+    assert_refused(&app.send(app::CRASHED).await, 424, "outcome_unknown");
+    assert_refused(&app.send(app::RUNNING).await, 409, "in_progress");
+    assert_eq!(app.once("from today").await.unwrap().0, "from the release");
+
+    let (path, media_type, _) = app::RELEASED;
+    assert_refused(&app.send((path, media_type, "{}")).await, 422, "key_reused");
+    let retry = app.send(app::RELEASED).await;
+    assert!(has_header(&retry, "is-retry: true"), "{retry}");
+    assert_eq!(retry["body"], first[path]["body"], "the downstream key must stay the same");
+}
+
+async fn check(release: &str, kind: Kind) {
+    let site = Site::new(release, kind).await;
+    let first = site.written["responses"].as_object().unwrap();
+    let more: &[Case] = if kind == Kind::Postgres { &[app::COMMITTED] } else { &[] };
+    let plain = site.connect().await;
+    for app in [plain.clone(), plain.fingerprint_secret([9; 32])].map(app) {
+        site.plant(Duration::ZERO).await;
+        every_record_counts(&app, first, more).await;
+        site.plant(LATER).await;
+        assert_eq!(app.send(app::RUNNING).await["body"], "true", "a lapsed lease is taken over");
+    }
+}
+
+#[tokio::test]
+async fn the_first_releases_records_count_on_redis() {
+    check(FIRST, Kind::Redis).await;
+}
+
+#[tokio::test]
+async fn the_first_releases_records_count_on_postgres() {
+    check(FIRST, Kind::Postgres).await;
+}
+
+#[tokio::test]
+async fn the_first_releases_postgres_schema_takes_steps_once_it_is_migrated() {
+    let idempotency = Site::new(FIRST, Kind::Postgres).await.connect().await;
+    let app = crate::steps::app::App::default();
+    let server = app.serve(idempotency.clone()).await;
+    server.post("/orders").with("x-fail", "b").await.ran(502);
+    assert_eq!(idempotency.unfinished().await.unwrap().len(), 1);
+    server.post("/orders").await.ran(200);
+    assert_eq!(app.ran(), "a b b c");
+}
+
+#[tokio::test]
+async fn each_releases_journal_gives_the_same_key() {
+    for release in [FIRST, SECOND] {
+        let (directory, journal) = (tempfile::tempdir().unwrap(), written(release, "journal"));
+        for (name, text) in journal["files"].as_object().unwrap() {
+            std::fs::write(directory.path().join(name), text.as_str().unwrap()).unwrap();
+        }
+        let opened = FileJournal::open(directory.path()).await.unwrap();
+        assert_eq!(opened.key(app::OPERATION).await.unwrap().as_str(), journal["key"]);
+    }
+}
+
+async fn the_second_releases_records_count(kind: Kind) {
+    check(SECOND, kind).await;
+}
+
+macro_rules! on_every_store {
+    ($($test:ident)+) => {$(
+        mod $test {
+            on_every_store!($test: redis Redis, postgres Postgres, mysql MySql, sqlite Sqlite);
+        }
+    )+};
+    ($test:ident: $($store:ident $kind:ident),+) => {$(
+        #[tokio::test]
+        async fn $store() {
+            super::$test(super::Kind::$kind).await;
+        }
+    )+};
+}
+
+on_every_store! {
+    the_second_releases_records_count
+    answers_replay_and_open_keys_take_a_correction
+    unfinished_payments_are_listed_and_keep_their_keys
+    a_retry_resumes_an_unfinished_payment
+    recovery_resumes_an_unfinished_payment
+}

@@ -1,0 +1,120 @@
+//! The payments that 4a2913d left, finished and unfinished.
+
+use std::time::Duration;
+
+use idem_runtime::{KeyState, Operation};
+use idem_tests::eventually;
+use serde_json::{Value, json};
+
+use super::{
+    SECOND,
+    payments::{Fate, HANDLERS_STEPS, Kind, RECOVERYS_STEPS, RELEASE, Setup, Shop, TODAY},
+    site::Site,
+};
+
+/// Past the lease of ten minutes, and short of the hour after which recovery is due anyway.
+const LATER: Duration = Duration::from_secs(15 * 60);
+
+/// A shop of each setup on the release's data, with what that shop's clients and provider saw.
+async fn shops(kind: Kind, age: Duration, recovers: bool) -> (Site, Vec<(Setup, Shop, Value)>) {
+    let site = Site::new(SECOND, kind).await;
+    site.plant(age).await;
+    let idempotency = site.connect().await;
+    let shops = Setup::ALL.map(|setup| {
+        let shop = Shop::new(idempotency.clone(), kind, setup, TODAY, |_| recovers);
+        (setup, shop, site.written["shops"][setup.name()].clone())
+    });
+    (site, shops.into())
+}
+
+fn recorded_steps(fate: Fate) -> Vec<&'static str> {
+    RECOVERYS_STEPS.into_iter().take_while(|step| Some(*step) != fate.unfinished_step()).collect()
+}
+
+/// Checks that only the steps without a record ran, that the one in doubt got its old key, and
+/// that the receipt has the release's values for the others.
+#[track_caller]
+fn assert_resumed(shop: &Shop, seen: &Value, fate: Fate, steps: &[&str], receipt: &Value) {
+    let (keys, recorded, calls) =
+        (&seen["keys"][fate.name()], recorded_steps(fate), shop.calls(fate));
+    let names: Vec<_> = calls.iter().map(|call| call.0).collect();
+    assert_eq!(names, steps[recorded.len()..], "{fate:?}");
+    assert_eq!(calls[0].1, keys[calls[0].0], "{fate:?}: the provider must get the same key");
+    let old = recorded.iter().map(|step| json!([RELEASE, keys[step]]));
+    let new = calls.iter().map(|call| json!([TODAY, call.1]));
+    assert_eq!(*receipt, old.chain(new).collect::<Value>(), "{fate:?}");
+}
+
+pub async fn answers_replay_and_open_keys_take_a_correction(kind: Kind) {
+    let (_site, shops) = shops(kind, LATER, false).await;
+    for (setup, shop, seen) in shops {
+        let receipt = seen["receipt"].clone();
+        assert_eq!(shop.send(Fate::Finished).await, (200, true, receipt), "{setup:?}");
+        assert_eq!(shop.calls(Fate::Finished), []);
+        assert_eq!(shop.correct("right").await, (200, false, Value::Null), "{setup:?}");
+        assert_eq!(shop.correct("right").await, (200, true, Value::Null), "{setup:?}");
+    }
+}
+
+pub async fn unfinished_payments_are_listed_and_keep_their_keys(kind: Kind) {
+    for (age, held) in [(Duration::ZERO, KeyState::Running), (LATER, KeyState::Crashed)] {
+        let (_site, shops) = shops(kind, age, false).await;
+        for (setup, shop, _) in shops {
+            let listed = shop.idempotency.unfinished().await.unwrap();
+            assert_eq!(listed.len(), Fate::UNFINISHED.len(), "{setup:?}: {listed:?}");
+            for fate in Fate::UNFINISHED {
+                let route = format!("POST {}", fate.path());
+                let entry = listed.iter().find(|entry| entry.route == route).unwrap();
+                let state = match fate {
+                    Fate::Released => KeyState::Released,
+                    Fate::Crashed => KeyState::Crashed,
+                    _ => held,
+                };
+                assert_eq!(entry.state, state, "{setup:?} {fate:?}");
+                assert_eq!(entry.recoveries, u32::from(fate == Fate::Recovering));
+                assert!((age..age + LATER).contains(&entry.age), "{entry:?}");
+                let found = shop.idempotency.inspect(&Operation::with_id(entry.id)).await;
+                assert_eq!(found.unwrap().unwrap().steps, recorded_steps(fate), "{setup:?}");
+
+                if state == KeyState::Running {
+                    assert_eq!(shop.send(fate).await.0, 409, "{setup:?} {fate:?}");
+                }
+                let other_request = shop.post(&fate.path(), "{}".into(), true);
+                if setup != Setup::DerivedKey {
+                    assert_eq!(other_request.await.0, 422, "{setup:?} {fate:?}");
+                }
+                assert_eq!(shop.calls(fate), []);
+            }
+        }
+    }
+}
+
+pub async fn a_retry_resumes_an_unfinished_payment(kind: Kind) {
+    let (_site, shops) = shops(kind, LATER, false).await;
+    for (setup, shop, seen) in shops {
+        for fate in Fate::UNFINISHED {
+            let (status, is_replay, receipt) = shop.send(fate).await;
+            assert_eq!((status, is_replay), (200, false), "{setup:?} {fate:?}: {receipt}");
+            // Recovery has refunded that one, so the handler must not go on with it.
+            let steps: &[_] =
+                if fate == Fate::Recovering { &RECOVERYS_STEPS } else { &HANDLERS_STEPS };
+            assert_resumed(&shop, &seen, fate, steps, &receipt);
+            assert_eq!(shop.send(fate).await, (200, true, receipt), "{setup:?} {fate:?}");
+        }
+        assert_eq!(shop.idempotency.unfinished().await.unwrap(), [], "{setup:?}");
+    }
+}
+
+pub async fn recovery_resumes_an_unfinished_payment(kind: Kind) {
+    let (_site, shops) = shops(kind, LATER, true).await;
+    for (setup, shop, seen) in shops {
+        let is_done =
+            async || shop.idempotency.unfinished().await.unwrap().is_empty().then_some(());
+        eventually("every payment is recovered", is_done).await;
+        for fate in Fate::UNFINISHED {
+            let (status, is_replay, receipt) = shop.send(fate).await;
+            assert_eq!((status, is_replay), (200, true), "{setup:?} {fate:?}: {receipt}");
+            assert_resumed(&shop, &seen, fate, &RECOVERYS_STEPS, &receipt);
+        }
+    }
+}
