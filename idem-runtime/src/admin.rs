@@ -14,7 +14,7 @@ use crate::{
     identity::{Fingerprint, Key, RecordId, Scope, Target},
     record::{self, State, Token, Unreadable, Vacancy},
     refusal::Refusal,
-    store::{Entry, Write},
+    store::{Condition, Entry, Priority, Put, Source, Write},
     telemetry,
     web::idempotency::Idempotency,
 };
@@ -190,7 +190,13 @@ impl Idempotency {
             // that is being erased. An open key stops it, and leads to no log.
             let open = record::vacant(Vacancy::Open, Token::random(), Fingerprint::NONE);
             let lifetime = self.engine.detached_timeout.max(self.engine.store_timeout);
-            match self.engine.write(id, &open, lifetime, Some(&record)).await.map_err(failed)? {
+            let put = Put::new(id, &open, lifetime).priority(Priority::Outcome);
+            match self
+                .engine
+                .write(put.condition(Condition::AbsentOrPrefix(&record)))
+                .await
+                .map_err(failed)?
+            {
                 Write::Blocked(found) if *found != *open => return Ok(false),
                 _ => record = Bytes::from_owner(open),
             }
@@ -207,8 +213,11 @@ impl Idempotency {
     }
 
     async fn look_up(&self, id: RecordId) -> Result<Option<(KeyState, Entry)>, Refusal> {
-        let entry =
-            self.engine.read(id).await.map_err(|error| telemetry::unavailable(id, error))?;
+        let entry = self
+            .engine
+            .read(id, Source::Any)
+            .await
+            .map_err(|error| telemetry::unavailable(id, error))?;
         let Some(entry) = entry else { return Ok(None) };
         let state = match self.engine.open(id, entry.record.clone()).map(|record| record.state) {
             Ok(State::Running { ttl, .. }) if decide::is_leased(ttl, entry.remaining) => {

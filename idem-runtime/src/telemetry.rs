@@ -174,3 +174,30 @@ pub(crate) fn recovery_ended(route: &str, is_finished: bool) {
     )
     .increment(1);
 }
+
+/// Counts a waiter in an admission queue, and times its wait, until it is dropped.
+pub(crate) struct Queued {
+    #[cfg(feature = "metrics")]
+    since: (&'static str, tokio::time::Instant),
+}
+
+impl Queued {
+    #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+    pub(crate) fn start(queue: &'static str) -> Self {
+        #[cfg(feature = "metrics")]
+        metrics::gauge!("idempotency_queue_depth", "queue" => queue).increment(1);
+        Self {
+            #[cfg(feature = "metrics")]
+            since: (queue, tokio::time::Instant::now()),
+        }
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl Drop for Queued {
+    fn drop(&mut self) {
+        let (queue, since) = self.since;
+        metrics::gauge!("idempotency_queue_depth", "queue" => queue).decrement(1);
+        metrics::histogram!("idempotency_queue_seconds", "queue" => queue).record(since.elapsed());
+    }
+}

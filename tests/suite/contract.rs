@@ -1,16 +1,10 @@
 //! The contract suite, on each of our stores and on stores that a user might write.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use idem_runtime::{
     MemoryStore, PostgresStore, RedisStore, Store, StoreError,
-    store::{Entry, RecordId, Write},
+    store::{Condition, Entry, Put, RecordId, Source, Write},
     testing::check_store,
 };
 use idem_tests::{Postgres, Redis};
@@ -41,18 +35,13 @@ async fn postgres_keeps_the_contract() {
 struct Careless(MemoryStore);
 
 impl Store for Careless {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        self.0.write(id, record, lifetime, replaces.map(|_| &[][..])).await
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        let anything = put.condition.prefix().map(|_| Condition::AbsentOrPrefix(&[]));
+        self.0.write(put.condition(anything.unwrap_or(Condition::Absent))).await
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.0.read(id).await
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.0.read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
@@ -61,7 +50,7 @@ impl Store for Careless {
 }
 
 #[tokio::test]
-#[should_panic = "does not start with `replaces` must block the write"]
+#[should_panic = "does not start with the prefix must block the write"]
 async fn the_contract_names_the_rule_that_a_store_breaks() {
     check_store(Careless(MemoryStore::new())).await;
 }
@@ -85,18 +74,12 @@ impl Busy {
 }
 
 impl Store for Busy {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        self.admit()?.write(id, record, lifetime, replaces).await
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        self.admit()?.write(put).await
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.admit()?.read(id).await
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.admit()?.read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {

@@ -7,7 +7,7 @@ use std::{
 
 use idem_runtime::{
     Idempotency, MemoryStore, Store, StoreError,
-    store::{RecordId, Write},
+    store::{Put, RecordId, Write},
 };
 use idem_tests::eventually;
 
@@ -44,7 +44,7 @@ async fn expired_records_give_their_memory_back() {
     let record = Arc::from([0; 200]);
     for _ in 0..100_000 {
         let id = RecordId::from_bytes(rand::random());
-        store.write(id, &record, Duration::from_secs(1), None).await.unwrap();
+        store.write(Put::new(id, &record, Duration::from_secs(1))).await.unwrap();
     }
     assert!(store.used_bytes() > 20_000_000);
     tokio::time::sleep(Duration::from_secs(2)).await;
@@ -77,7 +77,7 @@ async fn a_full_memory_store_refuses_new_keys_and_replays_old_ones() {
 async fn a_full_memory_store_takes_a_key_as_soon_as_a_record_expires() {
     let (store, record) = (MemoryStore::with_capacity(1500), Arc::from([0; 1000]));
     let lifetime = Duration::from_millis(5);
-    let write = |id| store.write(RecordId::from_bytes([id; 16]), &record, lifetime, None);
+    let write = |id| store.write(Put::new(RecordId::from_bytes([id; 16]), &record, lifetime));
     write(1).await.unwrap();
     assert!(matches!(write(2).await, Err(StoreError::Full)));
     tokio::time::advance(lifetime).await;

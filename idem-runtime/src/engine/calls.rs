@@ -6,12 +6,12 @@ use bytes::Bytes;
 use futures_util::future::poll_immediate;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Engine, policy::SHORTEST};
+use super::Engine;
 use crate::{
     background::Backoff,
-    identity::{Fingerprint, RecordId},
-    record::{self, Record, Token, Unreadable, Vacancy},
-    store::{Entry, StoreError, Write},
+    identity::RecordId,
+    record::{self, Record, Unreadable},
+    store::{Entry, Put, Source, StoreError, Write},
     telemetry::StoreTimer,
 };
 
@@ -21,42 +21,32 @@ const RESENDS: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_m
 pub(super) fn is_transient(error: &StoreError) -> bool {
     matches!(
         error,
-        StoreError::Unreachable(_) | StoreError::Interrupted(_) | StoreError::ReadOnly(_)
+        StoreError::Unreachable(_)
+            | StoreError::Interrupted(_)
+            | StoreError::Failed(_)
+            | StoreError::Busy(_)
+            | StoreError::ReadOnly(_)
     )
 }
 
 impl Engine {
     pub(crate) fn write<'a>(
         &'a self,
-        id: RecordId,
-        record: &'a Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&'a [u8]>,
+        put: Put<'a>,
     ) -> impl Future<Output = Result<Write, StoreError>> {
-        self.call("write", move || self.store.write(id, record, lifetime, replaces))
+        self.call("write", move || self.store.write(put))
     }
 
-    pub(crate) async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.call("read", || self.store.read(id)).await
+    pub(crate) async fn read(
+        &self,
+        id: RecordId,
+        source: Source,
+    ) -> Result<Option<Entry>, StoreError> {
+        self.call("read", || self.store.read(id, source)).await
     }
 
     pub(crate) async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
         self.call("remove", || self.store.remove(id, prefix)).await
-    }
-
-    /// One send of a read that no standby can answer. It takes the form of a write that any record
-    /// is in the way of. Where there is none, it leaves an open key for a moment.
-    pub(super) async fn read_from_primary(
-        &self,
-        id: RecordId,
-    ) -> Result<Option<Bytes>, StoreError> {
-        let token = Token::random();
-        let open = record::vacant(Vacancy::Open, token, Fingerprint::NONE);
-        // No record starts with this prefix. With one, a full store takes the write too.
-        match self.store.write(id, &open, SHORTEST, Some(&token.prefix())).await? {
-            Write::Blocked(found) if *found != *open => Ok(Some(found)),
-            _ => self.store.remove(id, &open).await.map(|_| None),
-        }
     }
 
     /// Sends a call until it is answered or `store_timeout` has passed. The error is that of the

@@ -25,7 +25,9 @@ use super::{
 use crate::{
     record::{self, Answer, Record, Token, Unreadable, Vacancy, step::Generation},
     refusal::Refusal,
-    store::{Begun, Entry, Hold, StoreError, TransactionalStore, Write},
+    store::{
+        Begun, Condition, Entry, Hold, Priority, Put, Source, StoreError, TransactionalStore, Write,
+    },
     telemetry,
 };
 
@@ -146,7 +148,7 @@ impl<'a> Claimant<'a> {
             };
             self.is_up.store(true, Relaxed);
             if let Decision::AskClock = decision {
-                decision = match Box::pin(engine.read(task.id)).await {
+                decision = match Box::pin(engine.read(task.id, Source::Any)).await {
                     Ok(Some(entry)) if entry.record == found => {
                         judge(engine, task, token, entry.record, Some(entry.remaining))
                     }
@@ -208,12 +210,14 @@ impl<'a> Claimant<'a> {
         let was_in_doubt = self.in_doubt.load(Relaxed);
         // Set first, since a deadline drops this future without a reply.
         self.in_doubt.store(true, Relaxed);
-        let written = self.engine.store.write(*id, &running, lifetime, replaces).await;
-        if !matches!(written, Err(StoreError::Interrupted(_))) {
+        let written =
+            self.engine.store.write(claiming(Put::new(*id, &running, lifetime), replaces)).await;
+        if !written.as_ref().is_err_and(StoreError::may_have_taken_effect) {
             self.in_doubt.store(was_in_doubt, Relaxed);
         }
         Ok(match written? {
             Write::Done => Reply::Written,
+            Write::Missing => Reply::Decided(Decision::Refuse(Refusal::InProgress)),
             Write::Blocked(found) => Reply::Blocked(found, None),
         })
     }
@@ -233,7 +237,7 @@ impl<'a> Claimant<'a> {
             // Only a commit changes it afterwards, since that of whichever copy runs must replace it.
             let binding = record::vacant(Vacancy::Released, self.token, fingerprint);
             let (lifetime, open) = (policy.ttl + policy.lease, vacant.map(AsRef::as_ref));
-            match self.engine.store.write(id, &binding, lifetime, open).await? {
+            match self.engine.store.write(claiming(Put::new(id, &binding, lifetime), open)).await? {
                 Write::Blocked(found) if *found != *binding => {
                     return Ok(Reply::Blocked(found, None));
                 }
@@ -254,7 +258,7 @@ impl<'a> Claimant<'a> {
     async fn read_instead(&self, refused: StoreError) -> Result<Reply<'a>, StoreError> {
         // A full store counts as down, but only for a key that it is known not to have.
         let was_up = self.is_up.swap(true, Relaxed);
-        let Some(entry) = self.engine.store.read(self.task.id).await? else {
+        let Some(entry) = self.engine.store.read(self.task.id, Source::Any).await? else {
             self.is_up.store(was_up || !matches!(refused, StoreError::Full), Relaxed);
             return Err(refused);
         };
@@ -283,8 +287,8 @@ impl<'a> Claimant<'a> {
     fn failed(&self, error: StoreError) -> Claim<'a> {
         // A store that refuses the call or the login is up. It would go on refusing, and leave
         // every request unprotected.
-        let is_up = self.is_up.load(Relaxed)
-            || matches!(error, StoreError::Rejected(_) | StoreError::Denied(_));
+        let is_up =
+            self.is_up.load(Relaxed) || !(error.is_outage() || matches!(error, StoreError::Full));
         let refusal = telemetry::unavailable(self.task.id, error);
         if is_up { Claim::Refused(refusal) } else { Claim::StoreDown }
     }
@@ -296,6 +300,12 @@ impl Drop for Claimant<'_> {
             withdraw(self.engine, self.task, self.token, self.vacancy);
         }
     }
+}
+
+fn claiming<'a>(put: Put<'a>, replaces: Option<&'a [u8]>) -> Put<'a> {
+    replaces.map_or(put, |vacant| {
+        put.condition(Condition::AbsentOrPrefix(vacant)).priority(Priority::Begun)
+    })
 }
 
 /// Opens a record. If it is for the task's request, it gets the task's form of that fingerprint.

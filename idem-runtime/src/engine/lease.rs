@@ -9,7 +9,7 @@ use super::{Engine, Task};
 use crate::{
     background::Backoff,
     record::{self, Token},
-    store::{StoreError, Write},
+    store::{Condition, Priority, Put, Source, StoreError, Write},
     telemetry,
 };
 
@@ -56,7 +56,7 @@ impl Lease {
         engine: &Engine,
         task: &Task,
     ) -> Result<Option<Bytes>, StoreError> {
-        let found = engine.call("write", || engine.read_from_primary(task.id)).await?;
+        let found = engine.read(task.id, Source::Primary).await?.map(|entry| entry.record);
         Ok(Some(found.unwrap_or_default()).filter(|found| !found.starts_with(&self.token.prefix())))
     }
 
@@ -69,9 +69,9 @@ impl Lease {
         self.renewals = self.renewals.wrapping_add(1);
         let running = record::running(self.token, fingerprint, policy.ttl, self.renewals);
         let sent = Instant::now();
-        let written = engine
-            .write(id, &running, policy.ttl + policy.lease, Some(&self.token.prefix()))
-            .await?;
+        let (put, claim) = (Put::new(id, &running, policy.ttl + policy.lease), self.token.prefix());
+        let put = put.condition(Condition::AbsentOrPrefix(&claim)).priority(Priority::Renewal);
+        let written = engine.write(put).await?;
         self.renew_at = sent + policy.renewal_interval();
         if written == Write::Done {
             self.safe_until = sent + policy.lease;

@@ -34,7 +34,6 @@ use self::{
     decide::{Decision, Ending},
     detach::detachable,
     jobs::{Caps, Jobs},
-    pending_write::OutcomeWriter,
     policy::{KeepRule, OnStoreError, Policy},
     steps::Stepped,
     task_locals::TaskLocals,
@@ -46,7 +45,7 @@ use crate::{
     identity::{Fingerprint, RecordId, Secrets},
     record::Answer,
     refusal::Refusal,
-    store::{ErasedStore, Store},
+    store::{ErasedStore, Source, Store},
     telemetry::{self, Observer},
 };
 
@@ -54,8 +53,6 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Engine {
     store: Arc<dyn ErasedStore>,
-    /// The same store, for the one write that may outlive its request.
-    outcome_writer: Arc<dyn OutcomeWriter>,
     pub(crate) namespace: String,
     pub(crate) max_response_bytes: usize,
     pub(crate) store_timeout: Duration,
@@ -72,10 +69,8 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(store: impl Store) -> Self {
-        let store = Arc::new(store);
         Self {
-            store: store.clone(),
-            outcome_writer: store,
+            store: Arc::new(store),
             namespace: String::new(),
             max_response_bytes: 1 << 20,
             store_timeout: Duration::from_secs(2),
@@ -237,7 +232,7 @@ fn try_key<W: Work>(
 
 /// Answers from a read alone, and so adds nothing to the background work.
 async fn replay_only<W: Work>(engine: &Engine, task: Task, work: W, cause: &str) -> Tried<W> {
-    let found = engine.read(task.id).await.ok().flatten();
+    let found = engine.read(task.id, Source::Any).await.ok().flatten();
     Tried::Ended(match found.and_then(|entry| claim::judge_read(engine, &task, entry)) {
         Some(Decision::Replay(answer)) => Outcome::Replayed(answer),
         Some(Decision::Refuse(Refusal::InProgress)) => return Tried::Busy(work),

@@ -6,10 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use futures_util::{
-    FutureExt,
-    future::{Either, poll_immediate},
-};
+use futures_util::{FutureExt, future::poll_immediate};
 use tokio::task::coop::unconstrained;
 
 use super::{
@@ -119,7 +116,7 @@ impl<'a> Owner<'a> {
                     self.phase = Phase::Settled;
                     return true;
                 }
-                Some(reply) => Either::Left(std::future::ready(reply)),
+                Some(reply) => Box::pin(std::future::ready(reply)),
                 None => first,
             });
         }

@@ -14,7 +14,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::Either;
+use futures_util::future::BoxFuture;
 use http::header::LOCATION;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tracing::Instrument;
@@ -22,9 +22,8 @@ use tracing::Instrument;
 use super::{Engine, Task, calls::is_transient, lease::Lease};
 use crate::{
     background::Backoff,
-    identity::RecordId,
     record::{self, State, Token},
-    store::{Store, StoreError, Write, Writing, as_memory},
+    store::{Condition, Priority, Put, StoreError, Write},
     telemetry::{self, StoreTimer},
 };
 
@@ -36,39 +35,18 @@ const BYTES_PER_WEIGHT: usize = 128 << 10;
 const MAX_WEIGHT: usize = 16;
 
 /// One send of an outcome. It borrows nothing, so it can move to another task while in flight.
-pub(super) type Sending = Writing<'static>;
-
-pub(super) trait OutcomeWriter: Send + Sync {
-    fn send(self: Arc<Self>, id: RecordId, record: &Arc<[u8]>, ttl: Duration, by: Token)
-    -> Sending;
-}
-
-impl<S: Store> OutcomeWriter for S {
-    fn send(
-        self: Arc<Self>,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        ttl: Duration,
-        by: Token,
-    ) -> Sending {
-        let timer = StoreTimer::start("write");
-        let claim = by.prefix();
-        if let Some(memory) = as_memory(&*self) {
-            return Either::Left(ready(memory.write_now(id, record, ttl, Some(&claim))));
-        }
-        let record = Arc::clone(record);
-        Either::Right(Box::pin(async move {
-            let _timer = timer;
-            self.write(id, &record, ttl, Some(&claim)).await
-        }))
-    }
-}
+pub(super) type Sending = BoxFuture<'static, Reply>;
 
 /// Replaces the running record of `owner`, unless the key has a new one.
 pub(super) fn send(engine: &Engine, task: &Task, owner: Token, record: &Arc<[u8]>) -> Sending {
     let is_answer = record::owner(record).is_none();
     let ttl = if is_answer { task.policy.answer_ttl() } else { task.policy.ttl };
-    Arc::clone(&engine.outcome_writer).send(task.id, record, ttl, owner)
+    let (store, id, record) = (Arc::clone(&engine.store), task.id, Arc::clone(record));
+    Box::pin(async move {
+        let (_timer, claim) = (StoreTimer::start("write"), owner.prefix());
+        let put = Put::new(id, &record, ttl).priority(Priority::Outcome);
+        store.write(put.condition(Condition::AbsentOrPrefix(&claim))).await
+    })
 }
 
 /// An outcome that the store is not yet known to have. Its futures may be dropped at any `await`:
@@ -145,7 +123,7 @@ impl PendingWrite {
         if let Some((sending, _)) = &mut self.sender.sending {
             match timeout_at(deadline.min(self.lease.renew_at), &mut *sending).await {
                 Ok(Ok(Write::Done)) => return Ok(true),
-                Ok(reply) => *sending = Either::Left(ready(reply)),
+                Ok(reply) => *sending = Box::pin(ready(reply)),
                 Err(_) => {}
             }
         }
@@ -198,6 +176,7 @@ impl PendingWrite {
         }
         let is_written = match reply? {
             Write::Done => true,
+            Write::Missing => false,
             // An earlier send of the answer landed after all.
             Write::Blocked(found) if self.replaced.is_some_and(|answer| answer == hash(&found)) => {
                 return Ok(true);

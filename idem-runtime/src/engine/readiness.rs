@@ -6,7 +6,7 @@ use super::Engine;
 use crate::{
     identity::{Fingerprint, RecordId},
     record::{self, Token},
-    store::StoreError,
+    store::{Put, StoreError},
 };
 
 /// Nothing reads the probe, so it only has to last until it is written.
@@ -18,7 +18,7 @@ impl Engine {
         let claim = record::running(Token::random(), Fingerprint::NONE, LIFETIME, 0);
         // A resend takes a new id, since meeting its own first copy would not prove a write.
         let send =
-            || self.store.write(RecordId::from_bytes(rand::random()), &claim, LIFETIME, None);
+            || self.store.write(Put::new(RecordId::from_bytes(rand::random()), &claim, LIFETIME));
         self.call("write", send).await.map(drop)
     }
 }

@@ -17,7 +17,7 @@ use super::{Engine, Task};
 use crate::{
     background::Backoff,
     record::{self, Token, Vacancy},
-    store::StoreError,
+    store::{Condition, Priority, Put, StoreError, Write},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -87,18 +87,15 @@ impl Withdrawal {
         }
     }
 
-    /// A write succeeds on an absent key, and would bring back a record that `forget` has removed.
-    /// So every send starts with a read, and only a claim that is seen to be there is replaced.
     async fn restore(&self, vacancy: Vacancy) -> Result<(), StoreError> {
-        let (store, Task { id, fingerprint, policy, .. }) = (&self.engine.store, self.task);
-        let claim = self.token.prefix();
-        match self.engine.read_from_primary(id).await? {
-            None => self.is_forgotten.store(true, Relaxed),
-            Some(found) if found.starts_with(&claim) => {
-                let vacant = record::vacant(vacancy, self.token, fingerprint);
-                store.write(id, &vacant, policy.ttl, Some(&claim)).await?;
-            }
-            Some(_) => {}
+        let Task { id, fingerprint, policy, .. } = self.task;
+        let (claim, vacant) =
+            (self.token.prefix(), record::vacant(vacancy, self.token, fingerprint));
+        let put = Put::new(id, &vacant, policy.ttl).priority(Priority::Outcome);
+        if self.engine.store.write(put.condition(Condition::Prefix(&claim))).await?
+            == Write::Missing
+        {
+            self.is_forgotten.store(true, Relaxed);
         }
         Ok(())
     }

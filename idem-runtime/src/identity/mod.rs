@@ -14,7 +14,7 @@ mod value;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::{digest::Digest, record_id::Target, secret::Secrets};
+pub(crate) use self::{digest::Digest, record_id::Target, scope::Caller, secret::Secrets};
 pub use self::{
     fingerprint::Fingerprint,
     key::Key,

@@ -110,3 +110,12 @@ impl fmt::Debug for Scope {
         f.debug_struct("Scope").field("kind", &self.kind).finish_non_exhaustive()
     }
 }
+
+/// Stands for one scope in one namespace, without naming it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Caller(pub(crate) [u8; 8]);
+
+impl Caller {
+    /// For work that belongs to no scope.
+    pub(crate) const NOBODY: Self = Self([0; 8]);
+}

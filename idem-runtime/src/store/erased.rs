@@ -1,37 +1,16 @@
-use std::{
-    any::Any,
-    future::{Ready, ready},
-    sync::Arc,
-    time::Duration,
-};
-
-use futures_util::future::{BoxFuture, Either};
+use futures_util::future::BoxFuture;
 
 use super::{
-    Entry, Index, RecordId, Store, StoreError, TransactionalStore, Write, memory::MemoryStore,
+    Admission, Entry, Index, Put, RecordId, Source, Store, StoreError, TransactionalStore, Write,
 };
 
 type Reply<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
 
-/// A write. Every request makes two, so those of the memory store are not boxed.
-pub(crate) type Writing<'a> = Either<Ready<Result<Write, StoreError>>, Reply<'a, Write>>;
-
-/// The store, if it is the one whose writes never wait. This is known at compile time.
-pub(crate) fn as_memory(store: &impl Store) -> Option<&MemoryStore> {
-    (store as &dyn Any).downcast_ref()
-}
-
 /// [`Store`] as a trait object, so that neither the engine nor a handler is generic over it.
 pub(crate) trait ErasedStore: Send + Sync {
-    fn write<'a>(
-        &'a self,
-        id: RecordId,
-        record: &'a Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&'a [u8]>,
-    ) -> Writing<'a>;
+    fn write<'a>(&'a self, put: Put<'a>) -> Reply<'a, Write>;
 
-    fn read(&self, id: RecordId) -> Reply<'_, Option<Entry>>;
+    fn read(&self, id: RecordId, source: Source) -> Reply<'_, Option<Entry>>;
 
     fn remove<'a>(&'a self, id: RecordId, prefix: &'a [u8]) -> Reply<'a, bool>;
 
@@ -40,24 +19,17 @@ pub(crate) trait ErasedStore: Send + Sync {
     fn transactions(&self) -> Option<&dyn TransactionalStore>;
 
     fn index(&self) -> Option<&dyn Index>;
+
+    fn admission(&self) -> Option<&Admission>;
 }
 
 impl<S: Store> ErasedStore for S {
-    fn write<'a>(
-        &'a self,
-        id: RecordId,
-        record: &'a Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&'a [u8]>,
-    ) -> Writing<'a> {
-        match as_memory(self) {
-            Some(memory) => Either::Left(ready(memory.write_now(id, record, lifetime, replaces))),
-            None => Either::Right(Box::pin(Store::write(self, id, record, lifetime, replaces))),
-        }
+    fn write<'a>(&'a self, put: Put<'a>) -> Reply<'a, Write> {
+        Box::pin(Store::write(self, put))
     }
 
-    fn read(&self, id: RecordId) -> Reply<'_, Option<Entry>> {
-        Box::pin(Store::read(self, id))
+    fn read(&self, id: RecordId, source: Source) -> Reply<'_, Option<Entry>> {
+        Box::pin(Store::read(self, id, source))
     }
 
     fn remove<'a>(&'a self, id: RecordId, prefix: &'a [u8]) -> Reply<'a, bool> {
@@ -74,5 +46,9 @@ impl<S: Store> ErasedStore for S {
 
     fn index(&self) -> Option<&dyn Index> {
         Store::index(self)
+    }
+
+    fn admission(&self) -> Option<&Admission> {
+        Store::admission(self)
     }
 }

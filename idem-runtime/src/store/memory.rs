@@ -1,7 +1,8 @@
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     future::ready,
+    ops::Bound,
     sync::{
         Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -15,7 +16,11 @@ use hashbrown::{HashMap, hash_map};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Entry, Index, Page, RecordId, Store, StoreError, Write, index::PAGE_SIZE};
+use super::{
+    Entry, Index, Page, Position, Priority, Put, RecordId, RecordPage, Scheduled, Source, Store,
+    StoreError, Window, Write,
+    index::{HEAD_BYTES, PAGE_SIZE},
+};
 use crate::background::Singleton;
 
 /// With this many, a million records make tables small enough to grow or sweep in microseconds.
@@ -40,7 +45,7 @@ struct Memory {
     used: AtomicUsize,
     epoch: Instant,
     sweeper: Singleton,
-    index: MemoryIndex,
+    lists: Mutex<HashMap<u64, List>>,
 }
 
 /// Milliseconds since [`Memory::epoch`].
@@ -85,27 +90,13 @@ impl MemoryStore {
             used: AtomicUsize::new(0),
             epoch: Instant::now(),
             sweeper: Singleton::new("sweeper"),
-            index: MemoryIndex::default(),
+            lists: Mutex::default(),
         }))
     }
 
     /// The bytes that count against the capacity now.
     pub fn used_bytes(&self) -> usize {
         self.0.used.load(Relaxed)
-    }
-
-    pub(crate) fn write_now(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        self.0.sweeper.ensure(|| keep_sweeping(Arc::downgrade(&self.0)));
-        self.0.write(id, record, lifetime, replaces).or_else(|_full| {
-            self.0.make_room(record.len() + OVERHEAD);
-            self.0.write(id, record, lifetime, replaces)
-        })
     }
 }
 
@@ -124,27 +115,22 @@ impl Memory {
         self.used.load(Relaxed).saturating_add(bytes) <= self.capacity
     }
 
-    fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
+    fn write(&self, put: Put) -> Result<Write, StoreError> {
         let now = self.now();
-        let mut shard = self.shard(id).lock();
-        let place = shard.slots.entry(id);
-        let mut freed = 0;
-        if let hash_map::Entry::Occupied(held) = &place {
-            let held = held.get();
-            if held.expiry > now && !replaces.is_some_and(|start| held.record.starts_with(start)) {
-                return Ok(Write::Blocked(held.share()));
-            }
-            freed = held.size();
+        let mut shard = self.shard(put.id).lock();
+        let place = shard.slots.entry(put.id);
+        let held = match &place {
+            hash_map::Entry::Occupied(held) => Some(held.get()),
+            hash_map::Entry::Vacant(_) => None,
+        };
+        let live = held.filter(|held| held.expiry > now);
+        if !put.condition.is_met_by(live.map(|live| &*live.record)) {
+            return Ok(live.map_or(Write::Missing, |live| Write::Blocked(live.share())));
         }
-        let expiry = now.saturating_add(super::millis(lifetime).unsigned_abs());
-        let slot = Slot { record: Arc::clone(record), expiry };
-        if replaces.is_none() && !self.has_room(slot.size()) {
+        let freed = held.map_or(0, Slot::size);
+        let expiry = now.saturating_add(super::millis(put.lifetime).unsigned_abs());
+        let slot = Slot { record: Arc::clone(put.record), expiry };
+        if put.priority == Priority::New && !self.has_room(slot.size()) {
             return Err(StoreError::Full);
         }
         self.used.fetch_add(slot.size().wrapping_sub(freed), Relaxed);
@@ -194,17 +180,15 @@ async fn keep_sweeping(memory: Weak<Memory>) {
 }
 
 impl Store for MemoryStore {
-    fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> impl Future<Output = Result<Write, StoreError>> + Send {
-        ready(self.write_now(id, record, lifetime, replaces))
+    fn write(&self, put: Put<'_>) -> impl Future<Output = Result<Write, StoreError>> + Send {
+        self.0.sweeper.ensure(|| keep_sweeping(Arc::downgrade(&self.0)));
+        ready(self.0.write(put).or_else(|_full| {
+            self.0.make_room(put.record.len() + OVERHEAD);
+            self.0.write(put)
+        }))
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+    async fn read(&self, id: RecordId, _: Source) -> Result<Option<Entry>, StoreError> {
         let now = self.0.now();
         let shard = self.0.shard(id).lock();
         let live = shard.slots.get(&id).filter(|slot| slot.expiry > now);
@@ -225,36 +209,95 @@ impl Store for MemoryStore {
     }
 
     fn index(&self) -> Option<&dyn Index> {
-        Some(&self.0.index)
+        Some(&*self.0)
     }
 }
 
 /// Each entry stands for a record, so the store's capacity bounds these too.
 #[derive(Default)]
-struct MemoryIndex(Mutex<BTreeMap<(u64, u64), Bytes>>);
+struct List {
+    entries: BTreeMap<u64, (Tick, Bytes)>,
+    by_time: BTreeSet<Position>,
+}
 
-impl Index for MemoryIndex {
+impl List {
+    fn remove(&mut self, key: u64) {
+        if let Some((due_at, _)) = self.entries.remove(&key) {
+            self.by_time.remove(&Position { due_at, key });
+        }
+    }
+}
+
+impl Memory {
+    fn with_list<T: Send + 'static>(
+        &self,
+        list: u64,
+        call: impl FnOnce(&mut List) -> T,
+    ) -> BoxFuture<'_, Result<T, StoreError>> {
+        Box::pin(ready(Ok(call(self.lists.lock().entry(list).or_default()))))
+    }
+}
+
+impl Index for Memory {
     fn put(
         &self,
         list: u64,
         key: u64,
         entry: Arc<[u8]>,
-        _: Duration,
+        due_in: Duration,
     ) -> BoxFuture<'_, Result<(), StoreError>> {
-        self.0.lock().insert((list, key), Bytes::from_owner(entry));
-        Box::pin(ready(Ok(())))
+        let due_at = self.now().saturating_add(due_in.as_millis() as Tick);
+        self.with_list(list, |list| {
+            list.remove(key);
+            list.entries.insert(key, (due_at, Bytes::from_owner(entry)));
+            list.by_time.insert(Position { due_at, key });
+        })
     }
 
     fn delete(&self, list: u64, key: u64) -> BoxFuture<'_, Result<(), StoreError>> {
-        self.0.lock().remove(&(list, key));
-        Box::pin(ready(Ok(())))
+        self.with_list(list, |list| list.remove(key))
     }
 
     fn scan(&self, list: u64, cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>> {
-        let all = self.0.lock();
-        let mut rest = all.range((list, cursor)..=(list, u64::MAX));
-        let entries = rest.by_ref().take(PAGE_SIZE).map(|(_, entry)| entry.clone()).collect();
-        Box::pin(ready(Ok(Page::new(entries, rest.next().map(|((_, key), _)| *key)))))
+        self.with_list(list, |list| {
+            let mut rest = list.entries.range(cursor..);
+            let entries = rest.by_ref().take(PAGE_SIZE).map(|(_, (_, entry))| entry.clone());
+            Page::new(entries.collect(), rest.next().map(|(key, _)| *key))
+        })
+    }
+
+    fn by_time(
+        &self,
+        list: u64,
+        window: Window,
+    ) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
+        let now = self.now();
+        self.with_list(list, |list| {
+            let start = window.after.map_or(Bound::Unbounded, Bound::Excluded);
+            let positions = list.by_time.range((start, Bound::Unbounded));
+            let positions = positions.take_while(|at| !window.only_due || at.due_at <= now);
+            let scheduled = positions.take(window.limit).map(|at| {
+                let due_in = Duration::from_millis(at.due_at.saturating_sub(now));
+                Scheduled::new(*at, due_in, list.entries[&at.key].1.clone())
+            });
+            scheduled.collect()
+        })
+    }
+
+    fn count(&self, list: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
+        self.with_list(list, |list| list.entries.len() as u64)
+    }
+
+    /// A page is one shard, and the cursor is its number.
+    fn records(&self, cursor: Option<Bytes>) -> BoxFuture<'_, Result<RecordPage, StoreError>> {
+        let at = cursor.and_then(|cursor| cursor.first_chunk().copied());
+        let (at, now) = (at.map_or(0, usize::from_be_bytes) % SHARDS, self.now());
+        let shard = self.shards[at].lock();
+        let live = shard.slots.iter().filter(|(_, slot)| slot.expiry > now);
+        let heads =
+            live.map(|(id, slot)| (*id, slot.share().slice(..slot.record.len().min(HEAD_BYTES))));
+        let next = (at + 1 < SHARDS).then(|| Bytes::from_owner((at + 1).to_be_bytes()));
+        Box::pin(ready(Ok(RecordPage::new(heads.collect(), next))))
     }
 }
 

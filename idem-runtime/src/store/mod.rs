@@ -3,23 +3,29 @@
 //! A store holds opaque bytes under an id for a set time. It knows nothing of leases, owners or
 //! responses: every such decision is made by the engine, in the same way for all stores.
 
+pub(crate) mod admission;
 pub(crate) mod connect_error;
 mod erased;
+mod error;
 mod index;
 pub(crate) mod memory;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
 pub mod sql;
 mod transaction;
+mod write;
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::time::Duration;
 
 pub use bytes::Bytes;
 
-pub(crate) use self::erased::{ErasedStore, Writing, as_memory};
+pub(crate) use self::erased::ErasedStore;
 pub use self::{
-    index::{Index, Page},
+    admission::Admission,
+    error::StoreError,
+    index::{Index, Page, Position, RecordPage, Scheduled, Window},
     transaction::{Begun, Commit, Hold, Transaction, TransactionalStore},
+    write::{Condition, Priority, Put, Write},
 };
 pub use crate::identity::RecordId;
 use crate::record::millis;
@@ -30,29 +36,23 @@ use crate::record::millis;
 /// - The store's own clock measures lifetimes, to the millisecond. A record past its lifetime is
 ///   absent, whether or not its space has been reclaimed.
 /// - A live record is never dropped to make room. A full store returns [`StoreError::Full`].
+/// - A server that does not take writes, such as a standby, answers every write and removal with
+///   [`StoreError::ReadOnly`]. It never reports a record in the way, since that may be stale.
 /// - A call may be dropped at any `await`, and may be sent twice. It needs no timeout or retry of
 ///   its own.
 ///
 /// With the `testing` feature, `testing::check_store` tests an implementation.
 pub trait Store: Send + Sync + 'static {
-    /// Keeps `record` under `id` for `lifetime`, unless another record is in the way.
-    ///
-    /// A live record is in the way unless it starts with the bytes of `replaces`. It is then
-    /// returned, and neither it nor its lifetime changes. With no live record, the write succeeds
-    /// whatever `replaces` is.
-    ///
-    /// If `record` itself starts with `replaces`, the write renews a lease. It is small, and a
-    /// store that queues its calls should not let it wait behind large ones.
-    fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> impl Future<Output = Result<Write, StoreError>> + Send;
+    /// Keeps a record for its lifetime, if the id's live record meets the write's [`Condition`].
+    /// Otherwise neither that record nor its lifetime changes.
+    fn write(&self, put: Put<'_>) -> impl Future<Output = Result<Write, StoreError>> + Send;
 
     /// The live record under `id`, with the time that it has left.
-    fn read(&self, id: RecordId) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
+    fn read(
+        &self,
+        id: RecordId,
+        source: Source,
+    ) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
 
     /// Removes the live record under `id` if it starts with `prefix`, and says whether it did.
     fn remove(
@@ -75,21 +75,26 @@ pub trait Store: Send + Sync + 'static {
         None
     }
 
-    /// The store's index, if it has one. Without it, unfinished operations cannot be listed or
-    /// recovered.
+    /// The store's index, if it has one. Handlers that take [`Steps`](crate::Steps) need it, and
+    /// so does erasure.
     fn index(&self) -> Option<&dyn Index> {
+        None
+    }
+
+    /// The queue in front of the store, if it can serve only so many callers at once. Without
+    /// one, every call is sent at once.
+    fn admission(&self) -> Option<&Admission> {
         None
     }
 }
 
-/// What became of a [`Store::write`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Write {
-    /// The record was written.
-    Done,
-    /// This live record is in the way.
-    Blocked(Bytes),
+/// Which server may answer a [`Store::read`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Any server, even a standby that lags.
+    Any,
+    /// Only the server that takes writes. Any other gives [`StoreError::ReadOnly`].
+    Primary,
 }
 
 /// A live record, from [`Store::read`].
@@ -107,29 +112,4 @@ impl Entry {
     pub fn new(record: impl Into<Bytes>, remaining: Duration) -> Self {
         Self { record: record.into(), remaining }
     }
-}
-
-/// Why a store call failed. The variant tells the engine whether the call may have taken effect.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum StoreError {
-    /// The call surely had no effect, and is worth sending again.
-    #[error("the store cannot be reached: {0}")]
-    Unreachable(Box<dyn Error + Send + Sync>),
-    /// The call may have taken effect, or may still. When in doubt, return this.
-    #[error("the store did not answer: {0}")]
-    Interrupted(Box<dyn Error + Send + Sync>),
-    /// The store refused the call, and would refuse it again.
-    #[error("the store refused the call: {0}")]
-    Rejected(Box<dyn Error + Send + Sync>),
-    /// The store refuses writes for now, as a standby does, but may still serve reads. The call
-    /// had no effect. Replays go on, and new keys are refused.
-    #[error("the store refuses writes: {0}")]
-    ReadOnly(Box<dyn Error + Send + Sync>),
-    /// The store refused the login, so the call had no effect. This never counts as an outage.
-    #[error("the store refused the login: {0}")]
-    Denied(Box<dyn Error + Send + Sync>),
-    /// The store has no room for the record.
-    #[error("the store is full")]
-    Full,
 }

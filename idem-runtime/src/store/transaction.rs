@@ -21,7 +21,10 @@ pub trait TransactionalStore: Send + Sync {
     ///
     /// With a `hold`, the transaction holds that id until it ends, and nothing is begun if another
     /// transaction or a record is in the way. Without one, the result is always [`Begun::Open`].
-    /// A store that refuses writes begins nothing.
+    /// A store that refuses writes gives [`StoreError::ReadOnly`], whatever record it has.
+    ///
+    /// This may wait for a connection for as long as the app's pool lets it, and then gives
+    /// [`StoreError::Busy`]. The engine has already looked for a record to replay.
     fn begin(
         &self,
         hold: Option<Hold>,
@@ -67,7 +70,8 @@ pub trait Transaction: Send + Sync + 'static {
     /// Commits the handler's writes together with `record`, or neither.
     ///
     /// It fails if a live record is in the way, or if the transaction was aborted or ended while
-    /// the handler had it. The record need not be the one that the transaction holds.
+    /// the handler had it. The record need not be the one that the transaction holds. A deferred
+    /// constraint that the writes break gives [`StoreError::Violation`].
     fn commit(
         self: Box<Self>,
         record: Option<Commit>,
@@ -77,8 +81,7 @@ pub trait Transaction: Send + Sync + 'static {
     fn rollback(self: Box<Self>) -> BoxFuture<'static, Result<(), StoreError>>;
 }
 
-/// The record that a transaction commits. Its first four fields are as in
-/// [`Store::write`](super::Store::write).
+/// The record that a transaction commits.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Commit {

@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     identity::RecordId,
-    store::{Entry, Store, StoreError, Write},
+    store::{Condition, Entry, Put, Source, Store, StoreError, Write},
 };
 
 pub(super) const LONG: Duration = Duration::from_secs(60);
@@ -23,8 +23,8 @@ const PAUSE: Duration = Duration::from_millis(5);
 ///
 /// It writes a few megabytes under random ids, which expire within a minute, so the store need not
 /// be empty. Run it on a multi-threaded runtime, so that its races are real. A call that ends in
-/// [`StoreError::Unreachable`] or [`StoreError::ReadOnly`] is sent again for up to ten seconds. Any
-/// other error is a failure.
+/// [`StoreError::Unreachable`], [`StoreError::Busy`] or [`StoreError::ReadOnly`] is sent again for
+/// up to ten seconds. Any other error is a failure.
 ///
 /// ```
 /// # #[tokio::main] async fn main() {
@@ -36,6 +36,7 @@ pub async fn check_store(store: impl Store) {
     let key = || Key { store: Arc::clone(&store), id: RecordId::from_bytes(rand::random()) };
     the_first_write_wins(key()).await;
     a_prefix_guards_replacing(key()).await;
+    a_prefix_alone_needs_a_live_record(key()).await;
     a_prefix_guards_removing(key()).await;
     bytes_come_back_whole(key()).await;
     lifetimes_are_kept(key()).await;
@@ -45,7 +46,7 @@ pub async fn check_store(store: impl Store) {
         one_of_many_racers_wins(key()).await;
     }
     if let Some(index) = store.index() {
-        super::index_contract::check(index).await;
+        super::index_contract::check(&*store, index).await;
     }
 }
 
@@ -56,12 +57,28 @@ struct Key<S> {
 
 impl<S: Store> Key<S> {
     async fn write(&self, record: &[u8], lifetime: Duration, replaces: Option<&[u8]>) -> Write {
+        self.write_if(
+            record,
+            lifetime,
+            replaces.map_or(Condition::Absent, Condition::AbsentOrPrefix),
+        )
+        .await
+    }
+
+    async fn write_if(&self, record: &[u8], lifetime: Duration, condition: Condition<'_>) -> Write {
         let record = record.into();
-        answer("write", || self.store.write(self.id, &record, lifetime, replaces)).await
+        answer("write", || {
+            self.store.write(Put::new(self.id, &record, lifetime).condition(condition))
+        })
+        .await
     }
 
     async fn read(&self) -> Option<Entry> {
-        answer("read", || self.store.read(self.id)).await
+        let any = answer("read", || self.store.read(self.id, Source::Any)).await;
+        let primary = answer("read", || self.store.read(self.id, Source::Primary)).await;
+        let agree = any.as_ref().map(|it| &it.record) == primary.as_ref().map(|it| &it.record);
+        assert!(agree, "the primary must answer a read from either source alike");
+        primary
     }
 
     async fn record(&self) -> Option<Bytes> {
@@ -81,7 +98,7 @@ pub(super) async fn answer<T, F: Future<Output = Result<T, StoreError>>>(
     loop {
         match send().await {
             Ok(answer) => return answer,
-            Err(StoreError::Unreachable(_) | StoreError::ReadOnly(_))
+            Err(StoreError::Unreachable(_) | StoreError::Busy(_) | StoreError::ReadOnly(_))
                 if Instant::now() < deadline =>
             {
                 sleep(PAUSE).await
@@ -106,17 +123,30 @@ async fn the_first_write_wins(key: Key<impl Store>) {
 }
 
 async fn a_prefix_guards_replacing(key: Key<impl Store>) {
-    let rule = "a write must succeed on an absent record, whatever it replaces";
+    let rule = "`AbsentOrPrefix` must succeed on an absent record, whatever its prefix";
     assert_eq!(key.write(b"a\0%c", LONG, Some(b"other")).await, Write::Done, "{rule}");
     for wrong in [&b"b"[..], b"a\0b", b"%c", b"a\0%c!", b"%", b"."] {
-        let rule = "a record that does not start with `replaces` must block the write";
+        let rule = "a record that does not start with the prefix must block the write";
         assert_eq!(key.write(b"new", LONG, Some(wrong)).await, blocked_by(b"a\0%c"), "{rule}");
     }
     for (prefix, record) in [(&b"a\0"[..], b"two"), (b"two", b"end")] {
-        let rule = "a record that starts with `replaces` must be replaced";
+        let rule = "a record that starts with the prefix must be replaced";
         assert_eq!(key.write(record, LONG, Some(prefix)).await, Write::Done, "{rule}");
         assert_eq!(key.record().await.unwrap(), &record[..], "{rule}");
     }
+}
+
+async fn a_prefix_alone_needs_a_live_record(key: Key<impl Store>) {
+    let replace = async |prefix| key.write_if(b"new", LONG, Condition::Prefix(prefix)).await;
+    let rule = "`Prefix` must write nothing where there is no live record";
+    assert_eq!((replace(b"").await, key.read().await), (Write::Missing, None), "{rule}");
+    key.write(b"old", SHORT, None).await;
+    sleep(SHORT * 2).await;
+    assert_eq!((replace(b"old").await, key.read().await), (Write::Missing, None), "{rule}");
+    key.write(b"old", LONG, None).await;
+    assert_eq!(replace(b"ld").await, blocked_by(b"old"), "`Prefix` must check the prefix");
+    assert_eq!(replace(b"ol").await, Write::Done, "`Prefix` must replace a record that has it");
+    assert_eq!(key.record().await.unwrap(), &b"new"[..], "`Prefix` must write its record");
 }
 
 async fn a_prefix_guards_removing(key: Key<impl Store>) {

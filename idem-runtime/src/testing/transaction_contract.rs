@@ -9,7 +9,7 @@ use super::contract::{LONG, answer};
 use crate::{
     engine::transaction::slot::{AnyTx, TransactionSlot},
     identity::RecordId,
-    store::{Begun, Commit, Hold, Store, Transaction, TransactionalStore},
+    store::{Begun, Commit, Hold, Put, Source, Store, Transaction, TransactionalStore},
 };
 
 /// Checks that `store` keeps the contract of [`TransactionalStore`], and panics with the rule that
@@ -90,12 +90,13 @@ impl<S: Store, I: AsyncFn(&mut X), C: AsyncFn() -> i64, X: AnyTx> Suite<S, I, C,
 
     async fn plant(&self, id: RecordId) {
         let record = Arc::from(*b"old");
-        answer("write", || self.store.write(id, &record, LONG, None)).await;
+        answer("write", || self.store.write(Put::new(id, &record, LONG))).await;
     }
 
     async fn expect(&mut self, new_rows: i64, id: RecordId, record: Option<&[u8]>, rule: &str) {
         self.rows += new_rows;
-        let found = answer("read", || self.store.read(id)).await.map(|entry| entry.record);
+        let found =
+            answer("read", || self.store.read(id, Source::Any)).await.map(|entry| entry.record);
         assert_eq!(((self.count)().await, found.as_deref()), (self.rows, record), "{rule}");
     }
 

@@ -27,7 +27,10 @@ async fn running_and_lapsed(store: &Scripted) -> Entry {
     tokio::spawn(work);
     sleep(Duration::from_secs(1)).await;
     let id = store.healthy().record_id(&operation()).unwrap();
-    Entry::new(store.read(id).await.unwrap().unwrap().record, Duration::from_hours(23))
+    Entry::new(
+        store.read(id, idem_runtime::store::Source::Any).await.unwrap().unwrap().record,
+        Duration::from_hours(23),
+    )
 }
 
 async fn release(idempotency: &Idempotency) {

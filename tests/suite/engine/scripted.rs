@@ -7,7 +7,7 @@ use std::{
 
 use idem_runtime::{
     Idempotency, MemoryStore, Once, OnceError, Refusal, Store, StoreError,
-    store::{Entry, Index, RecordId, Write},
+    store::{Condition, Entry, Index, Priority, Put, RecordId, Source, Write},
 };
 
 /// What becomes of a write.
@@ -39,6 +39,8 @@ pub struct Sent {
     pub record: Arc<[u8]>,
     pub lifetime: Duration,
     pub replaces: Option<Vec<u8>>,
+    allows_absent: bool,
+    pub priority: Priority,
 }
 
 impl Sent {
@@ -52,7 +54,13 @@ impl Sent {
     }
 
     async fn deliver(&self, store: &impl Store) -> Result<Write, StoreError> {
-        store.write(self.id, &self.record, self.lifetime, self.replaces.as_deref()).await
+        let condition = match (self.replaces.as_deref(), self.allows_absent) {
+            (None, _) => Condition::Absent,
+            (Some(prefix), true) => Condition::AbsentOrPrefix(prefix),
+            (Some(prefix), false) => Condition::Prefix(prefix),
+        };
+        let put = Put::new(self.id, &self.record, self.lifetime);
+        store.write(put.condition(condition).priority(self.priority)).await
     }
 }
 
@@ -185,14 +193,11 @@ impl<S> Clone for Scripted<S> {
 }
 
 impl<S: Store> Store for Scripted<S> {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        let sent = Sent { id, record: record.clone(), lifetime, replaces: replaces.map(Vec::from) };
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        let Put { id, record, lifetime, condition, priority, .. } = put;
+        let (replaces, allows_absent) =
+            (condition.prefix().map(Vec::from), condition.allows_absent());
+        let sent = Sent { id, record: record.clone(), lifetime, replaces, allows_absent, priority };
         self.state().sent.push(sent.clone());
         let fault = self.state().script.as_mut().map_or(Fault::None, |script| script(&sent));
         match fault {
@@ -223,16 +228,16 @@ impl<S: Store> Store for Scripted<S> {
         sent.deliver(&self.0.store).await
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
         self.state().reads += 1;
         let delay = self.state().read_delay;
         if let Some(delay) = delay {
             tokio::time::sleep(delay).await;
         }
-        let stale = self.state().stale.clone();
+        let stale = self.state().stale.clone().filter(|_| source == Source::Any);
         match stale {
             Some(entry) => Ok(Some(entry)),
-            None => self.0.store.read(id).await,
+            None => self.0.store.read(id, source).await,
         }
     }
 

@@ -2,7 +2,7 @@ use std::{sync::Arc, time::Duration};
 
 use idem_runtime::{
     Idempotency, MemoryStore, MySqlStore, PostgresStore, RedisStore, SqliteStore, Store,
-    store::{RecordId, Write},
+    store::{Condition, Put, RecordId, Source, Write},
 };
 use idem_tests::{MySql, Postgres, Proxy, Redis};
 use sqlx::{Database, PgPool, Pool, pool::PoolOptions};
@@ -103,10 +103,11 @@ impl Backend {
     pub async fn raw(&self, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {
         async fn on(store: impl Store, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {
             if let Some(record) = planted.map(Arc::from) {
-                let written = store.write(id, &record, Duration::from_secs(60), Some(b"")).await;
+                let put = Put::new(id, &record, Duration::from_secs(60));
+                let written = store.write(put.condition(Condition::AbsentOrPrefix(b""))).await;
                 assert_eq!(written.unwrap(), Write::Done);
             }
-            store.read(id).await.unwrap().map(|entry| entry.record.into())
+            store.read(id, Source::Any).await.unwrap().map(|entry| entry.record.into())
         }
         match self.kind {
             Kind::Memory => on(self.memory.clone(), id, planted).await,

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use idem_runtime::{
     Idempotency, PostgresStore, Store, StoreError,
-    store::{RecordId, Write},
+    store::{Put, RecordId, Write},
 };
 use idem_tests::{Postgres, eventually, free_port};
 use sqlx::{PgPool, migrate::Migrator, postgres::PgPoolOptions};
@@ -95,7 +95,7 @@ async fn a_claim_touches_as_few_pages_among_a_million_rows_as_among_a_thousand()
         let before = pages().await;
         for _ in 0..100 {
             let (id, record) = (RecordId::from_bytes(rand::random()), Arc::from([1; 46]));
-            let written = store.write(id, &record, Duration::from_secs(60), None).await;
+            let written = store.write(Put::new(id, &record, Duration::from_secs(60))).await;
             assert_eq!(written.unwrap(), Write::Done);
         }
         costs.push(pages().await - before);
@@ -151,7 +151,7 @@ async fn an_internal_error_leaves_a_write_in_doubt() {
                 CREATE TRIGGER fail AFTER INSERT ON idempotency_records EXECUTE FUNCTION fail()";
     sqlx::raw_sql(fail).execute(&pool).await.unwrap();
     let (id, record) = (RecordId::from_bytes([1; 16]), Arc::from([1; 46]));
-    let written = store.write(id, &record, Duration::from_secs(60), None).await;
+    let written = store.write(Put::new(id, &record, Duration::from_secs(60))).await;
     assert!(matches!(written, Err(StoreError::Interrupted(_))), "{written:?}");
 }
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use idem_runtime::{
     RedisStore, Store, StoreError,
-    store::{RecordId, Write},
+    store::{Condition, Priority, Put, RecordId, Source, Write},
 };
 use idem_tests::{Redis, eventually, free_port};
 
@@ -13,11 +13,27 @@ fn id(number: u8) -> RecordId {
     RecordId::from_bytes([number; 16])
 }
 
+/// Writes a new key, or an outcome over the record that starts with `replaces`.
+async fn write(
+    store: &RedisStore,
+    number: u8,
+    record: &[u8],
+    lifetime: Duration,
+    replaces: Option<&[u8]>,
+) -> Result<Write, StoreError> {
+    let record = Arc::from(record);
+    let mut put = Put::new(id(number), &record, lifetime);
+    if let Some(prefix) = replaces {
+        put = put.condition(Condition::AbsentOrPrefix(prefix)).priority(Priority::Outcome);
+    }
+    store.write(put).await
+}
+
 /// Replaces records that start with `old` by their own numbers, in one batch.
 async fn replace_all(store: &RedisStore, count: u8) -> Vec<Result<Write, StoreError>> {
     let write = async |number: u8| {
         let lifetime = Duration::from_secs(99 + 100 * u64::from(number));
-        store.write(id(number), &Arc::from([number]), lifetime, Some(b"old")).await
+        write(store, number, &[number], lifetime, Some(b"old")).await
     };
     join_all((0..count).map(write)).await
 }
@@ -30,7 +46,7 @@ async fn each_write_of_a_shared_script_has_its_own_outcome() {
     for script_is_known in [true, false] {
         let () = redis.run("FLUSHALL").await.unwrap();
         for (number, record) in [(1, &b"older"[..]), (2, b"other")] {
-            other.write(id(number), &record.into(), Duration::from_secs(9), None).await.unwrap();
+            write(&other, number, record, Duration::from_secs(9), None).await.unwrap();
         }
         let wrong_type = [&b"idempotency:"[..], &[3; 16]].concat();
         let () = redis.query(redis::cmd("LPUSH").arg(wrong_type).arg(1)).await.unwrap();
@@ -45,7 +61,7 @@ async fn each_write_of_a_shared_script_has_its_own_outcome() {
         assert!(matches!(&written[3], Err(StoreError::Rejected(_))), "{written:?}");
         for number in [0, 1, 4] {
             assert!(matches!(written[number as usize], Ok(Write::Done)));
-            let entry = store.read(id(number)).await.unwrap().unwrap();
+            let entry = store.read(id(number), Source::Any).await.unwrap().unwrap();
             assert_eq!(
                 (&*entry.record, entry.remaining.as_secs() / 100),
                 (&[number][..], number.into())
@@ -66,7 +82,7 @@ async fn a_server_that_refuses_several_keys_gets_a_script_for_each() {
 
     for store in [from_before, RedisStore::connect(&redis.url()).await.unwrap()] {
         let () = redis.run("FLUSHALL").await.unwrap();
-        eventually("it has reconnected", async || store.read(id(0)).await.ok()).await;
+        eventually("it has reconnected", async || store.read(id(0), Source::Any).await.ok()).await;
         let written = replace_all(&store, 5).await;
         assert!(written.iter().all(|write| matches!(write, Ok(Write::Done))), "{written:?}");
     }
@@ -79,7 +95,7 @@ async fn a_stores_own_claim_is_replaced_without_a_script_where_the_server_can() 
     let store = RedisStore::connect(&redis.url()).await.unwrap();
     let other = RedisStore::connect(&redis.url()).await.unwrap();
     let write = async |store: &RedisStore, number, record: &[u8], replaces: Option<&[u8]>| {
-        store.write(id(number), &record.into(), Duration::from_secs(9), replaces).await.unwrap()
+        write(store, number, record, Duration::from_secs(9), replaces).await.unwrap()
     };
     for number in 0..5 {
         write(&store, number, if number == 4 { b"odd" } else { b"older" }, None).await;
@@ -87,7 +103,9 @@ async fn a_stores_own_claim_is_replaced_without_a_script_where_the_server_can() 
     let before = redis.calls("evalsha").await;
     assert!(matches!(replace_all(&store, 1).await[..], [Ok(Write::Done)]));
     assert_eq!(redis.calls("evalsha").await - before, usize::from(!has_ifeq));
-    assert!(store.read(id(0)).await.unwrap().unwrap().remaining > Duration::from_secs(9));
+    assert!(
+        store.read(id(0), Source::Any).await.unwrap().unwrap().remaining > Duration::from_secs(9)
+    );
 
     // What the store remembers of these keys is out of date.
     write(&other, 1, b"oldest", Some(b"old")).await;

@@ -1,6 +1,9 @@
 //! A server that is up, and refuses writes or the login.
 
-use idem_runtime::{Idempotency, RedisStore, Store, StoreError, store::RecordId};
+use idem_runtime::{
+    Idempotency, RedisStore, Store, StoreError,
+    store::{Put, RecordId},
+};
 use idem_tests::{Redis, free_port};
 
 use crate::harness::Shop;
@@ -96,7 +99,7 @@ async fn each_refusal_of_a_real_server_has_its_kind() {
             let () = redis.run(command).await.unwrap();
         }
         let (id, lifetime) = (RecordId::from_bytes([0xFF; 16]), std::time::Duration::from_secs(9));
-        let error = store.write(id, &[1].into(), lifetime, None).await.unwrap_err();
+        let error = store.write(Put::new(id, &[1].into(), lifetime)).await.unwrap_err();
         assert!(is_right(&error), "{commands:?}: {error:?}");
     }
 }

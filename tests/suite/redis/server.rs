@@ -100,7 +100,7 @@ async fn an_acl_user_needs_only_the_documented_rights() {
         "user default on >hunter2 ~* +@all\n\
          user app on >hunter2/@ ~idempotency:* +get +set +del +pttl +eval +evalsha +select\n\
          user steps on >hunter2 ~idempotency:* +get +set +del +pttl +eval +evalsha +select \
-         +hset +hdel +hscan\n\
+         +hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange\n\
          user reader on >hunter2 ~* +get",
     )
     .await;
@@ -112,7 +112,7 @@ async fn an_acl_user_needs_only_the_documented_rights() {
     let first = server.post("/orders").await.ran(201);
     server.post("/orders").await.replays(&first);
     let refusal = store.index().unwrap().put(1, 1, [1].into(), Duration::from_secs(1)).await;
-    assert!(refusal.unwrap_err().to_string().contains("`Steps` needs HSET, HDEL and HSCAN"));
+    assert!(refusal.unwrap_err().to_string().contains("`Steps` needs HSET, HGET, HDEL"));
     RedisStore::connect(&url("app:hunter2/@@")).await.unwrap();
     RedisStore::connect(&url(":hunter2@")).await.unwrap();
 

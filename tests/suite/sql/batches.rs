@@ -11,7 +11,7 @@ use std::{
 use futures_util::future::join_all;
 use idem_runtime::{
     PostgresStore, SqliteStore, Store, StoreError,
-    store::{RecordId, Write},
+    store::{Condition, Put, RecordId, Source, Write},
 };
 use idem_tests::{Postgres, eventually};
 use sqlx::{PgPool, postgres::PgPoolOptions, sqlite::SqlitePoolOptions};
@@ -32,7 +32,9 @@ async fn write(
     replaces: Option<&[u8]>,
 ) -> Result<Write, StoreError> {
     eventually("the write is answered", async || {
-        match store.write(id(number), &record.into(), LONG, replaces).await {
+        let (record, condition) =
+            (record.into(), replaces.map_or(Condition::Absent, Condition::AbsentOrPrefix));
+        match store.write(Put::new(id(number), &record, LONG).condition(condition)).await {
             Err(StoreError::Unreachable(_) | StoreError::ReadOnly(_)) => None,
             answer => Some(answer),
         }
@@ -58,8 +60,10 @@ async fn each_write_gets_its_own_answer(store: &impl Store) {
             [None, Some(&old(at)[..]), Some(&b"x"[..])][usize::from(at % 3)].map(Vec::from);
         let record = vec![b'n'; usize::from(at)];
         let written = write(store, at, &record, replaces.as_deref()).await.unwrap();
-        let stored =
-            eventually("it is read", async || store.read(id(at)).await.ok()).await.unwrap().record;
+        let stored = eventually("it is read", async || store.read(id(at), Source::Any).await.ok())
+            .await
+            .unwrap()
+            .record;
         match at >= 60 || at % 3 == 1 {
             true => assert_eq!((written, stored), (Write::Done, record.into())),
             false => {
@@ -121,7 +125,7 @@ async fn postgres_shares_commits_when_a_connection_is_slow_to_come() {
         drop(join_all((0..4).map(|_| slow.acquire())).await);
         let writes = (0..20).map(async |at| {
             tokio::time::sleep(Duration::from_millis(10) * u32::from(at)).await;
-            store.write(id(at), &b"new"[..].into(), LONG, None).await
+            store.write(Put::new(id(at), &b"new"[..].into(), LONG)).await
         });
         join_all(writes).await;
         let saved: i64 = sqlx::query_scalar(count).fetch_one(&pool).await.unwrap();

@@ -10,7 +10,7 @@ use axum::{Router, extract::State, http::Request, routing::post};
 use futures_util::future::join_all;
 use idem_runtime::{
     Idempotency, Store, idempotent,
-    store::RecordId,
+    store::{Put, RecordId},
     testing::{check_store, check_transactions, crash_at_each_point},
 };
 use idem_tests::{Process, eventually, free_port};
@@ -249,7 +249,7 @@ async fn a_sweep_takes_only_expired_rows() {
         for _ in 0..rows {
             let id = RecordId::from_bytes(rand::random());
             eventually("it is written", async || {
-                store.write(id, &record, lifetime, None).await.ok()
+                store.write(Put::new(id, &record, lifetime)).await.ok()
             })
             .await;
         }

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use idem_runtime::{
     Idempotency, SqliteStore as DbStore, Store, StoreError,
     sqlite::Tx,
-    store::{RecordId, Write},
+    store::{Condition, Priority, Put, RecordId, Write},
     testing::SqliteTestTx as TestTx,
 };
 use idem_tests::eventually;
@@ -93,14 +93,16 @@ async fn a_record_whose_renewal_waits_neither_expires_nor_is_swept() {
     let (owner, other) = (ledger.store(), ledger.store());
     let (id, record, lifetime) =
         (RecordId::from_bytes([1; 16]), Arc::from(*b"ab"), Duration::from_secs(1));
-    eventually("it is written", async || owner.write(id, &record, lifetime, None).await.ok()).await;
+    eventually("it is written", async || owner.write(Put::new(id, &record, lifetime)).await.ok())
+        .await;
     let import = ledger.pool.begin_with("BEGIN IMMEDIATE").await.unwrap();
-    let renewal = owner.write(id, &record, Duration::from_secs(60), Some(b"a"));
+    let renewal = Put::new(id, &record, Duration::from_secs(60)).condition(Condition::Prefix(b"a"));
+    let renewal = owner.write(renewal.priority(Priority::Renewal));
     tokio::time::timeout(lifetime * 2, renewal).await.unwrap_err();
     import.rollback().await.unwrap();
 
     assert_eq!(other.sweep().await.unwrap(), 0);
-    let claim = async || other.write(id, &Arc::from(*b"c"), lifetime, None).await.ok();
+    let claim = async || other.write(Put::new(id, &Arc::from(*b"c"), lifetime)).await.ok();
     assert_eq!(eventually("it is answered", claim).await, Write::Blocked("ab".into()));
 }
 
@@ -159,7 +161,8 @@ async fn a_full_file_refuses_new_keys_and_replays_old_ones() {
     let server = ledger.serve_on(Idempotency::new(store.clone())).await;
     let first = server.post("/plain/orders").await.ran(201);
     let (id, large) = (RecordId::from_bytes([1; 16]), Arc::from([0; 100_000]));
-    let written = store.write(id, &large, Duration::from_secs(60), Some(b"x")).await;
+    let put = Put::new(id, &large, Duration::from_secs(60));
+    let written = store.write(put.condition(Condition::AbsentOrPrefix(b"x"))).await;
     assert!(matches!(written, Err(StoreError::Full)), "{written:?}");
     server.post("/plain/orders").await.replays(&first);
 }

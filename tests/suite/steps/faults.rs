@@ -273,7 +273,8 @@ async fn a_retry_that_follows_progress_goes_on_in_a_store_that_takes_only_owners
     let (store, idempotency) = Scripted::new();
     let router = App::default().routes().layer(idempotency);
     call(&router, "/orders", &[("x-fail", "b")]).await;
-    let is_new_fence = |sent: &Sent| sent.is(b'n') && sent.replaces.is_none();
+    let is_new_fence =
+        |sent: &Sent| sent.is(b'n') && sent.priority == idem_runtime::store::Priority::New;
     let full = Fault::Fail(|| StoreError::Full);
     store.on_writes(move |sent| if is_new_fence(sent) { full } else { Fault::None });
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b3","c4"]"#);

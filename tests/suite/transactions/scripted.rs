@@ -12,7 +12,10 @@ use axum::{
 use futures_util::future::BoxFuture;
 use idem_runtime::{
     Attempt, Idempotency, OnceError, Refusal, Store, StoreError, TxOf, idempotent,
-    store::{Begun, Commit, Entry, Hold, RecordId, Transaction, TransactionalStore, Write},
+    store::{
+        Begun, Commit, Condition, Entry, Hold, Put, RecordId, Source, Transaction,
+        TransactionalStore, Write,
+    },
 };
 use tokio::{
     sync::{Mutex, OwnedMutexGuard},
@@ -50,18 +53,12 @@ fn lending() -> (Scripted, Idempotency) {
 }
 
 impl Store for Lending {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        self.records.write(id, record, lifetime, replaces).await
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        self.records.write(put).await
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.records.read(id).await
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.records.read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
@@ -80,7 +77,7 @@ impl TransactionalStore for Lending {
             let Ok(lock) = Arc::clone(&self.lock).try_lock_owned() else {
                 return Ok(Begun::Locked);
             };
-            Ok(match self.read(id).await? {
+            Ok(match self.read(id, Source::Primary).await? {
                 Some(entry) if Some(&entry.record) != replaces.as_ref() => Begun::Found(entry),
                 _ => Begun::Open(Box::new(Open {
                     records: self.records.clone(),
@@ -108,7 +105,9 @@ impl Transaction for Open {
         Box::pin(async move {
             let _lock = self.lock.take();
             let Commit { id, record, lifetime, replaces, .. } = record.unwrap();
-            self.records.write(id, &record, lifetime, replaces.as_deref()).await.map(drop)
+            let condition =
+                replaces.as_deref().map_or(Condition::Absent, Condition::AbsentOrPrefix);
+            self.records.write(Put::new(id, &record, lifetime).condition(condition)).await.map(drop)
         })
     }
 

@@ -1,6 +1,6 @@
 //! `Tx` on the store's side: the contract, a wrapper, a shared pool, and `once`.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use axum::{Router, extract::State, routing::post};
 use futures_util::{
@@ -9,7 +9,7 @@ use futures_util::{
 };
 use idem_runtime::{
     Idempotency, Isolation, OnceError, PostgresStore, Store, StoreError, Tx, idempotent,
-    store::{Begun, Entry, Hold, RecordId, TransactionalStore, Write},
+    store::{Begun, Entry, Hold, Put, RecordId, Source, TransactionalStore, Write},
     testing::check_transactions,
 };
 use idem_tests::eventually;
@@ -38,18 +38,12 @@ struct Wrapper {
 }
 
 impl Store for Wrapper {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        self.store.write(id, record, lifetime, replaces).await
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        self.store.write(put).await
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.store.read(id).await
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.store.read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::Time;
 use crate::{
     identity::RecordId,
-    store::{Commit, Entry, Hold, StoreError, Write},
+    store::{Commit, Condition, Entry, Hold, StoreError, Write},
 };
 
 /// A store that undoes one of the engine's safeguards, as if the engine lacked it.
@@ -86,10 +86,14 @@ impl Database {
         id: RecordId,
         record: &Bytes,
         lifetime: Duration,
-        replaces: Option<&[u8]>,
+        condition: Condition,
     ) -> Write {
+        let replaces = condition.prefix();
         if let Some(found) = self.in_the_way(now, id, replaces) {
             return Write::Blocked(found.record);
+        }
+        if !condition.allows_absent() && self.read(now, id).is_none() {
+            return Write::Missing;
         }
         let is_renewal = replaces.is_some_and(|owner| record.starts_with(owner));
         if !(is_renewal && self.sabotage == Some(Sabotage::IgnoresRenewals)) {
@@ -149,10 +153,15 @@ impl Database {
         }
         let record = record.filter(|_| self.sabotage != Some(Sabotage::CommitsNoRecord));
         let Some(Commit { id, record, lifetime, replaces, .. }) = record else { return Ok(()) };
-        match self.write(now, *id, &Bytes::copy_from_slice(record), *lifetime, replaces.as_deref())
-        {
+        match self.write(
+            now,
+            *id,
+            &Bytes::copy_from_slice(record),
+            *lifetime,
+            replaces.as_deref().map_or(Condition::Absent, Condition::AbsentOrPrefix),
+        ) {
             Write::Done => Ok(()),
-            Write::Blocked(_) => Err(StoreError::Rejected("a record is in the way".into())),
+            _ => Err(StoreError::Rejected("a record is in the way".into())),
         }
     }
 }

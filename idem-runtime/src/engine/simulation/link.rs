@@ -15,8 +15,8 @@ use super::{
 use crate::{
     identity::RecordId,
     store::{
-        Begun, Commit, Entry, Hold, Index, Page, Store, StoreError, Transaction,
-        TransactionalStore, Write,
+        Begun, Commit, Condition, Entry, Hold, Index, Page, Priority, Put, RecordPage, Scheduled,
+        Source, Store, StoreError, Transaction, TransactionalStore, Window, Write,
     },
 };
 
@@ -34,7 +34,7 @@ pub(super) enum Fate {
     ReadOnly,
     /// As `ReadOnly`, and reads show the records as they were this long ago.
     Standby(Time),
-    /// Only writes that replace nothing are refused.
+    /// Only writes for new keys are refused.
     Full,
     /// With `resets`, the caller hears of it at once.
     LostCall {
@@ -93,6 +93,7 @@ impl Fate {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Call {
     Read,
+    PrimaryRead,
     Remove,
     Write { is_new: bool, is_large: bool },
     Transaction,
@@ -196,19 +197,22 @@ impl Link {
 }
 
 impl Store for Link {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        let call = Call::Write { is_new: replaces.is_none(), is_large: record.len() >= LARGE };
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        let Put { id, record, lifetime, condition, priority, .. } = put;
+        let call =
+            Call::Write { is_new: priority == Priority::New, is_large: record.len() >= LARGE };
         self.world.watch_answer(self.process, id, record);
         // A copy, so that only the engine keeps the original alive.
-        let (record, replaces) = (Bytes::copy_from_slice(record), replaces.map(Vec::from));
+        let (record, replaces) =
+            (Bytes::copy_from_slice(record), condition.prefix().map(Vec::from));
+        let allows_absent = condition.allows_absent();
         let write = move |state: &mut State| {
-            let reply = state.database.write(state.now, id, &record, lifetime, replaces.as_deref());
+            let condition = match (replaces.as_deref(), allows_absent) {
+                (None, _) => Condition::Absent,
+                (Some(prefix), true) => Condition::AbsentOrPrefix(prefix),
+                (Some(prefix), false) => Condition::Prefix(prefix),
+            };
+            let reply = state.database.write(state.now, id, &record, lifetime, condition);
             if reply == Write::Done {
                 state.history.note_write(state.now, id, &record);
             }
@@ -217,8 +221,9 @@ impl Store for Link {
         self.call(key_of(id), call, write).await
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.call(key_of(id), Call::Read, move |state| Ok(state.database.read(state.now, id))).await
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        let call = if source == Source::Any { Call::Read } else { Call::PrimaryRead };
+        self.call(key_of(id), call, move |state| Ok(state.database.read(state.now, id))).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
@@ -268,6 +273,18 @@ impl Index for Link {
 
     fn scan(&self, _list: u64, _cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>> {
         Box::pin(self.call(None, Call::Read, |state| Ok(Page::new(state.database.listed(), None))))
+    }
+
+    fn by_time(&self, _: u64, _: Window) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
+        unreachable!("recovery only scans")
+    }
+
+    fn count(&self, _: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
+        unreachable!("recovery only scans")
+    }
+
+    fn records(&self, _: Option<Bytes>) -> BoxFuture<'_, Result<RecordPage, StoreError>> {
+        unreachable!("no schedule erases a caller")
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
     engine::{Engine, decide},
     record::{self, State, Vacancy, step::Listing},
     refusal::Refusal,
-    store::Index,
+    store::{Index, Source},
     telemetry,
 };
 
@@ -92,15 +92,15 @@ impl Engine {
 
     /// `None` for an operation that has finished, has expired or was forgotten.
     pub(super) async fn sight(&self, listing: Listing) -> Result<Option<Sighting>, Refusal> {
-        let found = self.read(listing.id).await;
+        let found = self.read(listing.id, Source::Any).await;
         let found = found.map_err(|error| telemetry::unavailable(listing.id, error))?;
         let is_listed = |record: &[u8]| {
             record::owner(record).is_some_and(|by| by.generation() == listing.generation)
         };
         let Some(entry) = found.filter(|entry| is_listed(&entry.record)) else {
             // A standby may not have the key yet, and nothing would list it again.
-            let confirmed = self.call("write", || self.read_from_primary(listing.id)).await;
-            if confirmed.is_ok_and(|found| !found.is_some_and(|record| is_listed(&record))) {
+            let confirmed = self.read(listing.id, Source::Primary).await;
+            if confirmed.is_ok_and(|found| !found.is_some_and(|entry| is_listed(&entry.record))) {
                 self.unlist(listing.origin.index_key).await;
             }
             return Ok(None);

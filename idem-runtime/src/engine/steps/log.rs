@@ -22,7 +22,7 @@ use crate::{
         step::{Content, Generation, Link, Origin, POINTER_PREFIX, Pointer},
     },
     refusal::Refusal,
-    store::Write,
+    store::{Condition, Priority, Put, Source, Write},
     telemetry,
 };
 
@@ -111,17 +111,21 @@ impl Log {
 
     /// Writes `link`, or returns the one that is in its place.
     pub(super) async fn put(&self, link: &Stored) -> Result<Option<Bytes>, Refusal> {
-        // No link starts with this. It marks the write as an owner's, which a full store takes.
-        self.write(link.id, &link.bytes, Some(&self.owner.prefix())).await
+        self.write(link.id, &link.bytes, Condition::Absent, Priority::Outcome).await
     }
 
     async fn write(
         &self,
         id: RecordId,
         bytes: &Arc<[u8]>,
-        replaces: Option<&[u8]>,
+        condition: Condition<'_>,
+        priority: Priority,
     ) -> Result<Option<Bytes>, Refusal> {
-        match self.engine.write(id, bytes, self.lifetime(id), replaces).await {
+        match self
+            .engine
+            .write(Put::new(id, bytes, self.lifetime(id)).condition(condition).priority(priority))
+            .await
+        {
             // The same bytes in the way are an earlier send of this write.
             Ok(Write::Blocked(found)) if *found != **bytes => Ok(Some(found)),
             Ok(_) => Ok(None),
@@ -142,7 +146,9 @@ impl Log {
             let mut stored = self.seal(*place, &link);
             // Each retry leaves a fence behind. Those that get nowhere must not overfill the store.
             let found = match follows_fence && !is_recovery {
-                true => self.write(stored.id, &stored.bytes, None).await?,
+                true => {
+                    self.write(stored.id, &stored.bytes, Condition::Absent, Priority::New).await?
+                }
                 false => self.put(&stored).await?,
             };
             if let Some(found) = &found {
@@ -183,7 +189,15 @@ impl Log {
     }
 
     async fn rewrite(&self, link: &Stored) -> Result<(), Refusal> {
-        match self.write(link.id, &link.bytes, Some(&link.replaces)).await? {
+        match self
+            .write(
+                link.id,
+                &link.bytes,
+                Condition::AbsentOrPrefix(&link.replaces),
+                Priority::Outcome,
+            )
+            .await?
+        {
             None => Ok(()),
             Some(_) => Err(self.superseded()),
         }
@@ -193,10 +207,9 @@ impl Log {
     pub(super) async fn point_here(&self) -> Result<(), Refusal> {
         let (id, pointer) =
             (Pointer::place(self.task.id), Pointer(self.owner.generation()).encode());
-        match self.engine.write(id, &pointer, self.lifetime(id), Some(&self.owner.prefix())).await {
-            Ok(Write::Done) => Ok(()),
-            _ => self.write(id, &pointer, Some(&POINTER_PREFIX)).await.map(drop),
-        }
+        self.write(id, &pointer, Condition::AbsentOrPrefix(&POINTER_PREFIX), Priority::Outcome)
+            .await
+            .map(drop)
     }
 
     pub(super) fn superseded(&self) -> Refusal {
@@ -229,14 +242,14 @@ impl Reading {
         owner: Option<Token>,
     ) -> Result<Self, Refusal> {
         let failed = |error| telemetry::unavailable(id, error);
-        let pointer = engine.read(Pointer::place(id)).await.map_err(failed)?;
+        let pointer = engine.read(Pointer::place(id), Source::Any).await.map_err(failed)?;
         let pointed = pointer.and_then(|entry| Pointer::decode(&entry.record));
         let generation: Option<Generation> =
             owner.map(Token::generation).or(pointed.map(|pointer| pointer.0));
         let mut reading = Self::default();
         let mut next = generation.map(|generation| generation.first_link(id));
         while let Some(place) = next.take().filter(|_| reading.records.len() < MAX_LINKS) {
-            let Some(entry) = engine.read(place).await.map_err(failed)? else { break };
+            let Some(entry) = engine.read(place, Source::Any).await.map_err(failed)? else { break };
             reading.records.push(place);
             if let Ok(link) = open(engine, place, entry.record) {
                 next = Some(link.next);

@@ -35,7 +35,7 @@ pub(super) enum Packing {
     Alone,
     /// It follows an `ASK` redirect, so `ASKING` goes ahead of it.
     Asking,
-    /// It is a call of `REPLACE`, and shares one script with the others.
+    /// It is a call of `WRITE`, and shares one script with the others.
     Merged,
 }
 

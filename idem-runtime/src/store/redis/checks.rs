@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use redis::{Cmd, Value};
+use redis::Value;
 use tokio::time::timeout;
 
 use super::{
@@ -15,9 +15,9 @@ use super::{
     errors::{self, Failure},
     key,
     merge::merge,
-    node::{Lane, Request},
+    node::Lane,
     router::Router,
-    scripts::{READ, REMOVE, REPLACE},
+    scripts::{READ, REMOVE, WRITE},
     swap,
 };
 use crate::{
@@ -31,6 +31,8 @@ const OLDEST: u32 = 7;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How many ids are drawn at most, in search of one for each primary.
 const DRAWS: usize = 100_000;
+/// The arguments with which `WRITE` keeps an empty record for ten seconds.
+const TRIAL: (&str, &str, &str, u32) = ("either", "", "", 10_000);
 
 /// Why a primary did not pass.
 enum Problem {
@@ -78,13 +80,7 @@ impl RedisStore {
         self.try_a_record(id).await.map_err(explain)?;
         self.check_replicas(id).await.map_err(Problem::Unfit)?;
         let on_absent_key = swap::command(&key(id), b"claim", b"", Duration::from_secs(10));
-        Ok(matches!(self.ask(id, on_absent_key).await, Ok(Value::Nil)))
-    }
-
-    /// Sends any command to the primary of `id`.
-    async fn ask(&self, id: RecordId, question: Cmd) -> Result<Value, Failure> {
-        let request = Request { lane: Lane::Plain, size: 0, command: &|| question.clone() };
-        Ok(self.send(&key(id), request).await?.value)
+        Ok(matches!(self.ask(&key(id), on_absent_key).await, Ok(Reply { value: Value::Nil, .. })))
     }
 
     /// Uses `INFO`, which hosted services keep where they take `CONFIG` away. It too may be hidden.
@@ -93,7 +89,7 @@ impl RedisStore {
             Transport::Routed(router) => matches!(**router, Router::Fixed(_)),
             Transport::Direct(_) => false,
         };
-        let reports = match self.ask(id, redis::cmd("INFO")).await {
+        let reports = match self.ask(&key(id), redis::cmd("INFO")).await.map(|reply| reply.value) {
             // The cluster client of redis-rs answers for each primary.
             Ok(Value::Map(nodes)) => nodes.into_iter().map(|(_, report)| report).collect(),
             report => Vec::from_iter(report),
@@ -135,7 +131,7 @@ impl RedisStore {
         if wanted == 0 {
             return Ok(());
         }
-        match self.ask(id, batch::wait_for(wanted)).await {
+        match self.ask(&key(id), batch::wait_for(wanted)).await.map(|reply| reply.value) {
             Ok(Value::Int(found)) if found < wanted.into() => tracing::warn!(
                 wanted,
                 found,
@@ -156,22 +152,24 @@ impl RedisStore {
             return false;
         }
         let keys: [_; 32] = std::array::from_fn(|_| key(draw()));
-        let call = |key| redis::cmd("EVAL").arg((REPLACE.source, 1, key, "", "", 10_000)).take();
+        let call = |key| redis::cmd("EVAL").arg((&WRITE.source, 1, key, TRIAL)).take();
         let Some(merged) = merge(keys.iter().map(call).collect()) else { return false };
-        if self.ask(draw(), merged).await.is_err() {
+        if self.ask(&keys[0], merged).await.is_err() {
             return false;
         }
-        let removals = keys.iter().map(|key| self.run(&REMOVE, key, Lane::Plain, 0, |c| c.arg("")));
+        let removals =
+            keys.map(|key| async move { self.run(&REMOVE, &[&key], Lane::Plain, 0, "").await });
         let removed = join_all(removals).await;
         removed.iter().all(|reply| matches!(reply, Ok(Reply { value: Value::Int(1), .. })))
     }
 
     /// Runs every command that the store needs, on a key of its own.
     async fn try_a_record(&self, id: RecordId) -> Result<(), Failure> {
-        self.run(&REPLACE, &key(id), Lane::Small, 0, |c| c.arg("").arg("").arg(10_000)).await?;
-        self.insert(id, Lane::Plain, b"", Duration::from_secs(10)).await?;
-        self.run(&READ, &key(id), Lane::Plain, 0, |command| command).await?;
-        self.run(&REMOVE, &key(id), Lane::Plain, 0, |command| command.arg("")).await.map(drop)
+        let key = key(id);
+        self.run(&WRITE, &[&key], Lane::Small, 0, TRIAL).await?;
+        self.ask(&key, redis::cmd("SET").arg((&key, "", "NX", "GET", "PX", 10_000)).take()).await?;
+        self.run(&READ, &[&key], Lane::Plain, 0, None::<u8>).await?;
+        self.run(&REMOVE, &[&key], Lane::Plain, 0, "").await.map(drop)
     }
 }
 

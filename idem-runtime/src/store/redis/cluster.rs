@@ -1,9 +1,12 @@
 //! Learns from a cluster which node serves each slot.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use futures_util::future::select_ok;
-use redis::{ErrorKind, RedisError, RedisResult, ServerError, Value, aio::MultiplexedConnection};
+use redis::{
+    ErrorKind, RedisError, RedisResult, ServerError, Value, aio::MultiplexedConnection,
+    cluster_routing::Slot,
+};
 use tokio::time::sleep;
 
 use super::{
@@ -23,6 +26,23 @@ pub(super) struct Layout {
 }
 
 impl Layout {
+    /// One server that has every key.
+    pub(super) fn of_one(primary: Endpoint) -> Self {
+        Self { ranges: vec![(0..=16383, primary)], members: Vec::new() }
+    }
+
+    /// A key in some slot of each primary. The same layout always gives the same keys.
+    pub(super) fn key_for_each_primary(&self) -> Vec<String> {
+        let mut keys = BTreeMap::new();
+        for (range, primary) in &self.ranges {
+            keys.entry(primary).or_insert_with(|| {
+                let slot = Slot::new(*range.end())?;
+                (0..u32::MAX).map(|n| format!("idempotency:{n}")).find(|k| Slot::for_key(k) == slot)
+            });
+        }
+        keys.into_values().flatten().collect()
+    }
+
     pub(super) fn is_primary(&self, endpoint: &Endpoint) -> bool {
         self.ranges.iter().any(|(_, owner)| owner == endpoint)
     }
@@ -92,7 +112,7 @@ impl Source {
 }
 
 /// Reads the reply to `CLUSTER SLOTS`: for each range its ends, its primary and then its replicas.
-fn parse(reply: Vec<Value>, asked: &Endpoint) -> RedisResult<Layout> {
+pub(super) fn parse(reply: Vec<Value>, asked: &Endpoint) -> RedisResult<Layout> {
     let member = |value: &Value| {
         let [host, Value::Int(port), ..] = value.as_sequence()? else { return None };
         let host: Option<String> = redis::from_redis_value_ref(host).ok()?;

@@ -1,31 +1,45 @@
-//! The index of unfinished operations: one hash for each list, which a cluster keeps in one slot.
+//! The index of unfinished operations. Each list is a hash of entries and a sorted set of their due
+//! times, which a cluster keeps in one slot.
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use redis::Cmd;
 
 use super::{
-    COMMAND_BYTES, RedisStore,
+    RedisStore,
     batch::Reply,
     errors::Failure,
-    node::{Lane, Request},
+    node::Lane,
     parse,
-    scripts::LIST,
+    scripts::{DELETE_ENTRY, ENTRIES_BY_TIME, PUT_ENTRY},
 };
-use crate::store::{Index, Page, StoreError, index::PAGE_SIZE};
+use crate::store::{
+    Index, Page, Position, RecordPage, Scheduled, StoreError, Window, index::PAGE_SIZE,
+};
 
 /// It is longer than any record's key, and within the same ACL pattern.
-fn hash(list: u64) -> String {
-    format!("idempotency:unfinished:{list:016x}")
+fn hash(list: u64) -> Vec<u8> {
+    format!("idempotency:unfinished:{list:016x}").into()
 }
 
-/// Only `Steps` needs these commands, so the checks at start-up have not tried them.
+/// The braces put it in the slot of the hash.
+fn sorted_set(list: u64) -> Vec<u8> {
+    [&b"idempotency:due:{"[..], &hash(list), b"}"].concat()
+}
+
+/// A sorted set orders members of equal score as text, so they all have the same width.
+fn member(key: u64) -> String {
+    format!("{key:020}")
+}
+
+/// Only the index needs these commands, so the checks at start-up have not tried them.
 fn explained(failure: Failure) -> StoreError {
+    const NEEDS: &str = "`Steps` needs HSET, HGET, HDEL, HLEN, HSCAN, ZADD, ZREM, ZRANGE and TIME";
     match failure.into() {
-        StoreError::Rejected(cause) => StoreError::Rejected(
-            format!("`Steps` needs HSET, HDEL and HSCAN on idempotency:* ({cause})").into(),
-        ),
+        StoreError::Rejected(cause) => {
+            StoreError::Rejected(format!("{NEEDS} on idempotency:* ({cause})").into())
+        }
         error => error,
     }
 }
@@ -34,54 +48,72 @@ fn confirmed(reply: Result<Reply, Failure>) -> Result<(), StoreError> {
     if reply.map_err(explained)?.confirmed { Ok(()) } else { Err(Failure::Unconfirmed.into()) }
 }
 
-impl RedisStore {
-    async fn on_list(
-        &self,
-        list: u64,
-        lane: Lane,
-        verb: &str,
-        arguments: impl Fn(&mut Cmd) -> &mut Cmd + Sync,
-    ) -> Result<Reply, Failure> {
-        let hash = hash(list);
-        let command = &|| arguments(redis::cmd(verb).arg(&hash)).take();
-        self.send(hash.as_bytes(), Request { lane, size: COMMAND_BYTES, command }).await
-    }
-}
-
 impl Index for RedisStore {
     fn put(
         &self,
         list: u64,
         key: u64,
         entry: Arc<[u8]>,
-        _: Duration,
+        due_in: Duration,
     ) -> BoxFuture<'_, Result<(), StoreError>> {
         Box::pin(async move {
-            let hash = hash(list);
+            let (hash, times) = (hash(list), sorted_set(list));
+            let arguments = (key, member(key), &*entry, due_in.as_millis());
             confirmed(
-                self.run(&LIST, hash.as_bytes(), Lane::Small, entry.len(), |c| {
-                    c.arg(key).arg(&*entry)
-                })
-                .await,
+                self.run(&PUT_ENTRY, &[&hash, &times], Lane::Small, entry.len(), arguments).await,
             )
         })
     }
 
     fn delete(&self, list: u64, key: u64) -> BoxFuture<'_, Result<(), StoreError>> {
-        Box::pin(
-            async move { confirmed(self.on_list(list, Lane::Small, "HDEL", |c| c.arg(key)).await) },
-        )
+        Box::pin(async move {
+            let (hash, times, arguments) = (hash(list), sorted_set(list), (key, member(key)));
+            confirmed(self.run(&DELETE_ENTRY, &[&hash, &times], Lane::Small, 0, arguments).await)
+        })
     }
 
     fn scan(&self, list: u64, cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>> {
         Box::pin(async move {
-            let reply = self
-                .on_list(list, Lane::Plain, "HSCAN", |c| c.arg((cursor, "COUNT", PAGE_SIZE)))
-                .await;
+            let hash = hash(list);
+            let scan = redis::cmd("HSCAN").arg((&hash, cursor, "COUNT", PAGE_SIZE)).take();
             let (next, fields_and_entries): (u64, Vec<Vec<u8>>) =
-                reply.and_then(parse).map_err(explained)?;
+                self.ask(&hash, scan).await.and_then(parse).map_err(explained)?;
             let entries = fields_and_entries.into_iter().skip(1).step_by(2).map(Into::into);
             Ok(Page::new(entries.collect(), (next != 0).then_some(next)))
         })
+    }
+
+    fn by_time(
+        &self,
+        list: u64,
+        window: Window,
+    ) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
+        Box::pin(async move {
+            let (hash, times) = (hash(list), sorted_set(list));
+            let after = window.after.map_or((0, String::new()), |at| (at.due_at, member(at.key)));
+            let limit = u32::try_from(window.limit).unwrap_or(u32::MAX);
+            let arguments = (after, u8::from(window.only_due), limit);
+            let reply =
+                self.run(&ENTRIES_BY_TIME, &[&hash, &times], Lane::Plain, 0, arguments).await;
+            let (now, found): (u64, Vec<(u64, u64, Vec<u8>)>) =
+                reply.and_then(parse).map_err(explained)?;
+            let scheduled = found.into_iter().map(|(due_at, key, entry)| {
+                let due_in = Duration::from_millis(due_at.saturating_sub(now));
+                Scheduled::new(Position { due_at, key }, due_in, entry.into())
+            });
+            Ok(scheduled.collect())
+        })
+    }
+
+    fn count(&self, list: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
+        Box::pin(async move {
+            let hash = hash(list);
+            let count = redis::cmd("HLEN").arg(&hash).take();
+            self.ask(&hash, count).await.and_then(parse).map_err(explained)
+        })
+    }
+
+    fn records(&self, cursor: Option<Bytes>) -> BoxFuture<'_, Result<RecordPage, StoreError>> {
+        Box::pin(async move { Ok(self.scan_records(cursor).await?) })
     }
 }

@@ -1,9 +1,9 @@
-//! Turns the calls of `REPLACE` in one batch into a single call. Starting a script costs the server
+//! Turns the calls of `WRITE` in one batch into a single call. Starting a script costs the server
 //! more than its work on one key does.
 
 use redis::{Arg, Cmd, Value};
 
-/// Where the parts of `EVALSHA hash 1 key prefix record lifetime` are.
+/// Where the parts of `EVALSHA hash 1 key kind prefix record lifetime` are.
 const KEY_COUNT: usize = 2;
 const KEY: usize = 3;
 
@@ -13,7 +13,7 @@ pub(super) fn merge(mut calls: Vec<Cmd>) -> Option<Cmd> {
         return calls.pop();
     }
     let bytes = calls.iter().flat_map(words).map(<[u8]>::len).sum();
-    let mut merged = Cmd::with_capacity(KEY + 4 * calls.len(), bytes);
+    let mut merged = Cmd::with_capacity(KEY + 5 * calls.len(), bytes);
     words(&calls[0]).take(KEY_COUNT).for_each(|word| _ = merged.arg(word));
     merged.arg(calls.len());
     let keys = calls.iter().filter_map(|call| words(call).nth(KEY));

@@ -14,6 +14,7 @@ mod link;
 mod merge;
 mod node;
 mod router;
+mod scan;
 mod scripts;
 mod sentinel;
 mod swap;
@@ -27,8 +28,11 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use redis::{Cmd, FromRedisValue, RedisError, RedisResult, Value, aio::ConnectionLike};
+use redis::{
+    Cmd, FromRedisValue, RedisError, RedisResult, ToRedisArgs, Value, aio::ConnectionLike,
+};
 
 use self::{
     address::Address,
@@ -36,9 +40,9 @@ use self::{
     errors::Failure,
     node::{Lane, Request},
     router::Router,
-    scripts::{Lua, READ, REMOVE, REPLACE, REWRITE},
+    scripts::{Lua, READ, READ_PRIMARY, REMOVE, REWRITE, WRITE, WRITE_IF_ROOM},
 };
-use super::{Entry, Index, Store, StoreError, Write};
+use super::{Condition, Entry, Index, Priority, Put, Source, Store, StoreError, Write};
 use crate::{
     identity::RecordId,
     record::millis,
@@ -139,27 +143,33 @@ impl RedisStore {
         }
     }
 
-    /// Runs a script whose `arguments` have about `size` bytes.
+    /// Sends a small command that waits for no replica to the primary of `key`.
+    async fn ask(&self, key: &[u8], question: Cmd) -> Result<Reply, Failure> {
+        let command = &|| question.clone();
+        self.send(key, Request { lane: Lane::Plain, size: COMMAND_BYTES, command }).await
+    }
+
+    /// Runs a script on one key or more. Its `arguments` have about `size` bytes.
     async fn run(
         &self,
         lua: &Lua,
-        key: &[u8],
+        keys: &[&[u8]],
         mut lane: Lane,
         size: usize,
-        arguments: impl Fn(&mut Cmd) -> &mut Cmd + Sync,
+        arguments: impl ToRedisArgs + Send + Sync,
     ) -> Result<Reply, Failure> {
         let size = size + COMMAND_BYTES;
         // A large record is not risked on a server that may have forgotten the script.
         let mut by_hash = lane != Lane::Bulk;
         loop {
             let (verb, script) =
-                if by_hash { ("EVALSHA", &*lua.hash) } else { ("EVAL", lua.source) };
+                if by_hash { ("EVALSHA", &*lua.hash) } else { ("EVAL", &*lua.source) };
             let command = &|| {
                 let mut command = Cmd::with_capacity(8, size + script.len());
-                arguments(command.arg(verb).arg(script).arg(1).arg(key));
+                command.arg(verb).arg(script).arg(keys.len()).arg(keys).arg(&arguments);
                 command
             };
-            match self.send(key, Request { lane, size, command }).await {
+            match self.send(keys[0], Request { lane, size, command }).await {
                 Err(failure) if by_hash && failure.code() == Some("NOSCRIPT") => by_hash = false,
                 // A service that looks like one server has been split into shards since start-up.
                 Err(failure) if lane == Lane::Merged && failure.code() == Some("CROSSSLOT") => {
@@ -173,58 +183,36 @@ impl RedisStore {
         }
     }
 
-    /// Replies with the record that is in the way, if there is one.
-    async fn insert(
-        &self,
-        id: RecordId,
-        lane: Lane,
-        record: &[u8],
-        lifetime: Duration,
-    ) -> Result<Reply, Failure> {
-        let (key, size) = (key(id), record.len() + COMMAND_BYTES);
-        let command = &|| {
-            let mut set = Cmd::with_capacity(7, size);
-            set.arg("SET").arg(&key).arg(record).arg("NX").arg("GET");
-            set.arg("PX").arg(millis(lifetime));
-            set
-        };
-        match self.send(&key, Request { lane, size, command }).await {
-            // A full server refuses `SET` before it looks at the key, but replays must go on.
-            Err(full) if full.code() == Some("OOM") => {
-                let command = &|| redis::cmd("GET").arg(&key).take();
-                let get = Request { lane: Lane::Plain, size: COMMAND_BYTES, command };
-                Some(self.send(&key, get).await?)
-                    .filter(|held| held.value != Value::Nil)
-                    .ok_or(full)
-            }
-            reply => reply,
+    /// Replies as [`WRITE`] does, by the cheapest command that does its work.
+    async fn send_write(&self, put: Put<'_>, lane: Lane) -> Result<Reply, Failure> {
+        let (key, record, lifetime) = (key(put.id), &**put.record, millis(put.lifetime));
+        let is_new = put.priority == Priority::New;
+        if is_new && put.condition == Condition::Absent {
+            let size = record.len() + COMMAND_BYTES;
+            let command = &|| {
+                let mut set = Cmd::with_capacity(7, size);
+                set.arg("SET").arg(&key).arg(record).arg("NX").arg("GET").arg("PX").arg(lifetime);
+                set
+            };
+            return self.send(&key, Request { lane, size, command }).await;
         }
-    }
-
-    /// The same, where a record that starts with `prefix` is not in the way.
-    async fn replace(
-        &self,
-        id: RecordId,
-        lane: Lane,
-        prefix: &[u8],
-        record: &[u8],
-        lifetime: Duration,
-    ) -> Result<Reply, Failure> {
-        if let Some(claim) = self.claims.as_ref().and_then(|claims| claims.take(id, prefix))
+        if let Some((claims, prefix)) = self.claims.as_ref().zip(put.condition.prefix())
+            && let Some(claim) = claims.take(put.id, prefix)
             && matches!(lane, Lane::Small | Lane::Merged)
-            && let Some(reply) = self.swap(id, &claim, record, lifetime).await?
+            && let Some(reply) = self.swap(put.id, &claim, record, put.lifetime).await?
         {
             return Ok(reply);
         }
-        let (size, lifetime) = (prefix.len() + record.len(), millis(lifetime));
-        self.run(&REPLACE, &key(id), lane, size, |c| c.arg(prefix).arg(record).arg(lifetime)).await
+        let lua: &Lua = if is_new { &WRITE_IF_ROOM } else { &WRITE };
+        let (kind, prefix) = scripts::condition(put.condition);
+        let size = prefix.len() + record.len();
+        self.run(lua, &[&key], lane, size, (kind, prefix, record, lifetime)).await
     }
 
     /// Waits until the replicas have a `record` that an earlier send of the same write left.
     async fn confirm(&self, id: RecordId, lane: Lane, record: &[u8]) -> Result<(), Failure> {
         let lane = if lane == Lane::Merged { Lane::Small } else { lane };
-        match self.run(&REWRITE, &key(id), lane, record.len(), |command| command.arg(record)).await
-        {
+        match self.run(&REWRITE, &[&key(id)], lane, record.len(), record).await {
             Ok(Reply { value: Value::Int(1), confirmed: true }) => Ok(()),
             // Even a refusal leaves that record on the primary.
             _ => Err(Failure::Unconfirmed),
@@ -246,47 +234,48 @@ fn parse<T: FromRedisValue>(reply: Reply) -> Result<T, Failure> {
 }
 
 impl Store for RedisStore {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
-        let (shared, record) = (record, &**record);
-        let lane = match replaces {
-            _ if record.len() > LARGEST_SMALL_RECORD => Lane::Bulk,
-            None => Lane::Claim,
-            Some(prefix) if record.starts_with(prefix) => Lane::Renewal,
-            Some(_) if self.merges.load(Relaxed) => Lane::Merged,
-            Some(_) => Lane::Small,
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        let lane = match put.priority {
+            _ if put.record.len() > LARGEST_SMALL_RECORD => Lane::Bulk,
+            Priority::New => Lane::Claim,
+            Priority::Renewal => Lane::Renewal,
+            _ if self.merges.load(Relaxed) => Lane::Merged,
+            _ => Lane::Small,
         };
-        let reply = match replaces {
-            None => self.insert(id, lane, record, lifetime).await?,
-            Some(prefix) => self.replace(id, lane, prefix, record, lifetime).await?,
-        };
-        let confirmed = reply.confirmed;
-        match parse::<Option<Vec<u8>>>(reply)? {
-            None if confirmed => {
+        let found = match self.send_write(put, lane).await {
+            Ok(Reply { value: Value::Nil, confirmed: true }) => {
                 if let (Some(claims), Lane::Claim | Lane::Renewal) = (&self.claims, lane) {
-                    claims.remember(id, shared);
+                    claims.remember(put.id, put.record);
                 }
-                Ok(Write::Done)
+                return Ok(Write::Done);
             }
-            None => Err(Failure::Unconfirmed.into()),
-            Some(found) => {
-                // The engine takes its own bytes for success.
-                if self.replicas > 0 && found == record {
-                    Box::pin(self.confirm(id, lane, record)).await?;
+            Ok(Reply { value: Value::Nil, .. }) => return Err(Failure::Unconfirmed.into()),
+            Ok(Reply { value: Value::Int(0), .. }) => None,
+            Ok(reply) => Some(Bytes::from(parse::<Vec<u8>>(reply)?)),
+            // A full server refuses a write before it looks at the key, but replays must go on.
+            Err(full) if full.code() == Some("OOM") => {
+                let live = Box::pin(self.read(put.id, Source::Primary)).await?.map(|it| it.record);
+                if put.condition.is_met_by(live.as_deref()) {
+                    return Err(StoreError::Full);
                 }
-                Ok(Write::Blocked(found.into()))
+                live
             }
+            Err(failure) => return Err(failure.into()),
+        };
+        // The engine takes its own bytes for success.
+        if self.replicas > 0 && found.as_deref() == Some(&**put.record) {
+            Box::pin(self.confirm(put.id, lane, put.record)).await?;
         }
+        Ok(found.map_or(Write::Missing, Write::Blocked))
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        let lua: &Lua = match source {
+            Source::Any => &READ,
+            Source::Primary => &READ_PRIMARY,
+        };
         let held: Option<(Vec<u8>, i64)> =
-            parse(self.run(&READ, &key(id), Lane::Plain, 0, |command| command).await?)?;
+            parse(self.run(lua, &[&key(id)], Lane::Plain, 0, None::<u8>).await?)?;
         // -1 is a key that someone made permanent. Its lease then never ends.
         let remaining =
             |millis: i64| millis.try_into().map_or(Duration::MAX, Duration::from_millis);
@@ -294,7 +283,7 @@ impl Store for RedisStore {
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        Ok(parse(self.run(&REMOVE, &key(id), Lane::Plain, prefix.len(), |c| c.arg(prefix)).await?)?)
+        Ok(parse(self.run(&REMOVE, &[&key(id)], Lane::Plain, prefix.len(), prefix).await?)?)
     }
 
     fn withholds_unstored_responses(&self) -> bool {

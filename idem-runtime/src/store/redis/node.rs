@@ -22,7 +22,7 @@ pub(super) enum Lane {
     Renewal,
     /// Any other write of a small record.
     Small,
-    /// The same, by a call of `REPLACE` that may share its script with others.
+    /// The same, by a call of `WRITE` that may share its script with others.
     Merged,
     /// A write of a large record.
     Bulk,

@@ -99,6 +99,18 @@ impl Router {
         matches!(self, Self::Discovered { directory, .. } if directory.address.topology == Topology::Cluster)
     }
 
+    /// Which server has which keys, as far as is known.
+    pub(super) fn layout(&self) -> Layout {
+        match self {
+            Self::Fixed(node) => Layout::of_one(node.endpoint().clone()),
+            Self::Discovered { directory, .. } => match &directory.routes.read().view {
+                Some(View::Sentinel(primary)) => Layout::of_one(primary.endpoint.clone()),
+                Some(View::Cluster(layout)) => layout.clone(),
+                None => Layout::default(),
+            },
+        }
+    }
+
     /// Keeps one of `items` for each primary that their keys lead to.
     pub(super) fn one_for_each_primary<T, K: AsRef<[u8]>>(
         &self,

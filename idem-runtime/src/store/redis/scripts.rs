@@ -1,54 +1,68 @@
-//! The Lua scripts. In a cluster each call touches one key, so it stays within one slot.
+//! The Lua scripts. In a cluster, the keys of each call are in one slot.
+//!
+//! A server reads a script's flags before it runs it. Without `no-writes`, a replica refuses the
+//! script whatever it would have done. Without that or `allow-oom`, so does a full server.
 
 use std::sync::LazyLock;
 
 use redis::Script;
 
+use crate::store::Condition;
+
 pub(super) struct Lua {
-    pub(super) source: &'static str,
+    pub(super) source: String,
     pub(super) hash: String,
 }
 
 impl Lua {
-    fn new(source: &'static str) -> Self {
-        Self { source, hash: Script::new(source).get_hash().to_owned() }
+    fn new(flags: &str, body: &str) -> Self {
+        let source = format!("#!lua flags={flags}\n{body}");
+        Self { hash: Script::new(&source).get_hash().to_owned(), source }
     }
 }
 
-/// Takes a prefix, a record and a lifetime for each key, and replies with what is in the way. For
-/// several keys the reply is a list, in which one key's error does not stop the others.
-///
-/// `allow-oom` lets a request that was admitted store its response, although memory has run out.
-pub(super) static REPLACE: LazyLock<Lua> = LazyLock::new(|| {
-    Lua::new(
-        "#!lua flags=allow-oom
-        local keys, arguments, call, replies = KEYS, ARGV, redis.pcall, {}
-        for i = 1, #keys do
-            local prefix, reply = arguments[3 * i - 2], call('GET', keys[i])
-            if not reply or not reply.err and reply:sub(1, #prefix) == prefix then
-                reply = call('SET', keys[i], arguments[3 * i - 1], 'PX', arguments[3 * i])
-                reply = reply.err and reply or false
-            end
-            replies[i] = reply
+/// Takes a [`condition`], a record and a lifetime for each key. Replies with nil if it wrote, with
+/// the record that is in the way, or with 0 if one is missing. For several keys the reply is a list,
+/// in which one key's error does not stop the others.
+const WRITE_BODY: &str = "
+    local keys, arguments, call, replies = KEYS, ARGV, redis.pcall, {}
+    for i = 1, #keys do
+        local kind, prefix = arguments[4 * i - 3], arguments[4 * i - 2]
+        local reply = call('GET', keys[i])
+        if not reply and kind == 'prefix' then
+            reply = 0
+        elseif not reply or kind ~= 'absent' and not reply.err and reply:sub(1, #prefix) == prefix then
+            reply = call('SET', keys[i], arguments[4 * i - 1], 'PX', arguments[4 * i])
+            reply = reply.err and reply or false
         end
-        if #keys == 1 then return replies[1] end
-        return replies",
-    )
-});
+        replies[i] = reply
+    end
+    if #keys == 1 then return replies[1] end
+    return replies";
 
-/// `no-writes` lets it run on a server that refuses writes.
-pub(super) static READ: LazyLock<Lua> = LazyLock::new(|| {
-    Lua::new(
-        "#!lua flags=no-writes
-        local held = redis.call('GET', KEYS[1])
-        return held and {held, redis.call('PTTL', KEYS[1])}",
-    )
-});
+pub(super) static WRITE: LazyLock<Lua> = LazyLock::new(|| Lua::new("allow-oom", WRITE_BODY));
+pub(super) static WRITE_IF_ROOM: LazyLock<Lua> = LazyLock::new(|| Lua::new("", WRITE_BODY));
+
+/// The two arguments that tell [`WRITE`] a condition.
+pub(super) fn condition(condition: Condition<'_>) -> (&'static str, &[u8]) {
+    match condition {
+        Condition::Absent => ("absent", b""),
+        Condition::Prefix(prefix) => ("prefix", prefix),
+        Condition::AbsentOrPrefix(prefix) => ("either", prefix),
+    }
+}
+
+const READ_BODY: &str = "
+    local held = redis.call('GET', KEYS[1])
+    return held and {held, redis.call('PTTL', KEYS[1])}";
+
+pub(super) static READ: LazyLock<Lua> = LazyLock::new(|| Lua::new("no-writes", READ_BODY));
+pub(super) static READ_PRIMARY: LazyLock<Lua> = LazyLock::new(|| Lua::new("allow-oom", READ_BODY));
 
 pub(super) static REMOVE: LazyLock<Lua> = LazyLock::new(|| {
     Lua::new(
-        "#!lua flags=allow-oom
-        local held = redis.call('GET', KEYS[1])
+        "allow-oom",
+        "local held = redis.call('GET', KEYS[1])
         if held and held:sub(1, #ARGV[1]) == ARGV[1] then return redis.call('DEL', KEYS[1]) end
         return 0",
     )
@@ -58,17 +72,56 @@ pub(super) static REMOVE: LazyLock<Lua> = LazyLock::new(|| {
 /// resent write gets the earlier send confirmed.
 pub(super) static REWRITE: LazyLock<Lua> = LazyLock::new(|| {
     Lua::new(
-        "#!lua flags=allow-oom
-        if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+        "allow-oom",
+        "if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
         redis.call('SET', KEYS[1], ARGV[1], 'KEEPTTL')
         return 1",
     )
 });
 
-/// A plain `HSET` would be refused by a full server, and then nothing could be resumed or recovered.
-pub(super) static LIST: LazyLock<Lua> = LazyLock::new(|| {
+/// Takes a list's hash and its sorted set, and then a field, a member, an entry and a delay.
+pub(super) static PUT_ENTRY: LazyLock<Lua> = LazyLock::new(|| {
     Lua::new(
-        "#!lua flags=allow-oom
-        return redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])",
+        "allow-oom",
+        "local time = redis.call('TIME')
+        redis.call('ZADD', KEYS[2], time[1] * 1000 + math.floor(time[2] / 1000) + ARGV[4], ARGV[2])
+        return redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])",
     )
 });
+
+/// Takes the same keys, and then a field and a member.
+pub(super) static DELETE_ENTRY: LazyLock<Lua> = LazyLock::new(|| {
+    Lua::new(
+        "allow-oom",
+        "redis.call('ZREM', KEYS[2], ARGV[2])
+        return redis.call('HDEL', KEYS[1], ARGV[1])",
+    )
+});
+
+/// Takes the same keys, and then the time and the member to start after, 1 for due entries only,
+/// and a limit. Replies with the time now, and with the time, the field and the bytes of each entry.
+pub(super) static ENTRIES_BY_TIME: LazyLock<Lua> = LazyLock::new(|| {
+    Lua::new(
+        "no-writes",
+        "local time = redis.call('TIME')
+        local now = time[1] * 1000 + math.floor(time[2] / 1000)
+        local first, last = tonumber(ARGV[1]), ARGV[3] == '1' and now or '+inf'
+        local limit, found, seen = tonumber(ARGV[4]), {}, 0
+        while #found < limit do
+            local page = redis.call(
+                'ZRANGE', KEYS[2], first, last, 'BYSCORE', 'LIMIT', seen, limit - #found, 'WITHSCORES')
+            if #page == 0 then break end
+            seen = seen + #page / 2
+            for i = 1, #page, 2 do
+                local due, field = tonumber(page[i + 1]), page[i]:match('^0*(%d+)$')
+                local entry = (due > first or page[i] > ARGV[2]) and redis.call('HGET', KEYS[1], field)
+                if entry then found[#found + 1] = {due, field, entry} end
+            end
+        end
+        return {now, found}",
+    )
+});
+
+/// `SCAN` has no key by which a cluster could route it, and this script has.
+pub(super) static SCAN_AT_KEY: LazyLock<Lua> =
+    LazyLock::new(|| Lua::new("no-writes", "return redis.call('SCAN', unpack(ARGV))"));

@@ -57,7 +57,7 @@ pub(super) fn command(key: &[u8], claim: &[u8], record: &[u8], lifetime: Duratio
 }
 
 impl RedisStore {
-    /// Replies as `REPLACE` does, or with `None` if nothing was written and it is the script's turn.
+    /// Replies as `WRITE` does, or with `None` if nothing was written and it is the script's turn.
     pub(super) async fn swap(
         &self,
         id: RecordId,

@@ -13,14 +13,15 @@ use tokio::{
 };
 
 use super::{
-    dialect::{Put, Sql, id_bytes},
-    driver::{Driver, Statement},
+    dialect::{Put, Sql},
+    driver::{Driver, Row, Statement},
+    index::IndexSql,
     pool::{PATIENCE, Pool},
     transaction::{self, Terms},
 };
 use crate::{
     identity::RecordId,
-    store::{Begun, Entry, StoreError, Write, index::PAGE_SIZE},
+    store::{Begun, Entry, Source, StoreError, Write},
 };
 
 /// After a silence this long, upkeep takes its link for dead.
@@ -37,9 +38,10 @@ pub(super) struct Database<D, L> {
 /// A [`Database`] of any driver and dialect.
 pub(super) trait AnyDatabase: Send + Sync {
     fn write(&self, put: Put) -> Reply<'_, Write>;
-    fn read(&self, id: RecordId) -> Reply<'_, Option<Entry>>;
+    fn read(&self, id: RecordId, source: Source) -> Reply<'_, Option<Entry>>;
     fn remove(&self, id: RecordId, prefix: Bytes) -> Reply<'_, bool>;
-    fn scan(&self, first: RecordId, last: RecordId) -> Reply<'_, Vec<Bytes>>;
+    fn select(&self, statement: Statement) -> Reply<'_, Vec<Row>>;
+    fn index_sql(&self) -> &'static IndexSql;
     fn begin(self: Arc<Self>, terms: Terms) -> Reply<'static, Begun>;
     fn sweep(&self, limit: u32) -> Reply<'_, u64>;
     fn migrate(&self) -> Reply<'_, ()>;
@@ -63,7 +65,7 @@ impl<D: Driver, L: Sql> Database<D, L> {
             sleep(PATIENCE).await;
             let (mut spare, _turn) = self.pool.spare(false).await.ok()?;
             let sql = Arc::clone(&self.sql);
-            let read = async move { sql.read(&mut spare, id).await };
+            let read = async move { sql.read(&mut spare, id, Source::Primary).await };
             let found = self.pool.background.finish(read).await.ok()??;
             replaces.is_none_or(|prefix| !found.record.starts_with(prefix)).then_some(found)
         };
@@ -103,14 +105,17 @@ impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
         })
     }
 
-    fn read(&self, id: RecordId) -> Reply<'_, Option<Entry>> {
+    fn read(&self, id: RecordId, source: Source) -> Reply<'_, Option<Entry>> {
         Box::pin(async move {
             let mut connection = match self.or_record(self.pool.checkout(), id, None).await? {
                 Either::Left(connection) => connection,
                 Either::Right(found) => return Ok(Some(found)),
             };
             let sql = Arc::clone(&self.sql);
-            self.pool.background.finish(async move { sql.read(&mut connection, id).await }).await
+            self.pool
+                .background
+                .finish(async move { sql.read(&mut connection, id, source).await })
+                .await
         })
     }
 
@@ -122,14 +127,15 @@ impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
         })
     }
 
-    fn scan(&self, first: RecordId, last: RecordId) -> Reply<'_, Vec<Bytes>> {
-        let scan = Statement::new(L::SCAN).bytes(id_bytes(first)).bytes(id_bytes(last));
+    fn select(&self, statement: Statement) -> Reply<'_, Vec<Row>> {
         Box::pin(async move {
             let mut connection = self.pool.checkout().await?;
-            let fetch = async move { connection.fetch(scan.integer(PAGE_SIZE as i64)).await };
-            let rows = self.pool.background.finish(fetch).await?;
-            Ok(rows.into_iter().filter_map(|row| row.bytes).map(Bytes::from).collect())
+            self.pool.background.finish(async move { connection.fetch(statement).await }).await
         })
+    }
+
+    fn index_sql(&self) -> &'static IndexSql {
+        L::INDEX
     }
 
     fn begin(self: Arc<Self>, terms: Terms) -> Reply<'static, Begun> {

@@ -8,25 +8,62 @@ use bytes::Bytes;
 use super::{
     checkout::Checkout,
     driver::{Begin, Isolation, Row, Session, SqlError},
+    index::IndexSql,
     transaction::Terms,
 };
 use crate::{
     identity::RecordId,
-    store::{Commit, Entry, StoreError, Write},
+    store::{self, Commit, Entry, Priority, Source, StoreError, Write},
 };
 
-/// The arguments of [`Store::write`](crate::store::Store::write).
+/// A [`store::Put`] that owns its data.
 #[derive(Clone)]
 pub(super) struct Put {
     pub(super) id: RecordId,
     pub(super) record: Arc<[u8]>,
     pub(super) lifetime: Duration,
+    /// A live record is in the way, unless it starts with these bytes.
     pub(super) replaces: Option<Bytes>,
+    /// Whether the write happens where there is no live record.
+    pub(super) allows_absent: bool,
+    pub(super) priority: Priority,
 }
 
 impl Put {
+    /// The write of a transaction's record.
+    pub(super) fn outcome(
+        id: RecordId,
+        record: Arc<[u8]>,
+        lifetime: Duration,
+        replaces: Option<Bytes>,
+    ) -> Self {
+        Self { id, record, lifetime, replaces, allows_absent: true, priority: Priority::Outcome }
+    }
+
     pub(super) fn is_renewal(&self) -> bool {
-        self.replaces.as_ref().is_some_and(|prefix| self.record.starts_with(prefix))
+        self.priority == Priority::Renewal
+    }
+
+    /// The answer to this write, if `live` does not meet its condition.
+    pub(super) fn refusal(&self, live: Option<Entry>) -> Option<Write> {
+        match (live, &self.replaces) {
+            (None, _) => (!self.allows_absent).then_some(Write::Missing),
+            (Some(live), Some(prefix)) if live.record.starts_with(prefix) => None,
+            (Some(live), _) => Some(Write::Blocked(live.record)),
+        }
+    }
+}
+
+impl From<store::Put<'_>> for Put {
+    fn from(put: store::Put<'_>) -> Self {
+        Self {
+            id: put.id,
+            record: Arc::clone(put.record),
+            lifetime: put.lifetime,
+            replaces: put.condition.prefix().map(Bytes::copy_from_slice),
+            allows_absent: put.condition.allows_absent(),
+            priority: put.priority,
+        }
     }
 }
 
@@ -41,9 +78,7 @@ pub(super) enum Finding {
 }
 
 pub(super) trait Sql: Default + Send + Sync + 'static {
-    /// Selects the live records from one id to another, both included, in the order of their ids.
-    /// The third placeholder is the most rows to return.
-    const SCAN: &str;
+    const INDEX: &IndexSql;
 
     /// Whether a server ends a transaction that sits idle for its lease.
     const ENDS_IDLE_TRANSACTIONS: bool = true;
@@ -61,6 +96,7 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         &self,
         connection: &mut Checkout<impl Session>,
         id: RecordId,
+        source: Source,
     ) -> impl Future<Output = Result<Option<Entry>, StoreError>> + Send;
 
     fn remove(

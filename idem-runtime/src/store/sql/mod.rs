@@ -33,11 +33,10 @@ pub use self::postgres::settings::PostgresSettings;
 use self::{
     checkout::Busy,
     database::{AnyDatabase, Database},
-    dialect::Put,
     postgres::batch::{AnyBatches, Batches},
     transaction::Terms,
 };
-use super::{Begun, Entry, Hold, Index, Store, StoreError, TransactionalStore, Write};
+use super::{Begun, Entry, Hold, Index, Put, Source, Store, StoreError, TransactionalStore, Write};
 use crate::{background::Singleton, identity::RecordId};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -121,7 +120,7 @@ impl SqlStore {
         let record = Arc::default();
         // Another of SQLite's writers may keep its lock for long, which must not stop a start.
         for _ in 0..CHECKS_WHILE_BUSY {
-            match self.write(id, &record, Duration::from_secs(10), None).await {
+            match self.write(Put::new(id, &record, Duration::from_secs(10))).await {
                 Err(error) if Busy::caused(&error) => continue,
                 written => written?,
             };
@@ -162,16 +161,9 @@ async fn sweep(database: &dyn AnyDatabase) -> Result<u64, StoreError> {
 }
 
 impl Store for SqlStore {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
         self.start_sweeping();
-        let (record, replaces) = (Arc::clone(record), replaces.map(Bytes::copy_from_slice));
-        let put = Put { id, record, lifetime, replaces };
+        let put = dialect::Put::from(put);
         if let Some(batches) = &self.batches
             && let Some(outcome) = batches.write(&put).await
         {
@@ -180,8 +172,8 @@ impl Store for SqlStore {
         self.database.write(put).await
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.database.read(id).await
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.database.read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {

@@ -142,13 +142,6 @@ impl Drop for Worker {
 /// Tells each caller of `batch` about an error that they share.
 pub(super) fn fail(batch: Vec<Job>, error: &StoreError) {
     for job in batch {
-        let _ = job.reply.send(Err(match error {
-            StoreError::Unreachable(cause) => StoreError::Unreachable(cause.to_string().into()),
-            StoreError::Interrupted(cause) => StoreError::Interrupted(cause.to_string().into()),
-            StoreError::Rejected(cause) => StoreError::Rejected(cause.to_string().into()),
-            StoreError::ReadOnly(cause) => StoreError::ReadOnly(cause.to_string().into()),
-            StoreError::Denied(cause) => StoreError::Denied(cause.to_string().into()),
-            StoreError::Full => StoreError::Full,
-        }));
+        let _ = job.reply.send(Err(error.duplicate()));
     }
 }

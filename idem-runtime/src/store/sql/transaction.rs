@@ -15,7 +15,7 @@ use super::{
     driver::{Driver, Isolation},
     pool::PATIENCE,
 };
-use crate::store::{Begun, Commit, Hold, StoreError, Transaction};
+use crate::store::{Begun, Commit, Hold, Source, StoreError, Transaction};
 
 #[derive(Clone)]
 pub(super) struct Terms {
@@ -61,12 +61,14 @@ pub(super) async fn begin<D: Driver, L: Sql>(
     rolled_back?;
     Ok(match (finding, terms.hold) {
         (Finding::Found(found), _) => Begun::Found(found),
-        (Finding::Blocked, Some(Hold { id, replaces })) => match database.read(id).await? {
-            Some(found) if replaces.is_none_or(|prefix| !found.record.starts_with(&prefix)) => {
-                Begun::Found(found)
+        (Finding::Blocked, Some(Hold { id, replaces })) => {
+            match database.read(id, Source::Primary).await? {
+                Some(found) if replaces.is_none_or(|prefix| !found.record.starts_with(&prefix)) => {
+                    Begun::Found(found)
+                }
+                _ => Begun::Locked,
             }
-            _ => Begun::Locked,
-        },
+        }
         _ => Begun::Locked,
     })
 }

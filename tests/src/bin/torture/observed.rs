@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use idem_runtime::{
     Store, StoreError,
-    store::{Entry, Index, RecordId, TransactionalStore, Write},
+    store::{Admission, Entry, Index, Put, RecordId, Source, TransactionalStore, Write},
 };
 
 use crate::{
@@ -41,19 +41,14 @@ impl Drop for Call<'_> {
 }
 
 impl<S: Store> Store for Observed<S> {
-    async fn write(
-        &self,
-        id: RecordId,
-        record: &Arc<[u8]>,
-        lifetime: Duration,
-        replaces: Option<&[u8]>,
-    ) -> Result<Write, StoreError> {
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        let Put { id, record, .. } = put;
         let mut call = Call { ledger: &self.1, id, sent: now(), is_answered: false };
-        let written = self.0.write(id, record, lifetime, replaces).await?;
+        let written = self.0.write(put).await?;
         call.is_answered = true;
         let is_there = match &written {
             Write::Blocked(found) => **found == **record,
-            _ => true,
+            written => *written == Write::Done,
         };
         if is_there && record.starts_with(ANSWER) {
             self.1.event(Event::Stored { record: *id.as_bytes(), run: run_in(record), at: now() });
@@ -61,8 +56,8 @@ impl<S: Store> Store for Observed<S> {
         Ok(written)
     }
 
-    async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-        self.0.read(id).await
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.0.read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
@@ -79,6 +74,10 @@ impl<S: Store> Store for Observed<S> {
 
     fn index(&self) -> Option<&dyn Index> {
         self.0.index()
+    }
+
+    fn admission(&self) -> Option<&Admission> {
+        self.0.admission()
     }
 }
 

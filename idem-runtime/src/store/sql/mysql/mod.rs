@@ -14,12 +14,13 @@ use super::{
     checkout::Checkout,
     dialect::{Finding, Put, Sql, entry, id_bytes},
     driver::{Begin, Isolation, Session, SqlError, Statement},
+    index::IndexSql,
     transaction::Terms,
 };
 use crate::{
     identity::RecordId,
     record::millis,
-    store::{Commit, Entry, StoreError, Write},
+    store::{Commit, Entry, Source, StoreError, Write},
 };
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
@@ -40,21 +41,28 @@ const READ_ONLY: i64 = 1;
 const NO_AUTOCOMMIT: i64 = 2;
 const HAS_LOCK: i64 = 4;
 
+/// If the first placeholder is 1, a server that refuses writes gives [`NOT_PRIMARY`].
 const READ: &str = "
-    SELECT record AS bytes,
-           CAST(CEILING(TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) / 1000) AS SIGNED)
-               AS number
-    FROM idempotency_records WHERE id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)";
+    SELECT record AS bytes, CAST(IF(
+        ? AND (CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only OR NOT @@autocommit),
+        IF(@@autocommit, -1, -2),
+        CEILING(TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) / 1000)
+    ) AS SIGNED) AS number
+    FROM (SELECT 1) AS one LEFT JOIN idempotency_records
+      ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)";
+const NOT_PRIMARY: i64 = -1;
+const NOT_COMMITTING: i64 = -2;
 
 const INSERT: &str = "
     INSERT INTO idempotency_records (record, expires_at, id)
-    VALUES (?, UTC_TIMESTAMP(6) + INTERVAL ? * 1000 MICROSECOND, ?)";
+    VALUES (?, UTC_TIMESTAMP(3) + INTERVAL ? * 1000 MICROSECOND, ?)";
 
 const REPLACE: &str = "
     UPDATE idempotency_records
-    SET record = ?, expires_at = UTC_TIMESTAMP(6) + INTERVAL ? * 1000 MICROSECOND
+    SET record = ?, expires_at = UTC_TIMESTAMP(3) + INTERVAL ? * 1000 MICROSECOND
     WHERE id = CAST(? AS BINARY) AND @@autocommit
-      AND (expires_at <= UTC_TIMESTAMP(6) OR LEFT(record, ?) = CAST(? AS BINARY))";
+      AND CONCAT(@@read_only) IN ('0', 'OFF')
+      AND IF(expires_at <= UTC_TIMESTAMP(6), ?, LEFT(record, ?) = CAST(? AS BINARY))";
 
 const REMOVE: &str = "
     DELETE FROM idempotency_records
@@ -89,11 +97,37 @@ impl MySql {
 }
 
 impl Sql for MySql {
-    const SCAN: &str = "
-        SELECT record AS bytes, CAST(0 AS SIGNED) AS number
-        FROM idempotency_records FORCE INDEX (PRIMARY)
-        WHERE id BETWEEN CAST(? AS BINARY) AND CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)
-        ORDER BY id LIMIT ?";
+    const INDEX: &IndexSql = &IndexSql {
+        now: "
+            SELECT CAST(NULL AS BINARY) AS bytes,
+                   TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000 AS number",
+        scan: "
+            SELECT record AS bytes, CAST(0 AS SIGNED) AS number
+            FROM idempotency_records FORCE INDEX (PRIMARY)
+            WHERE id BETWEEN CAST(? AS BINARY) AND CAST(? AS BINARY)
+              AND expires_at > UTC_TIMESTAMP(6)
+            ORDER BY id LIMIT ?",
+        count: "
+            SELECT CAST(NULL AS BINARY) AS bytes, CAST(COUNT(*) AS SIGNED) AS number
+            FROM idempotency_records FORCE INDEX (PRIMARY)
+            WHERE id BETWEEN CAST(? AS BINARY) AND CAST(? AS BINARY)
+              AND expires_at > UTC_TIMESTAMP(6)",
+        by_time: "
+            SELECT record AS bytes,
+                   TIMESTAMPDIFF(MICROSECOND, '1970-01-01', expires_at) DIV 1000 AS number
+            FROM idempotency_records
+            WHERE expires_at BETWEEN TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? * 1000 MICROSECOND
+                                 AND TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? * 1000 MICROSECOND
+              AND LEFT(id, 8) = CAST(? AS BINARY)
+              AND (expires_at > TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? * 1000 MICROSECOND
+                   OR CONCAT(id) >= CAST(? AS BINARY))
+            ORDER BY expires_at, id LIMIT ?",
+        heads: "
+            SELECT CONCAT(id, LEFT(record, ?)) AS bytes, CAST(0 AS SIGNED) AS number
+            FROM idempotency_records FORCE INDEX (PRIMARY)
+            WHERE id >= CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)
+            ORDER BY id LIMIT ?",
+    };
 
     fn classify(error: SqlError) -> StoreError {
         errors::classify(error)
@@ -110,10 +144,12 @@ impl Sql for MySql {
         }
         // A round is lost only if a rival wrote between the look and the write.
         loop {
-            if let Finding::Found(found) = look(connection, put.id, put.replaces.clone()).await? {
-                return Ok(Write::Blocked(found.record));
+            let live = self.read(connection, put.id, Source::Primary).await?;
+            let is_absent = live.is_none();
+            if let Some(refusal) = put.refusal(live) {
+                return Ok(refusal);
             }
-            if insert(connection, &put).await? || replace(connection, &put).await? {
+            if is_absent && insert(connection, &put).await? || replace(connection, &put).await? {
                 return Ok(Write::Done);
             }
         }
@@ -123,9 +159,14 @@ impl Sql for MySql {
         &self,
         connection: &mut Checkout<impl Session>,
         id: RecordId,
+        source: Source,
     ) -> Result<Option<Entry>, StoreError> {
-        let row = connection.fetch_first(Statement::new(READ).bytes(id_bytes(id))).await?;
-        Ok(row.and_then(entry))
+        let read = Statement::new(READ).integer((source == Source::Primary).into());
+        match connection.fetch_first(read.bytes(id_bytes(id))).await? {
+            Some(row) if row.number == Some(NOT_PRIMARY) => Err(connection.refuses_writes()),
+            Some(row) if row.number == Some(NOT_COMMITTING) => Err(autocommit_is_off()),
+            row => Ok(row.and_then(entry)),
+        }
     }
 
     async fn remove(
@@ -221,12 +262,14 @@ async fn look(
     match row.and_then(entry) {
         Some(found) => Ok(Finding::Found(found)),
         None if flags & READ_ONLY != 0 => Err(connection.refuses_writes()),
-        None if flags & NO_AUTOCOMMIT != 0 => Err(StoreError::Rejected(
-            "`autocommit` is off, so no record would be committed: turn it on".into(),
-        )),
+        None if flags & NO_AUTOCOMMIT != 0 => Err(autocommit_is_off()),
         None if flags & HAS_LOCK != 0 => Ok(Finding::Free),
         None => Ok(Finding::Locked),
     }
+}
+
+fn autocommit_is_off() -> StoreError {
+    StoreError::Rejected("`autocommit` is off, so no record would be committed: turn it on".into())
 }
 
 /// Says whether the id had no row, live or expired.
@@ -239,7 +282,8 @@ async fn insert(connection: &mut Checkout<impl Session>, put: &Put) -> Result<bo
 
 /// Says whether the id had a row that was not in the way.
 async fn replace(connection: &mut Checkout<impl Session>, put: &Put) -> Result<bool, StoreError> {
-    let replace = with_prefix(with_record(REPLACE, put), put.replaces.clone());
+    let replace = with_record(REPLACE, put).integer(put.allows_absent.into());
+    let replace = with_prefix(replace, put.replaces.clone());
     Ok(connection.execute(replace).await? > 0)
 }
 

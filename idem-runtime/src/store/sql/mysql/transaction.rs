@@ -86,7 +86,7 @@ pub(super) async fn commit(
     let verb = if undoes { "ROLLBACK TO" } else { "RELEASE" };
     transaction.run_script(&format!("{verb} SAVEPOINT idem_handler;{}", back_to(database))).await?;
     if let Some(Commit { id, record, lifetime, replaces, .. }) = record {
-        let put = Put { id, record, lifetime, replaces };
+        let put = Put::outcome(id, record, lifetime, replaces);
         if put.replaces.is_some() || !insert(transaction, &put).await? {
             transaction.execute(Statement::new(LOCK_ROW).bytes(id_bytes(id))).await?;
             if !replace(transaction, &put).await? {

@@ -38,19 +38,22 @@ const BATCHES_PER_CHECKOUT: usize = 16;
 const CHECKOUT_LIMIT: Duration = Duration::from_secs(1);
 
 /// `$1` has each write's id, record and prefix in a row. The others are arrays in text, which any
-/// driver can bind: where each write starts, its two lengths, and its lifetime. They are behind
-/// subqueries, since a planner that saw their sizes would plan anew for each batch.
+/// driver can bind: where each write starts, its two lengths, its lifetime, and whether it may
+/// insert. They are behind subqueries,
+/// since a planner that saw their sizes would plan anew for each batch.
 ///
 /// It returns the position of each write that is done or blocked, with the record in its way.
 const WRITE_BATCH: &str = "
     WITH batch AS MATERIALIZED (
-        SELECT position, lifetime, encode(substr($1::bytea, start, 16), 'hex')::uuid AS id,
+        SELECT position, lifetime, allows_absent,
+               encode(substr($1::bytea, start, 16), 'hex')::uuid AS id,
                substr($1, start + 16, size) AS record,
                substr($1, start + 16 + size, prefix_size) AS prefix
         FROM unnest(
             (SELECT encode($2, 'escape')::int[]), (SELECT encode($3, 'escape')::int[]),
-            (SELECT encode($4, 'escape')::int[]), (SELECT encode($5, 'escape')::bigint[])
-        ) WITH ORDINALITY AS writes (start, size, prefix_size, lifetime, position)
+            (SELECT encode($4, 'escape')::int[]), (SELECT encode($5, 'escape')::bigint[]),
+            (SELECT encode($6, 'escape')::bool[])
+        ) WITH ORDINALITY AS writes (start, size, prefix_size, lifetime, allows_absent, position)
         WHERE (SELECT set_config('lock_timeout', '10ms', true)) IS NOT NULL
     ), looked AS MATERIALIZED (
         SELECT batch.*, (
@@ -60,8 +63,12 @@ const WRITE_BATCH: &str = "
         ) AS blocking FROM batch
     ), written AS (
         INSERT INTO idempotency_records AS held (id, record, expires_at)
-        SELECT id, record, clock_timestamp() + lifetime * interval '1 millisecond'
-        FROM looked WHERE blocking IS NULL ORDER BY id
+        SELECT id, record, date_trunc('milliseconds', clock_timestamp()) + lifetime * interval '1 ms'
+        FROM looked WHERE blocking IS NULL AND (allows_absent OR (
+            SELECT true FROM idempotency_records AS own
+            WHERE own.id = looked.id AND own.expires_at > clock_timestamp() FOR UPDATE
+        ))
+        ORDER BY id
         ON CONFLICT (id) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
         WHERE held.expires_at <= clock_timestamp() OR (
             SELECT substr(held.record, 1, length(prefix)) = prefix
@@ -169,18 +176,19 @@ async fn send<D: Driver>(
             let _ = job.reply.send(Ok(write));
         }
     }
-    // For the others, a rival committed after the statement took its snapshot.
+    // The others found no record to replace, or a rival committed after the statement began.
     queue::fail(jobs.into_iter().flatten().collect(), &not_written());
     Some(connection)
 }
 
 fn statement(batch: &[Job]) -> Statement {
     let mut bytes = Vec::new();
-    let mut arrays = [const { String::new() }; 4];
+    let mut arrays = [const { String::new() }; 5];
     for Job { put, .. } in batch {
         let prefix_size = put.replaces.as_ref().map(|prefix| prefix.len() as i64);
         let (start, size) = (bytes.len() as i64 + 1, put.record.len() as i64);
-        let values = [Some(start), Some(size), prefix_size, Some(millis(put.lifetime))];
+        let (lifetime, allows_absent) = (millis(put.lifetime), i64::from(put.allows_absent));
+        let values = [Some(start), Some(size), prefix_size, Some(lifetime), Some(allows_absent)];
         for (array, value) in arrays.iter_mut().zip(values) {
             array.push(if array.is_empty() { '{' } else { ',' });
             let _ = match value {

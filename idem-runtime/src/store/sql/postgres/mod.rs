@@ -19,12 +19,13 @@ use super::{
     checkout::Checkout,
     dialect::{Finding, Put, Sql, entry, id_bytes},
     driver::{Begin, Isolation, Session, SqlError, Statement},
+    index::IndexSql,
     transaction::Terms,
 };
 use crate::{
     identity::RecordId,
     record::millis,
-    store::{Commit, Entry, StoreError, Write},
+    store::{Commit, Entry, Source, StoreError, Write},
 };
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
@@ -37,7 +38,8 @@ const WRITE: &str = "
           AND (substr(record, 1, length($4::bytea)) = $4) IS NOT TRUE
     ), written AS (
         INSERT INTO idempotency_records AS held (id, record, expires_at)
-        SELECT encode($1, 'hex')::uuid, $2, clock_timestamp() + $3::bigint * interval '1 millisecond'
+        SELECT encode($1, 'hex')::uuid, $2,
+               date_trunc('milliseconds', clock_timestamp()) + $3::bigint * interval '1 ms'
         WHERE NOT EXISTS (SELECT FROM blocking)
         ON CONFLICT (id) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
         WHERE held.expires_at <= clock_timestamp() OR substr(held.record, 1, length($4)) = $4
@@ -46,10 +48,22 @@ const WRITE: &str = "
     SELECT record AS bytes, NULL::bigint AS number FROM blocking
     UNION ALL SELECT NULL, NULL FROM written";
 
+const UPDATE: &str = "
+    UPDATE idempotency_records
+    SET record = $2,
+        expires_at = date_trunc('milliseconds', clock_timestamp()) + $3::bigint * interval '1 ms'
+    WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()
+      AND substr(record, 1, length($4::bytea)) = $4";
+
+/// If `$2` is 1, a server that refuses writes gives [`NOT_PRIMARY`].
 const READ: &str = "
-    SELECT record AS bytes,
-           ceil(1000 * date_part('epoch', expires_at - clock_timestamp()))::bigint AS number
-    FROM idempotency_records WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()";
+    SELECT record AS bytes, CASE
+        WHEN $2::bigint = 1 AND current_setting('transaction_read_only') = 'on' THEN -1
+        ELSE greatest(0, ceil(1000 * date_part('epoch', expires_at - clock_timestamp())))
+    END::bigint AS number
+    FROM (SELECT) AS always LEFT JOIN idempotency_records
+      ON id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()";
+const NOT_PRIMARY: i64 = -1;
 
 const REMOVE: &str = "
     DELETE FROM idempotency_records
@@ -76,11 +90,35 @@ pub(super) struct Postgres {
 }
 
 impl Sql for Postgres {
-    const SCAN: &str = "
-        SELECT record AS bytes, NULL::bigint AS number FROM idempotency_records
-        WHERE id BETWEEN encode($1, 'hex')::uuid AND encode($2, 'hex')::uuid
-          AND expires_at > clock_timestamp()
-        ORDER BY id LIMIT $3::bigint";
+    const INDEX: &IndexSql = &IndexSql {
+        now: "
+            SELECT NULL::bytea AS bytes,
+                   floor(1000 * extract(epoch FROM clock_timestamp()))::bigint AS number",
+        scan: "
+            SELECT record AS bytes, NULL::bigint AS number FROM idempotency_records
+            WHERE id BETWEEN encode($1, 'hex')::uuid AND encode($2, 'hex')::uuid
+              AND expires_at > clock_timestamp()
+            ORDER BY id LIMIT $3::bigint",
+        count: "
+            SELECT NULL::bytea AS bytes, count(*) AS number FROM idempotency_records
+            WHERE id BETWEEN encode($1, 'hex')::uuid AND encode($2, 'hex')::uuid
+              AND expires_at > clock_timestamp()",
+        by_time: "
+            SELECT record AS bytes, (1000 * extract(epoch FROM expires_at))::bigint AS number
+            FROM idempotency_records
+            WHERE expires_at BETWEEN to_timestamp(0) + $1::bigint * interval '1 ms'
+                                 AND to_timestamp(0) + $2::bigint * interval '1 ms'
+              AND substr(uuid_send(id), 1, 8) = $3
+              AND (expires_at > to_timestamp(0) + $4::bigint * interval '1 ms'
+                   OR uuid_send(id) >= $5)
+            ORDER BY expires_at, id LIMIT $6::bigint",
+        heads: "
+            SELECT uuid_send(id) || substr(record, 1, $1::bigint::int) AS bytes,
+                   NULL::bigint AS number
+            FROM idempotency_records
+            WHERE id >= encode($2, 'hex')::uuid AND expires_at > clock_timestamp()
+            ORDER BY id LIMIT $3::bigint",
+    };
 
     fn classify(error: SqlError) -> StoreError {
         errors::classify(error)
@@ -91,6 +129,18 @@ impl Sql for Postgres {
         connection: &mut Checkout<impl Session>,
         put: Put,
     ) -> Result<Write, StoreError> {
+        if !put.allows_absent {
+            loop {
+                if connection.execute(with_record(UPDATE, put.clone())).await? > 0 {
+                    return Ok(Write::Done);
+                }
+                if let Some(refusal) =
+                    put.refusal(self.read(connection, put.id, Source::Any).await?)
+                {
+                    return Ok(refusal);
+                }
+            }
+        }
         let write = with_record(WRITE, put);
         loop {
             // No row means that a rival committed after the statement took its snapshot.
@@ -104,9 +154,13 @@ impl Sql for Postgres {
         &self,
         connection: &mut Checkout<impl Session>,
         id: RecordId,
+        source: Source,
     ) -> Result<Option<Entry>, StoreError> {
-        let row = connection.fetch_first(Statement::new(READ).bytes(id_bytes(id))).await?;
-        Ok(row.and_then(entry))
+        let read = Statement::new(READ).bytes(id_bytes(id));
+        match connection.fetch_first(read.integer((source == Source::Primary).into())).await? {
+            Some(row) if row.number == Some(NOT_PRIMARY) => Err(connection.refuses_writes()),
+            row => Ok(row.and_then(entry)),
+        }
     }
 
     async fn remove(

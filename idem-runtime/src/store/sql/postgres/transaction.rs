@@ -153,7 +153,7 @@ async fn would_insert(
     hold: &Hold,
 ) -> Result<bool, StoreError> {
     let replaces = hold.replaces.clone();
-    let trial = Put { id: hold.id, record: Arc::default(), lifetime: Duration::ZERO, replaces };
+    let trial = Put::outcome(hold.id, Arc::default(), Duration::ZERO, replaces);
     match transaction.fetch_first(with_record(INSERT, trial)).await {
         Ok(None) => Ok(false),
         Ok(Some(_)) => transaction.run_script(UNDO).await.map(|()| true),
@@ -181,7 +181,7 @@ pub(super) async fn prepare_commit(
         });
     }
     let Some(Commit { id, record, lifetime, replaces, .. }) = record else { return Ok(()) };
-    let insert = with_record(INSERT, Put { id, record, lifetime, replaces });
+    let insert = with_record(INSERT, Put::outcome(id, record, lifetime, replaces));
     match transaction.fetch_first(insert).await? {
         Some(_) => Ok(()),
         None => Err(StoreError::Rejected(

@@ -15,12 +15,13 @@ use super::{
     checkout::{Busy, Checkout},
     dialect::{Finding, Put, Sql, id_bytes},
     driver::{Begin, Isolation, Session, SqlError, Statement},
+    index::IndexSql,
     transaction::Terms,
 };
 use crate::{
     identity::RecordId,
     record::millis,
-    store::{Commit, Entry, StoreError, Write},
+    store::{Commit, Entry, Source, StoreError, Write},
 };
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
@@ -98,10 +99,29 @@ impl Sqlite {
 }
 
 impl Sql for Sqlite {
-    const SCAN: &str = "
-        SELECT record AS bytes, expires_at AS number FROM main.idempotency_records
-        WHERE id BETWEEN ?1 AND ?2 AND +expires_at > (julianday('now') - 2440587.5) * 86400000
-        ORDER BY id LIMIT ?3";
+    const INDEX: &IndexSql = &IndexSql {
+        now: "
+            SELECT CAST(NULL AS BLOB) AS bytes,
+                   CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER) AS number",
+        scan: "
+            SELECT record AS bytes, expires_at AS number FROM main.idempotency_records
+            WHERE id BETWEEN ?1 AND ?2 AND +expires_at > (julianday('now') - 2440587.5) * 86400000
+            ORDER BY id LIMIT ?3",
+        count: "
+            SELECT CAST(NULL AS BLOB) AS bytes, count(*) AS number FROM main.idempotency_records
+            WHERE id BETWEEN ?1 AND ?2 AND +expires_at > (julianday('now') - 2440587.5) * 86400000",
+        by_time: "
+            SELECT record AS bytes, expires_at AS number FROM main.idempotency_records
+            WHERE expires_at BETWEEN ?1 AND ?2 AND substr(id, 1, 8) = ?3
+              AND (expires_at > ?4 OR +id >= ?5)
+            ORDER BY expires_at, id LIMIT ?6",
+        heads: "
+            SELECT CAST(id || coalesce(substr(record, 1, ?1), x'') AS BLOB) AS bytes,
+                   expires_at AS number
+            FROM main.idempotency_records
+            WHERE id >= ?2 AND +expires_at > (julianday('now') - 2440587.5) * 86400000
+            ORDER BY id LIMIT ?3",
+    };
 
     const ENDS_IDLE_TRANSACTIONS: bool = false;
 
@@ -120,6 +140,9 @@ impl Sql for Sqlite {
             let statement = statement.integer(now().saturating_add(millis(put.lifetime)));
             statement.bytes(Bytes::from_owner(put.record.clone())).bytes(prefix)
         };
+        if !put.allows_absent && self.live(connection, put.id).await?.is_none() {
+            return Ok(Write::Missing);
+        }
         if connection.execute(replacing(put.replaces.clone())).await? == 0 {
             if let Some(live) = self.live(connection, put.id).await? {
                 return Ok(Write::Blocked(live.entry.record));
@@ -133,6 +156,7 @@ impl Sql for Sqlite {
         &self,
         connection: &mut Checkout<impl Session>,
         id: RecordId,
+        _: Source,
     ) -> Result<Option<Entry>, StoreError> {
         Ok(self.live(connection, id).await?.map(|live| live.entry))
     }
@@ -188,7 +212,7 @@ impl Sql for Sqlite {
     ) -> Result<Finding, StoreError> {
         transaction.execute(Statement::new(LOCK)).await?;
         let Some(hold) = &terms.hold else { return Ok(Finding::Free) };
-        let found = self.read(transaction, hold.id).await?;
+        let found = self.read(transaction, hold.id, Source::Any).await?;
         let found = found.filter(|found| is_in_the_way(found, hold.replaces.as_deref()));
         Ok(found.map_or(Finding::Free, Finding::Found))
     }
@@ -203,9 +227,9 @@ impl Sql for Sqlite {
         let script = if undoes { "ROLLBACK TO idem_handler" } else { "RELEASE idem_handler" };
         transaction.run_script(script).await?;
         let Some(Commit { id, record, lifetime, replaces, .. }) = record else { return Ok(()) };
-        match self.write(transaction, Put { id, record, lifetime, replaces }).await? {
+        match self.write(transaction, Put::outcome(id, record, lifetime, replaces)).await? {
             Write::Done => Ok(()),
-            Write::Blocked(_) => {
+            Write::Blocked(_) | Write::Missing => {
                 Err(StoreError::Rejected("another copy stored its record first".into()))
             }
         }

@@ -20,12 +20,13 @@ use crate::{
     background::Backoff,
     identity::RecordId,
     store::{
-        Begun, Entry, StoreError, Write,
+        Begun, Entry, Source, StoreError, Write,
         sql::{
             checkout::{Busy, Checkout},
             database::{AnyDatabase, Database, Reply},
             dialect::{Put, Sql},
-            driver::{Driver, Session},
+            driver::{Driver, Row, Session, Statement},
+            index::IndexSql,
             pool::PATIENCE,
             queue::{self, Job, Outcome, Queue, Worker},
             transaction::{self, Terms},
@@ -237,7 +238,7 @@ impl<D: Driver> AnyDatabase for OneWriter<D> {
         Box::pin(self.0.write(put))
     }
 
-    fn read(&self, id: RecordId) -> Reply<'_, Option<Entry>> {
+    fn read(&self, id: RecordId, _: Source) -> Reply<'_, Option<Entry>> {
         Box::pin(async move { Ok(self.0.live(id).await?.map(|live| live.entry)) })
     }
 
@@ -245,8 +246,12 @@ impl<D: Driver> AnyDatabase for OneWriter<D> {
         Box::pin(self.0.in_turn(self.0.database.remove(id, prefix)))
     }
 
-    fn scan(&self, first: RecordId, last: RecordId) -> Reply<'_, Vec<Bytes>> {
-        self.0.database.scan(first, last)
+    fn select(&self, statement: Statement) -> Reply<'_, Vec<Row>> {
+        self.0.database.select(statement)
+    }
+
+    fn index_sql(&self) -> &'static IndexSql {
+        Sqlite::INDEX
     }
 
     fn begin(self: Arc<Self>, terms: Terms) -> Reply<'static, Begun> {

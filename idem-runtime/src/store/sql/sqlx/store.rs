@@ -31,12 +31,12 @@ macro_rules! sqlx_store {
         pub struct $name(crate::store::sql::SqlStore);
 
         const _: () = {
-            use std::{fmt, sync::Arc, time::Duration};
+            use std::fmt;
 
             use crate::{
                 identity::RecordId,
                 store::{
-                    Entry, Index, Store, StoreError, TransactionalStore, Write,
+                    Entry, Index, Put, Source, Store, StoreError, TransactionalStore, Write,
                     connect_error::{ConnectError, in_time},
                     sql::{SqlStore, sqlx::SqlxDriver},
                 },
@@ -84,18 +84,16 @@ macro_rules! sqlx_store {
             }
 
             impl Store for $name {
-                async fn write(
-                    &self,
-                    id: RecordId,
-                    record: &Arc<[u8]>,
-                    lifetime: Duration,
-                    replaces: Option<&[u8]>,
-                ) -> Result<Write, StoreError> {
-                    self.0.write(id, record, lifetime, replaces).await
+                async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+                    self.0.write(put).await
                 }
 
-                async fn read(&self, id: RecordId) -> Result<Option<Entry>, StoreError> {
-                    self.0.read(id).await
+                async fn read(
+                    &self,
+                    id: RecordId,
+                    source: Source,
+                ) -> Result<Option<Entry>, StoreError> {
+                    self.0.read(id, source).await
                 }
 
                 async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {

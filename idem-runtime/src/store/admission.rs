@@ -1,0 +1,347 @@
+//! The queue that decides who gets a store's connections and transactions when they are scarce.
+//!
+//! - Waiters are served by [`Priority`]. Recovery, which comes last, gets one place in four.
+//! - Within a priority, callers take turns. Each waiter has a round, which is one past that of its
+//!   caller's previous waiter, and the lowest round goes first.
+//! - Only a new request is ever turned away: after `patience`, or when too many are waiting. Then
+//!   the highest round leaves, which belongs to the caller with the most waiters.
+//! - A place that is given back goes straight to the next waiter, so nobody can jump the queue.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
+
+use super::Priority;
+use crate::{identity::Caller, telemetry};
+
+/// How many new requests may wait in one queue.
+const MAX_NEW_WAITERS: usize = 4096;
+/// While recovery waits, it gets one in so many places.
+const RECOVERY_SHARE: u64 = 4;
+
+/// How much a store can do at once. The engine queues everything else, so the store sees no flood,
+/// and the time in the queue does not count towards `store_timeout`. Clones share the queue.
+#[derive(Clone)]
+pub struct Admission {
+    pub(crate) calls: Queue,
+    pub(crate) transactions: Queue,
+}
+
+impl Admission {
+    /// Lets in so many `calls` and so many `transactions` at once, and at least one of each. A new
+    /// request waits for `patience` at most.
+    ///
+    /// Choose `calls` so that the store answers the last of them well within `store_timeout`.
+    pub fn new(calls: usize, transactions: usize, patience: Duration) -> Self {
+        Self {
+            calls: Queue::new("calls", calls, patience, MAX_NEW_WAITERS),
+            transactions: Queue::new("transactions", transactions, patience, MAX_NEW_WAITERS),
+        }
+    }
+}
+
+impl fmt::Debug for Admission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Admission")
+            .field("calls", &self.calls.0.places)
+            .field("transactions", &self.transactions.0.places)
+            .finish()
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Queue(Arc<Shared>);
+
+struct Shared {
+    /// The `queue` label of the metrics.
+    name: &'static str,
+    places: usize,
+    patience: Duration,
+    max_new_waiters: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    free: usize,
+    /// The waiters of each priority that has had any.
+    classes: BTreeMap<Priority, Class>,
+    arrivals: u64,
+    grants: u64,
+    last_answer: Instant,
+}
+
+#[derive(Default)]
+struct Class {
+    waiters: BTreeMap<Turn, (Caller, oneshot::Sender<Place>)>,
+    callers: HashMap<Caller, Backlog>,
+    /// The round of the waiter that was served last.
+    round: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    round: u64,
+    arrival: u64,
+}
+
+/// One caller's waiters in one class.
+struct Backlog {
+    waiters: usize,
+    last_round: u64,
+}
+
+/// The right to make one call, or to hold one transaction, until it is dropped.
+pub(crate) struct Place(Option<Queue>);
+
+/// Why a new request got no place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum TurnedAway {
+    #[error("the queue for the store is full, and this caller has the most requests in it")]
+    QueueFull,
+    #[error("the request has waited for the store as long as the app's pool would let it")]
+    WaitedTooLong,
+}
+
+impl Class {
+    fn join(&mut self, caller: Caller, arrival: u64, grant: oneshot::Sender<Place>) -> Turn {
+        let backlog =
+            self.callers.entry(caller).or_insert(Backlog { waiters: 0, last_round: self.round });
+        backlog.waiters += 1;
+        backlog.last_round = backlog.last_round.max(self.round) + 1;
+        let turn = Turn { round: backlog.last_round, arrival };
+        self.waiters.insert(turn, (caller, grant));
+        turn
+    }
+
+    fn leave(&mut self, turn: Turn) -> Option<oneshot::Sender<Place>> {
+        let (caller, grant) = self.waiters.remove(&turn)?;
+        let backlog = self.callers.get_mut(&caller)?;
+        backlog.waiters -= 1;
+        if backlog.waiters == 0 {
+            self.callers.remove(&caller);
+        } else if backlog.last_round == turn.round {
+            backlog.last_round -= 1;
+        }
+        Some(grant)
+    }
+
+    fn serve_first(&mut self) -> Option<oneshot::Sender<Place>> {
+        let turn = *self.waiters.first_key_value()?.0;
+        self.round = self.round.max(turn.round);
+        self.leave(turn)
+    }
+}
+
+impl State {
+    fn next_waiter(&mut self) -> Option<oneshot::Sender<Place>> {
+        self.grants += 1;
+        if self.grants.is_multiple_of(RECOVERY_SHARE)
+            && let Some(grant) =
+                self.classes.get_mut(&Priority::Recovery).and_then(Class::serve_first)
+        {
+            return Some(grant);
+        }
+        self.classes.values_mut().find_map(Class::serve_first)
+    }
+}
+
+impl Queue {
+    pub(crate) fn new(
+        name: &'static str,
+        places: usize,
+        patience: Duration,
+        max_new_waiters: usize,
+    ) -> Self {
+        let places = places.max(1);
+        let (classes, last_answer) = (BTreeMap::new(), Instant::now());
+        let state = State { free: places, classes, arrivals: 0, grants: 0, last_answer };
+        Self(Arc::new(Shared { name, places, patience, max_new_waiters, state: Mutex::new(state) }))
+    }
+
+    pub(crate) fn patience(&self) -> Duration {
+        self.0.patience
+    }
+
+    /// Whether more operations that have begun are waiting than there are places.
+    pub(crate) fn is_behind_on_begun_work(&self) -> bool {
+        let state = self.0.state.lock();
+        state.classes.get(&Priority::Begun).is_some_and(|it| it.waiters.len() > self.0.places)
+    }
+
+    /// Notes that the store has just answered a call.
+    pub(crate) fn note_answer(&self) {
+        self.0.state.lock().last_answer = Instant::now();
+    }
+
+    pub(crate) fn last_answer(&self) -> Instant {
+        self.0.state.lock().last_answer
+    }
+
+    /// Waits for a place. Dropping the future leaves the queue.
+    pub(crate) async fn enter(
+        &self,
+        priority: Priority,
+        caller: Caller,
+    ) -> Result<Place, TurnedAway> {
+        let (turn, granted) = {
+            let mut state = self.0.state.lock();
+            if state.free > 0 {
+                state.free -= 1;
+                return Ok(Place(Some(self.clone())));
+            }
+            state.arrivals += 1;
+            let (arrival, (grant, granted)) = (state.arrivals, oneshot::channel());
+            let class = state.classes.entry(priority).or_default();
+            let turn = class.join(caller, arrival, grant);
+            if priority == Priority::New
+                && class.waiters.len() > self.0.max_new_waiters
+                && let Some((&last, _)) = class.waiters.last_key_value()
+            {
+                class.leave(last);
+            }
+            (turn, granted)
+        };
+        let _waiting =
+            Waiting { queue: self, priority, turn, _gauge: telemetry::Queued::start(self.0.name) };
+        let granted = match priority {
+            Priority::New => {
+                timeout(self.0.patience, granted).await.map_err(|_| TurnedAway::WaitedTooLong)?
+            }
+            _ => granted.await,
+        };
+        granted.map_err(|_| TurnedAway::QueueFull)
+    }
+}
+
+struct Waiting<'a> {
+    queue: &'a Queue,
+    priority: Priority,
+    turn: Turn,
+    _gauge: telemetry::Queued,
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        if let Some(class) = self.queue.0.state.lock().classes.get_mut(&self.priority) {
+            class.leave(self.turn);
+        }
+    }
+}
+
+impl Place {
+    /// For a store that has no queue.
+    pub(crate) const UNLIMITED: Self = Self(None);
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        while let Some(queue) = self.0.take() {
+            let mut state = queue.0.state.lock();
+            let Some(grant) = state.next_waiter() else {
+                state.free += 1;
+                return;
+            };
+            drop(state);
+            // The waiter may have left at this very moment, and the place then goes to the next.
+            if let Err(mut unwanted) = grant.send(Self(Some(queue))) {
+                self.0 = unwanted.0.take();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{FutureExt, future::BoxFuture};
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(30);
+
+    type Waiter<'a> = BoxFuture<'a, Result<Place, TurnedAway>>;
+
+    fn line_up<'a>(queue: &'a Queue, waiters: &[(Priority, u8)]) -> Vec<Waiter<'a>> {
+        let join = |&(priority, caller): &(Priority, u8)| {
+            let mut waiter = queue.enter(priority, Caller([caller; 8])).boxed();
+            assert!((&mut waiter).now_or_never().is_none());
+            waiter
+        };
+        waiters.iter().map(join).collect()
+    }
+
+    /// The places in `waiters` in the order in which one place serves them.
+    async fn order(waiters: &[(Priority, u8)]) -> Vec<usize> {
+        let queue = Queue::new("test", 1, PATIENCE, 100);
+        let first = queue.enter(Priority::New, Caller::NOBODY).await;
+        let mut waiting: Vec<_> = line_up(&queue, waiters).into_iter().enumerate().collect();
+        drop(first);
+        let mut served = Vec::new();
+        while let Some(at) = waiting.iter_mut().position(|(_, it)| it.now_or_never().is_some()) {
+            served.push(waiting.remove(at).0);
+        }
+        served
+    }
+
+    #[tokio::test]
+    async fn outcomes_go_first_and_new_keys_last() {
+        let waiters = [(Priority::New, 1), (Priority::Begun, 1), (Priority::Outcome, 1)];
+        assert_eq!(order(&waiters).await, [2, 1, 0]);
+    }
+
+    #[tokio::test]
+    async fn callers_take_turns() {
+        let waiters = [1, 1, 1, 2, 2, 3].map(|caller| (Priority::New, caller));
+        assert_eq!(order(&waiters).await, [0, 3, 5, 1, 4, 2]);
+    }
+
+    #[tokio::test]
+    async fn recovery_gets_one_place_in_four() {
+        let mut waiters = vec![(Priority::Recovery, 0); 2];
+        waiters.extend([(Priority::Outcome, 1); 7]);
+        assert_eq!(order(&waiters).await, [2, 3, 4, 0, 5, 6, 7, 1, 8]);
+    }
+
+    #[tokio::test]
+    async fn a_full_queue_turns_away_the_caller_with_the_most_waiting() {
+        let queue = Queue::new("test", 1, PATIENCE, 3);
+        let _held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let mut noisy = line_up(&queue, &[(Priority::New, 1); 3]);
+        let more = queue.enter(Priority::New, Caller([1; 8])).await;
+        assert_eq!(more.err(), Some(TurnedAway::QueueFull));
+        let _others = line_up(&queue, &[(Priority::New, 2), (Priority::Begun, 1)]);
+        let ended = noisy.iter_mut().map(|it| it.now_or_never().map(Result::err));
+        assert_eq!(ended.collect::<Vec<_>>(), [None, None, Some(Some(TurnedAway::QueueFull))]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_new_request_runs_out_of_patience() {
+        let queue = Queue::new("test", 1, PATIENCE, 3);
+        let held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let mut waiters = line_up(&queue, &[(Priority::Begun, 1), (Priority::New, 1)]);
+        assert_eq!(waiters.remove(1).await.err(), Some(TurnedAway::WaitedTooLong));
+        drop(held);
+        assert!(waiters.remove(0).await.is_ok());
+    }
+
+    #[tokio::test]
+    async fn a_waiter_that_leaves_passes_its_place_on() {
+        let queue = Queue::new("test", 1, PATIENCE, 3);
+        let held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let mut waiters = line_up(&queue, &[(Priority::New, 1); 3]);
+        drop(waiters.remove(0));
+        drop(held);
+        drop(waiters.remove(0));
+        drop(waiters.remove(0).await.unwrap());
+        let state = queue.0.state.lock();
+        assert_eq!((state.free, state.classes[&Priority::New].callers.len()), (1, 0));
+    }
+}
