@@ -8,6 +8,7 @@
 mod contract;
 mod crash;
 mod index_contract;
+mod standby_contract;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod transaction;
 mod transaction_contract;
@@ -21,5 +22,6 @@ pub use self::transaction::TestTx;
 pub use self::{
     contract::check_store,
     crash::{Crash, crash_at_each_point},
+    standby_contract::check_standby,
     transaction_contract::check_transactions,
 };
