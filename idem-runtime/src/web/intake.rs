@@ -194,8 +194,10 @@ impl Intake {
             let fingerprint = fingerprint.transpose()?.unwrap_or(found.fingerprint);
             let key = key.transpose()?.or(found.key);
             let derived = key.is_none();
-            if derived {
+            if rules.key == KeySource::Header(KeyMode::Derived) {
                 check_derivable(&rules, &scope)?;
+            }
+            if derived {
                 policy.ttl = rules.durations.window.or(app.window).unwrap_or(options::WINDOW);
             }
             let key = key.unwrap_or_else(|| Key::derived(fingerprint));

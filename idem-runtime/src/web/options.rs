@@ -93,20 +93,11 @@ pub(super) struct Conflict {
     /// The written option that a compile error points at.
     pub(super) option: &'static str,
     pub(super) advice: &'static str,
-    /// The first release's router layer took these options, and programs rely on that.
-    pub(super) is_tolerated: bool,
 }
 
 impl Conflict {
     const fn when(applies: bool, option: &'static str, advice: &'static str) -> Option<Self> {
-        if applies { Some(Self { option, advice, is_tolerated: false }) } else { None }
-    }
-
-    const fn tolerated(conflict: Option<Self>) -> Option<Self> {
-        match conflict {
-            Some(conflict) => Some(Self { is_tolerated: true, ..conflict }),
-            None => None,
-        }
+        if applies { Some(Self { option, advice }) } else { None }
     }
 }
 
@@ -198,21 +189,17 @@ impl Written {
                 "a form cannot send a header: put `form_key_field(\"token\")` in it, and write \
                  `key = form.token`",
             ),
-            Conflict::tolerated(if self.derives_keys() {
-                underivable(&rules, is_global)
-            } else {
-                None
-            }),
-            Conflict::tolerated(Conflict::when(
+            if self.derives_keys() { underivable(&rules, is_global) } else { None },
+            Conflict::when(
                 self.window.is_some() && !self.derives_keys(),
                 "window",
                 "`window` applies to derived keys only: add `key = \"derived\"`, or use `ttl`",
-            )),
-            Conflict::tolerated(Conflict::when(
+            ),
+            Conflict::when(
                 self.header.is_some() && is_computed,
                 "header",
                 "the key comes from the `key` expression, so no header is read: remove one of the two",
-            )),
+            ),
             Conflict::when(
                 self.on_missing_key.is_some() && !is_computed,
                 "on_missing_key",
@@ -240,7 +227,7 @@ impl Written {
     }
 }
 
-/// Why a derived key would merge different operations, if it would. Each request without a key is
+/// Why a derived key would merge different operations, if it would. Each request is
 /// checked too, because the router layer learns its scope only then.
 pub(super) const fn underivable(rules: &Rules, is_global: bool) -> Option<Conflict> {
     if matches!(rules.fingerprint, FingerprintSource::None) {

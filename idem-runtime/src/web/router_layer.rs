@@ -81,9 +81,7 @@ impl Idempotency {
 /// - It sees a `DefaultBodyLimit` only if that is outside it.
 /// - Handlers beneath it can take [`Attempt`], but not `Tx`. An annotated one gives 500.
 /// - Options that the attribute would not compile together are logged as an error, by the first
-///   request at the latest, and requests get 500. There are three exceptions: a `window` or `header`
-///   that does not apply is ignored, and with a key that cannot be derived, only requests without
-///   a key get 500.
+///   request at the latest, and requests get 500.
 #[derive(Clone)]
 #[must_use]
 pub struct RouterLayer {
@@ -240,13 +238,10 @@ impl RouterLayer {
     }
 
     fn check(&self) -> Option<&'static str> {
-        let mut fatal = None;
-        for conflict in self.written.conflicts().into_iter().flatten() {
-            let advice = conflict.advice;
-            tracing::error!("{CONFLICT} {advice}");
-            fatal = fatal.or((!conflict.is_tolerated).then_some(advice));
-        }
-        fatal
+        let conflicts = self.written.conflicts().into_iter().flatten();
+        let logged =
+            conflicts.inspect(|conflict| tracing::error!("{CONFLICT} {}", conflict.advice));
+        logged.map(|conflict| conflict.advice).reduce(|first, _| first)
     }
 
     async fn plan(&self, rules: &Rules, mut request: Request) -> (Request, Plan) {

@@ -85,7 +85,9 @@ async fn its_options_mean_what_the_attributes_do(backend: Backend) {
 async fn what_the_attribute_would_not_compile_is_misconfigured() {
     let (logs, shop, idempotency) = (Logs::capture(), Shop::default(), Idempotency::default());
     let global = idempotency.router_layer(|_| Scope::global()).key(KeyMode::Derived);
-    serve(&shop, global).await.post("/orders").keyless().await.refused(500, "misconfigured");
+    let server = serve(&shop, global).await;
+    server.post("/orders").keyless().await.refused(500, "misconfigured");
+    server.post("/orders").await.refused(500, "misconfigured");
     logs.have(&["ERROR", "not global"]);
 
     let twice = shop.routes().layer(idempotency.clone()).layer(idempotency.router_layer(by_user));
@@ -121,7 +123,7 @@ async fn a_websocket_over_http2_passes_through() {
 }
 
 #[tokio::test]
-async fn each_conflict_is_logged_once_and_requests_with_a_key_are_served() {
+async fn each_conflict_is_logged_and_refuses_requests_with_a_key_too() {
     let layer = || Idempotency::default().router_layer(by_user);
     let minute = Duration::from_secs(60);
     let conflicts = [
@@ -132,10 +134,8 @@ async fn each_conflict_is_logged_once_and_requests_with_a_key_are_served() {
     for (layer, advice) in conflicts {
         let logs = Logs::capture();
         let server = serve(&Shop::default(), layer).await;
-        let first = server.post("/orders").await.ran(201);
+        server.post("/orders").await.refused(500, "misconfigured");
         logs.have(&["ERROR", advice]);
-        server.post("/orders").await.replays(&first);
-        assert_eq!(logs.text().matches("ERROR").count(), 1, "{}", logs.text());
     }
 
     let (logs, shop) = (Logs::capture(), Shop::default());
