@@ -95,7 +95,7 @@ pub use crate::record::seal::Keyring;
 #[cfg(feature = "redis")]
 pub use crate::store::redis::RedisStore;
 #[doc(inline)]
-pub use crate::store::{Store, StoreError, sql::Isolation};
+pub use crate::store::{Store, StoreError, sql::driver::Isolation};
 pub use crate::{
     admin::{Inspection, KeyState, Operation, Unfinished},
     engine::attempt::Attempt,

@@ -7,7 +7,7 @@ mod checkout;
 mod closing;
 mod database;
 mod dialect;
-mod driver;
+pub(crate) mod driver;
 mod index;
 mod mysql;
 mod pool;
@@ -26,13 +26,12 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 pub use self::closing::{close_if_cancelled, close_now};
-pub use self::driver::{
-    Argument, Begin, Dialect, Driver, Isolation, Row, Session, SqlError, Statement,
-};
+pub use self::driver::{Argument, Begin, Dialect, Driver, Row, Session, SqlError, Statement};
 pub use self::postgres::settings::PostgresSettings;
 use self::{
     checkout::Busy,
     database::{AnyDatabase, Database},
+    driver::Isolation,
     postgres::batch::{AnyBatches, Batches},
     transaction::Terms,
 };

@@ -8,7 +8,7 @@ macro_rules! sqlx_store {
         impl $name {
             /// Sets the isolation level of `Tx`. The default is the database's own.
             #[must_use]
-            pub fn isolation(self, level: crate::store::sql::Isolation) -> Self {
+            pub fn isolation(self, level: crate::store::sql::driver::Isolation) -> Self {
                 Self(self.0.isolation(level))
             }
 
