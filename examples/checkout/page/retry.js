@@ -14,7 +14,7 @@ export async function send(url, key, init, { tries = 3, timeout = 10_000, onTry 
       // The body is read here because a connection can also break after the headers.
       const text = await response.text();
       const replayed = response.headers.get("Idempotent-Replayed") === "true";
-      again = !replayed && mayPass(response.status, text);
+      again = !replayed && mayPass(response, text);
       const settled = replayed || !(again || leavesOpen(response.status, text));
       result = { settled, replayed, status: response.status, headers: response.headers, text };
     } catch (error) {
@@ -29,8 +29,9 @@ export async function send(url, key, init, { tries = 3, timeout = 10_000, onTry 
   }
 }
 
-function mayPass(status, text) {
-  if (status === 409) return text.includes("idempotency_in_progress");
+function mayPass({ status, headers }, text) {
+  const stillRunning = /idempotency_in_progress|idempotency_key_in_use|request is outstanding/;
+  if (status === 409) return headers.has("Retry-After") || stillRunning.test(text);
   return status >= 500 || [408, 425, 429].includes(status);
 }
 

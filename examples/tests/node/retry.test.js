@@ -36,7 +36,12 @@ test("a response that the checkout loses is retried, and there is one order", as
 
 test("passing failures are retried with one key", async () => {
   const busy = [409, {}, '{"error":"idempotency_in_progress"}'];
-  const failures = ["hang up", [408], [425], [429], [500], [503], busy];
+  const busyElsewhere = [
+    [409, { "Retry-After": "0" }],
+    [409, {}, '{"error":{"code":"idempotency_key_in_use"}}'],
+    [409, {}, '{"title":"A request is outstanding for this Idempotency-Key"}'],
+  ];
+  const failures = ["hang up", [408], [425], [429], [500], [503], busy, ...busyElsewhere];
   for (const outcome of await Promise.all(failures.map((failure) => against([failure])))) {
     assert.deepEqual(outcome, [200, true, 2]);
   }

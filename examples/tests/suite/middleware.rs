@@ -139,6 +139,39 @@ async fn in_progress_is_recognised_in_an_apps_own_error_format() {
 }
 
 #[tokio::test]
+async fn another_servers_still_running_is_retried_with_the_same_key() {
+    let stripes = r#"{"error":{"code":"idempotency_key_in_use","type":"idempotency_error"}}"#;
+    let drafts = r#"{"title":"A request is outstanding for this Idempotency-Key"}"#;
+    for answer in [
+        (StatusCode::CONFLICT, stripes).into_response(),
+        (StatusCode::CONFLICT, drafts).into_response(),
+        ([("Retry-After", "0")], status(409)).into_response(),
+    ] {
+        let script = Script::of([answer]).await;
+        assert_eq!((script.post().await.status().as_u16(), script.tries()), (200, 2));
+    }
+}
+
+#[tokio::test]
+async fn stripe_should_retry_overrides_the_status() {
+    for (advice, code, tries) in [("true", 400, 2), ("false", 500, 1), ("?", 500, 2), ("?", 400, 1)]
+    {
+        let answer = ([("Stripe-Should-Retry", advice)], status(code)).into_response();
+        let script = Script::of([answer]).await;
+        script.post().await;
+        assert_eq!(script.tries(), tries, "{advice} {code}");
+    }
+}
+
+#[tokio::test]
+async fn a_rule_of_the_callers_own_replaces_the_default() {
+    let middleware = quick().tries(5).retry_if(|_, body| body == b"status 423");
+    let script = Script::of([status(423), breaks_off("Content-Length", "10"), status(503)]).await;
+    let response = client(middleware).post(&script.url).send().await.unwrap();
+    assert_eq!((response.text().await.unwrap().as_str(), script.tries()), ("status 503", 3));
+}
+
+#[tokio::test]
 async fn a_retry_after_beyond_the_longest_pause_ends_the_tries() {
     for (middleware, seconds) in [(quick(), "3600"), (quick().max_pause(Duration::ZERO), "1")] {
         let script = Script::of([([("Retry-After", seconds)], status(429)).into_response()]).await;

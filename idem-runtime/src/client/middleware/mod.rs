@@ -7,15 +7,17 @@ mod pause;
 mod read_ahead;
 mod verdict;
 
-use std::time::Duration;
+use std::{fmt, sync::Arc, time::Duration};
 
 use http::{Extensions, HeaderName};
 use reqwest::{Request, Response};
 use reqwest_middleware::{Middleware, Next, Result};
 
-use self::pause::Pacing;
+use self::{pause::Pacing, read_ahead::Seen};
 use super::Key;
 use crate::web::needs_no_key;
+
+type Rule = Arc<dyn Fn(&Response, &[u8]) -> bool + Send + Sync>;
 
 /// A [`reqwest_middleware`] middleware that gives a request one key, and retries it with that key.
 ///
@@ -34,7 +36,9 @@ use crate::web::needs_no_key;
 /// | GET, HEAD, OPTIONS, TRACE | Nothing: no key and no retry. |
 /// | Any other method, QUERY included, without a key | Adds a [random](Key::random) one. A key that you set is kept. |
 /// | A failed, lost or timed-out connection | Retries. |
-/// | 408, 425, 429, 5xx, or a 409 whose body names `idempotency_in_progress` | Retries, after `Retry-After` if there is one. |
+/// | 408, 425, 429, 5xx | Retries, after `Retry-After` if there is one. |
+/// | A 409 that has `Retry-After`, or says "still running" in the words of Idem, Stripe or the IETF's draft | The same. |
+/// | A response with `Stripe-Should-Retry` | Does as that says, whatever the status. |
 /// | A response with `Idempotent-Replayed: true` | Returns it, whatever its status: it will not change. |
 /// | A response that breaks off in its first MiB | Retries, if it has a known length, or is JSON and breaks off within five seconds. Any other counts as a stream, and you meet the error as you read it. |
 /// | A streamed request body, multipart included | Sends it once, with a key. |
@@ -45,17 +49,19 @@ use crate::web::needs_no_key;
 /// reqwest has no timeout by default. Set one, and it applies to each try. Middleware that is added
 /// after this one also runs for each try. Add no other that retries before it, since each of those
 /// tries would get a key of its own.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct RetryMiddleware {
     header: HeaderName,
     tries: u32,
     pacing: Pacing,
+    rule: Rule,
 }
 
 impl RetryMiddleware {
     /// Three tries, with the key in `Idempotency-Key`.
     pub fn new() -> Self {
-        Self { header: Key::HEADER, tries: 3, pacing: Pacing::DEFAULT }
+        let rule = Arc::new(Self::default_rule);
+        Self { header: Key::HEADER, tries: 3, pacing: Pacing::DEFAULT, rule }
     }
 
     /// The most times that a request is sent: three by default. It is always sent once.
@@ -88,6 +94,34 @@ impl RetryMiddleware {
         self
     }
 
+    /// Replaces the rule that says which responses are retried. A lost connection and a response
+    /// that breaks off are retried in any case.
+    ///
+    /// `rule` gets the response and the start of its body: about a MiB at most, and nothing of a
+    /// stream. It is not asked about the last try.
+    ///
+    /// ```
+    /// use idem_runtime::client::RetryMiddleware;
+    ///
+    /// // This API says "still running" with 423.
+    /// let middleware = RetryMiddleware::new().retry_if(|response, body| {
+    ///     response.status() == 423 || RetryMiddleware::default_rule(response, body)
+    /// });
+    /// ```
+    #[must_use]
+    pub fn retry_if(
+        mut self,
+        rule: impl Fn(&Response, &[u8]) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.rule = Arc::new(rule);
+        self
+    }
+
+    /// Whether a response is retried by default, for a [rule](Self::retry_if) that builds on that.
+    pub fn default_rule(response: &Response, body: &[u8]) -> bool {
+        verdict::response_is_passing(response, body)
+    }
+
     /// Gives `result` back, with the pause before the next try if there should be one.
     async fn judge(
         &self,
@@ -97,7 +131,11 @@ impl RetryMiddleware {
         match result {
             Ok(response) => {
                 let (response, seen) = read_ahead::read(response).await;
-                let pause = verdict::response_is_passing(&response, &seen)
+                let is_passing = match seen {
+                    Seen::Start(body) => (self.rule)(&response, &body),
+                    Seen::BrokeOff => true,
+                };
+                let pause = is_passing
                     .then(|| self.pacing.after(tries_made, pause::requested(response.headers())));
                 (Ok(response), pause.flatten())
             }
@@ -113,6 +151,16 @@ impl RetryMiddleware {
 impl Default for RetryMiddleware {
     fn default() -> Self {
         Self::new()
+    }
+}
+
+impl fmt::Debug for RetryMiddleware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RetryMiddleware")
+            .field("header", &self.header)
+            .field("tries", &self.tries)
+            .field("pacing", &self.pacing)
+            .finish_non_exhaustive()
     }
 }
 
