@@ -69,7 +69,7 @@ keywords! {
     Scope { User = "user", Tenant = "tenant", Global = "global" }
     Key { Required = "required", Optional = "optional", Derived = "derived" }
     Fingerprint { Request = "request", None = "none" }
-    Keep { Final = "final", Success = "success", All = "all" }
+    Keep { Final = "final", Success = "success", Only2xx = "2xx", All = "all" }
     Correction { Refuse = "refuse", Allow = "allow" }
     OnMissingKey { Refuse = "refuse", Run = "run" }
     Cookies { Drop = "drop", Replay = "replay" }

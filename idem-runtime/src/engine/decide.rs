@@ -120,7 +120,8 @@ impl Ending {
     pub(crate) fn of(status: StatusCode, rule: KeepRule, asked: Option<Keep>) -> Self {
         let status = status.as_u16();
         let is_final = status < 500 && !matches!(status, 401 | 403 | 408 | 425 | 429);
-        match (asked, status < 400, rule) {
+        let is_success = if rule == KeepRule::Only2xx { status / 100 == 2 } else { status < 400 };
+        match (asked, is_success, rule) {
             (Some(Keep::Always), ..) | (None, true, _) => Self::Effective,
             (Some(Keep::Never), true, _) => Self::Disowned,
             (Some(Keep::RollBack), ..) => Self::Failed,

@@ -65,6 +65,8 @@ pub enum KeepRule {
     Final,
     /// Those below 400.
     Success,
+    /// Those from 200 to 299, for a caller that takes a redirect for a failure.
+    Only2xx,
     /// All of them.
     All,
 }

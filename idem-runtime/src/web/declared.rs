@@ -79,6 +79,7 @@ values! {
     FingerprintComputed: fingerprint = FingerprintSource::Computed;
     KeepFinal: keep = KeepRule::Final;
     KeepSuccess: keep = KeepRule::Success;
+    KeepOnly2xx: keep = KeepRule::Only2xx;
     KeepAll: keep = KeepRule::All;
     CorrectionRefuse: correction = Correction::Refuse;
     CorrectionAllow: correction = Correction::Allow;

@@ -104,21 +104,20 @@ impl Conflict {
 impl Preset {
     /// How it refuses is up to `problem`.
     const fn options(self) -> Written {
-        let failures_run_again = Written {
-            keep: Some(KeepRule::Success),
-            correction: Some(Correction::Allow),
-            ..Written::NOTHING
-        };
+        let correctable = Written { correction: Some(Correction::Allow), ..Written::NOTHING };
         match self {
             Self::Webhook => Written {
-                ttl: Some(Time::Fixed(Duration::from_secs(7 * 24 * 60 * 60))),
+                // Stripe lets someone send an event again for 30 days.
+                ttl: Some(Time::Fixed(Duration::from_secs(31 * 24 * 60 * 60))),
                 fingerprint: Some(FingerprintSource::None),
-                ..failures_run_again
+                keep: Some(KeepRule::Only2xx),
+                ..correctable
             },
             Self::Form => Written {
                 wait: Some(Time::Fixed(Duration::from_secs(30))),
                 cookies: Some(Cookies::Replay),
-                ..failures_run_again
+                keep: Some(KeepRule::Success),
+                ..correctable
             },
         }
     }

@@ -200,6 +200,7 @@ routes! {
     patient(wait = "60s");
     impatient(wait = "50ms");
     success(keep = "success");
+    only_2xx(keep = "2xx");
     all(keep = "all");
     form(preset = "form", key = order.id);
     strict_hook(preset = "webhook", scope = "tenant", fingerprint = "request", on_crash = "refuse", ttl = "1h");

@@ -115,7 +115,7 @@ fn check(document: &Value) {
     assert!(parameter(operation("/computed"), "Idempotency-Key").is_null());
 
     let webhook = operation("/webhook");
-    says(parameter(webhook, "webhook-id"), "7 days");
+    says(parameter(webhook, "webhook-id"), "31 days");
     says(parameter(webhook, "webhook-id"), "refused with 503");
     says(&webhook["responses"]["503"], "idempotency_in_progress");
     assert!(

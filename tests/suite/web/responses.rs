@@ -33,6 +33,8 @@ async fn keep_decides_what_is_stored(backend: Backend) {
         ("/orders", "always", 502, true),
         ("/orders", "never", 201, false),
         ("/success", "", 304, true),
+        ("/only_2xx", "", 299, true),
+        ("/only_2xx", "", 304, false),
         ("/success", "", 400, false),
         ("/success", "", 402, false),
         ("/all", "", 500, true),

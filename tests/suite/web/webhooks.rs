@@ -5,10 +5,11 @@ use axum::{
     http::{Method, StatusCode},
     routing::post,
 };
-use idem_runtime::{Idempotency, KeepRule, Operation, Preset, Scope};
+use idem_runtime::{Idempotency, KeepRule, Operation, Preset, Scope, idempotent};
 
 use crate::{
     harness::{Backend, Reply, Server, Shop},
+    steps::app::call,
     transactions::bank::Bank,
 };
 
@@ -29,7 +30,7 @@ fn assert_try_again(reply: &Reply, code: &str) {
 
 async fn a_delivery_that_failed_runs_again_even_with_another_body(backend: Backend) {
     let server = backend.serve().await;
-    for status in [404, 500] {
+    for status in [302, 304, 404, 500] {
         let deliver = || server.post("/hook").with("webhook-id", status);
         deliver().status(status).await.ran(status);
         let handled = deliver().body(CHANGED).await.ran(201);
@@ -49,13 +50,27 @@ async fn a_copy_that_overlaps_a_failing_one_gets_a_5xx(backend: Backend) {
     deliver().await.ran(201);
 }
 
+#[tokio::test(start_paused = true)]
+async fn an_event_that_is_sent_again_on_its_thirtieth_day_is_a_replay() {
+    #[idempotent(preset = "webhook", scope = "global")]
+    async fn hook() -> String {
+        rand::random::<u64>().to_string()
+    }
+
+    let router = Router::new().route("/", post(hook)).layer(Idempotency::default());
+    let first = call(&router, "/", &[]).await;
+    tokio::time::advance(std::time::Duration::from_secs(30 * 24 * 3600)).await;
+    assert_eq!(call(&router, "/", &[]).await, first);
+}
+
 #[tokio::test]
 async fn with_tx_an_event_commits_once_although_its_sender_hung_up() {
     let bank = Bank::open(None).await;
     let server = bank.serve().await;
     server.post("/hook").status(404).await.ran(404);
+    server.post("/hook").status(302).await.ran(302);
     let second = server.post("/hook").body(CHANGED).act("hold").spawn();
-    bank.shop.started(2).await;
+    bank.shop.started(3).await;
     second.abort();
     assert_try_again(&server.post("/hook").await, "in_progress");
     bank.shop.open_gate();
@@ -83,7 +98,7 @@ async fn no_refusal_is_a_4xx_and_written_options_override_the_preset() {
 
     server.post("/hook").with("webhook-id", "large").await.ran(201);
     for (scope, path, hours) in
-        [(Scope::global(), "/hook", 7 * 24), (Scope::tenant("acme"), "/strict_hook", 1)]
+        [(Scope::global(), "/hook", 31 * 24), (Scope::tenant("acme"), "/strict_hook", 1)]
     {
         let operation = Operation::request(scope, Method::POST, path, "large");
         let left = idempotency.inspect(&operation).await.unwrap().unwrap().expires_in;
