@@ -89,6 +89,11 @@ pub(crate) struct Ticket {
 impl Ticket {
     /// Runs `job` on the current runtime. Outside a runtime it is dropped, as in a crash.
     pub(crate) fn spawn(self, job: impl Future<Output = ()> + Send + 'static) {
+        Arc::new(self).spawn_shared(job);
+    }
+
+    /// As [`spawn`](Self::spawn), for tasks that count as one job.
+    pub(crate) fn spawn_shared(self: Arc<Self>, job: impl Future<Output = ()> + Send + 'static) {
         if let Ok(runtime) = Handle::try_current() {
             runtime.spawn(async move {
                 let _ticket = self;

@@ -99,6 +99,7 @@ pub use crate::store::{Store, StoreError, sql::driver::Isolation};
 pub use crate::{
     admin::{Inspection, KeyState, Operation, Unfinished},
     engine::attempt::Attempt,
+    engine::detach::KeepRunning,
     engine::policy::{Correction, Keep, KeepRule, OnCrash, OnStoreError},
     engine::steps::handle::Steps,
     engine::transaction::slot::{AnyTx, TxOf},

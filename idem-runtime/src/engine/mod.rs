@@ -205,7 +205,7 @@ pub(crate) async fn execute<W: Work>(
 
 /// Runs work that has no key. Like keyed work, it goes on to its end if its caller leaves.
 pub(crate) async fn execute_keyless<T: Send + 'static>(
-    engine: &Engine,
+    engine: &Arc<Engine>,
     work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
     observer: &Observer,
 ) -> Result<T, Refusal> {

@@ -1,4 +1,5 @@
-//! Carries an app's task-locals over to the task of a handler whose client has left.
+//! Carries the task-locals that are set outside the layer over to the task of a request whose
+//! client has left.
 
 use std::sync::Arc;
 

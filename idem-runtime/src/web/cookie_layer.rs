@@ -1,11 +1,10 @@
 //! Replays the cookies that middleware sets, such as a session's.
 //!
-//! A session layer saves and sets its cookie after the handler has returned, and a double click
-//! drops it with the first request. This layer stands outside it:
+//! A session layer saves and sets its cookie after the handler has returned. This layer stands
+//! outside it:
 //!
-//! 1. Once a route that replays cookies is reached, all that is inside goes on without its client.
-//! 2. The response passes through the middleware [before it is recorded](super::early).
-//! 3. This layer reports the cookies that it sees, and holds the response until it is stored.
+//! 1. The response passes through the middleware [before it is recorded](super::early).
+//! 2. This layer reports the cookies that it sees, and holds the response until it is stored.
 
 use std::{
     convert::Infallible,
@@ -31,10 +30,9 @@ use tokio::{
 };
 use tower_layer::Layer;
 use tower_service::Service;
-use tracing::Span;
 
 use super::{early::Settled, idempotency::Idempotency, layer::IdempotencyService};
-use crate::{engine::detach::detachable, refusal::Refusal};
+use crate::{engine::detach::KeepRunning, refusal::Refusal};
 
 /// How long a record waits for the middleware's cookies.
 const MIDDLEWARE_TIME: Duration = Duration::from_secs(10);
@@ -43,9 +41,8 @@ impl Idempotency {
     /// A layer to use in place of this one, outside middleware that sets cookies, such as a
     /// session layer.
     ///
-    /// On a route that [replays cookies](crate::Cookies), that middleware then finishes even if the
-    /// client leaves, and its cookies are stored with the response. Other routes are served as by
-    /// the plain layer.
+    /// On a route that [replays cookies](crate::Cookies), that middleware's cookies are then
+    /// stored with the response. Other routes are served as by the plain layer.
     ///
     /// ```
     /// # use axum::{Extension, Router, routing::post};
@@ -70,14 +67,13 @@ impl<S> Layer<S> for CookieLayer {
     type Service = CookieService<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        CookieService { idempotency: self.0.clone(), inner: self.0.layer(inner) }
+        CookieService { inner: self.0.layer(inner) }
     }
 }
 
 /// The service that [`CookieLayer`] makes.
 #[derive(Clone, Debug)]
 pub struct CookieService<S> {
-    idempotency: Idempotency,
     inner: IdempotencyService<S>,
 }
 
@@ -94,21 +90,13 @@ where
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        let (relay, engine) = (Relay::default(), Arc::clone(&self.idempotency.engine));
+        let relay = Relay::default();
         request.extensions_mut().insert(relay.clone());
-        let (inner, finisher) = (self.inner.call(request), relay.clone());
-        let mut serving = Box::pin(async move {
+        let inner = self.inner.call(request);
+        Box::pin(KeepRunning::new(async move {
             let response = inner.await.into_response();
-            finisher.finish(response).await
-        });
-        Box::pin(async move {
-            tokio::select! {
-                biased;
-                response = &mut serving => return Ok(response),
-                () = relay.0.reached.notified() => {}
-            }
-            Ok(detachable(&engine, Span::current(), Duration::ZERO, serving).await)
-        })
+            Ok(relay.finish(response).await)
+        }))
     }
 }
 
@@ -118,7 +106,6 @@ pub(super) struct Relay(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    reached: Notify,
     /// The response has come out of the middleware.
     passed: Notify,
     state: Mutex<State>,
@@ -132,11 +119,6 @@ struct State {
 }
 
 impl Relay {
-    /// Says that the request has reached a route that replays cookies.
-    pub(super) fn reach(&self) {
-        self.0.reached.notify_one();
-    }
-
     pub(super) fn hold_until(&self, settled: oneshot::Receiver<Settled>) {
         self.0.state.lock().settled = Some(settled);
     }

@@ -87,10 +87,11 @@ impl Idempotency {
         self.with(|engine| engine.jobs.max_detached_handlers = handlers)
     }
 
-    /// Lets a handler keep a task-local after its client has left. Call it once for each.
+    /// Lets a handler keep a task-local that is set outside this layer, after its client has left.
+    /// Call it once for each.
     ///
-    /// Such a handler moves to a task of its own, out of the scopes that middleware has set. There
-    /// it sees a clone of the value that `key` had when it started.
+    /// All that is inside the layer then moves to a task of its own, out of the scopes that outer
+    /// middleware has set. There it sees a clone of the value that `key` had.
     ///
     /// ```
     /// tokio::task_local!(static TENANT: String);

@@ -5,7 +5,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::exchange::Exchange;
-use crate::web::idempotency::Idempotency;
+use crate::{engine::detach::KeepRunning, web::idempotency::Idempotency};
 
 impl<S> Layer<S> for Idempotency {
     type Service = IdempotencyService<S>;
@@ -22,18 +22,20 @@ pub struct IdempotencyService<S> {
     inner: S,
 }
 
-impl<S: Service<Request<B>>, B> Service<Request<B>> for IdempotencyService<S> {
+impl<S: Service<Request<B>, Future: Send + 'static>, B> Service<Request<B>>
+    for IdempotencyService<S>
+{
     type Response = S::Response;
     type Error = S::Error;
-    type Future = S::Future;
+    type Future = KeepRunning<S::Future>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
     }
 
-    fn call(&mut self, mut request: Request<B>) -> S::Future {
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
         self.idempotency.start_recovering();
         request.extensions_mut().insert(Exchange::new(self.idempotency.clone()));
-        self.inner.call(request)
+        KeepRunning::new(self.inner.call(request))
     }
 }

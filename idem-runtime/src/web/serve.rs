@@ -51,6 +51,7 @@ impl Work for Call {
     type Output = Handled;
 
     async fn run(mut self, start: Start) -> Handled {
+        engine::detach::handler_starts();
         if let Some(attempt) = self.exchange.as_ref().and_then(|exchange| exchange.attempt.get()) {
             attempt.begin(start);
         }
@@ -146,7 +147,6 @@ async fn protect_early(
     audience: Audience,
     relay: Option<Relay>,
 ) -> Response {
-    relay.iter().for_each(Relay::reach);
     early::serve(idempotency.engine.jobs.recordings.clone(), relay.clone(), move |handoff| {
         call.early = Some(Box::new(Early { handoff, stream: task.policy.stream }));
         Box::pin(async move {

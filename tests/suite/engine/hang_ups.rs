@@ -1,22 +1,30 @@
 //! Handlers whose clients have left: how many there may be, and what they keep.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use axum::{
     Router,
     body::{Body, to_bytes},
     extract::{Request, State},
-    http::{HeaderMap, Method},
-    middleware::{Next, from_fn},
+    http::{HeaderMap, Method, StatusCode},
+    middleware::{Next, from_fn, from_fn_with_state},
     response::Response,
     routing::post,
 };
 use futures_util::future::poll_immediate;
-use idem_runtime::{Attempt, Idempotency, Tx, idempotent};
+use idem_runtime::{Attempt, Idempotency, KeyState, Operation, Scope, Tx, idempotent};
 use tokio::time::{sleep, timeout};
 use tower::{ServiceExt, limit::GlobalConcurrencyLimitLayer};
 
 use crate::harness::{Backend, Kind, Shop, User};
+
+const SECOND: Duration = Duration::from_secs(1);
 
 fn request(path: &str, key: Option<usize>, act: &str) -> Request {
     let mut request = Request::post(path).header("x-user", "ada").header("x-act", act);
@@ -151,5 +159,133 @@ async fn a_handler_keeps_the_task_locals_that_the_app_names() {
     for tenant in ["acme", "zenith"] {
         let replay = timeout(Duration::from_secs(1), call(tenant)).await.unwrap();
         assert_eq!(replay, (200, format!("Some({tenant:?}) None")));
+    }
+}
+
+tokio::task_local!(static REGION: &'static str);
+
+/// Sets `REGION`, and counts the responses that come back through it.
+async fn in_europe(finished: State<Arc<AtomicUsize>>, request: Request, next: Next) -> Response {
+    let response = REGION.scope("eu", next.run(request)).await;
+    sleep(SECOND).await;
+    finished.fetch_add(1, Relaxed);
+    response
+}
+
+async fn region() -> String {
+    sleep(10 * SECOND).await;
+    REGION.try_with(|region| *region).unwrap_or("fallback").to_owned()
+}
+
+/// Routes that answer with `REGION` after ten seconds, inside the middleware that sets it.
+fn regional(idempotency: &Idempotency) -> (Router, Arc<AtomicUsize>) {
+    #[idempotent(scope = "global", wait = "1h")]
+    async fn plain() -> String {
+        region().await
+    }
+    #[idempotent(scope = "global", cookies = "replay")]
+    async fn baked() -> String {
+        region().await
+    }
+    #[idempotent(scope = "global", stream = "5s")]
+    async fn streamed() -> String {
+        region().await
+    }
+    let layer = idempotency.router_layer(|_| Scope::global());
+    let once = async |idempotency: State<Idempotency>| {
+        idempotency.once("region", 1).run(async { Ok::<_, ()>(region().await) }).await.unwrap()
+    };
+    let finished = Arc::<AtomicUsize>::default();
+    let routes = Router::new()
+        .route("/plain", post(plain))
+        .route("/baked", post(baked))
+        .route("/streamed", post(streamed))
+        .route("/layered", post(region).route_layer(layer))
+        .route("/once", post(once))
+        .route("/unprotected", post(region))
+        .layer(from_fn_with_state(Arc::clone(&finished), in_europe));
+    (routes.with_state(idempotency.clone()), finished)
+}
+
+async fn hang_up(app: &Router, path: &str, key: usize, after: Duration) {
+    timeout(after, send(app, request(path, Some(key), ""))).await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_keeps_the_task_locals_of_the_middleware_inside_the_layer() {
+    for path in ["/plain", "/baked", "/streamed", "/layered", "/once"] {
+        let layers: [fn(Router, &Idempotency) -> Router; 3] = [
+            |routes, idempotency| routes.layer(idempotency.clone()),
+            |routes, idempotency| routes.layer(idempotency.cookie_layer()),
+            |routes, idempotency| routes.layer(idempotency.clone()).layer(Idempotency::default()),
+        ];
+        for layer in layers {
+            let idempotency = Idempotency::default();
+            let (routes, finished) = regional(&idempotency);
+            let app = layer(routes, &idempotency);
+            hang_up(&app, path, 1, SECOND).await;
+            idempotency.drain().await;
+            // An unprotected handler goes on only for as long as its call of `once`.
+            assert_eq!(finished.load(Relaxed), usize::from(path != "/once"), "{path}");
+            let replay = timeout(2 * SECOND, send(&app, request(path, Some(1), ""))).await;
+            assert_eq!(replay.unwrap(), (200, "eu".into()), "{path}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn middleware_finishes_if_the_client_leaves_after_the_handler_has_returned() {
+    let idempotency = Idempotency::default();
+    let (routes, finished) = regional(&idempotency);
+    hang_up(&routes.layer(idempotency.clone()), "/plain", 1, 10 * SECOND + SECOND / 2).await;
+    idempotency.drain().await;
+    assert_eq!(finished.load(Relaxed), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_and_an_unprotected_request_stop_when_their_clients_leave() {
+    let idempotency = Idempotency::default().max_detached_handlers(2);
+    let (routes, finished) = regional(&idempotency);
+    let app = routes.layer(idempotency.clone());
+    for path in ["/plain", "/plain", "/plain", "/unprotected"] {
+        hang_up(&app, path, 1, SECOND).await;
+    }
+    assert_eq!(send(&app, request("/plain", Some(2), "")).await.0, 200, "only the first counts");
+    sleep(60 * SECOND).await;
+    assert_eq!(finished.load(Relaxed), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_counts_once_although_a_timeout_inside_the_layer_takes_it_apart() {
+    async fn impatient(request: Request, next: Next) -> Response {
+        let response = timeout(2 * SECOND, next.run(request)).await;
+        sleep(5 * SECOND).await;
+        response.unwrap_or_default()
+    }
+    let idempotency = Idempotency::default().max_detached_handlers(2);
+    let routes = regional(&idempotency).0.layer(from_fn(impatient));
+    let app = routes.layer(idempotency.cookie_layer());
+    hang_up(&app, "/baked", 1, SECOND).await;
+    sleep(2 * SECOND).await;
+    let probe = Router::new().route("/", post(async || ()));
+    let probe = probe.route_layer(idempotency.router_layer(|_| Scope::global()));
+    assert_eq!(send(&probe, request("/", Some(1), "")).await.0, 200);
+    hang_up(&app, "/baked", 2, SECOND).await;
+    assert_eq!(send(&probe, request("/", Some(2), "")).await.0, 503);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_gets_its_detached_timeout_once_and_its_stream_on_top() {
+    for (path, is_stored) in [("/plain", false), ("/baked", false), ("/streamed", true)] {
+        let idempotency = Idempotency::default().detached_timeout(6 * SECOND);
+        let app = regional(&idempotency).0.layer(idempotency.cookie_layer());
+        hang_up(&app, path, 1, SECOND).await;
+        sleep(60 * SECOND).await;
+        let operation = Operation::request(Scope::global(), Method::POST, path, "1");
+        let state = idempotency.inspect(&operation).await.unwrap().unwrap().state;
+        assert_eq!(
+            state,
+            if is_stored { KeyState::Done(StatusCode::OK) } else { KeyState::Crashed }
+        );
     }
 }
