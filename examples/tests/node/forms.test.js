@@ -9,7 +9,7 @@ after(() => browser.close());
 
 // A new visitor at the form. `posts` gets a line for each POST that is answered or dropped.
 async function visit(base) {
-  const page = await browser.newPage({ javaScriptEnabled: false });
+  const page = await (await browser.newContext({ javaScriptEnabled: false })).newPage();
   page.setDefaultTimeout(60_000);
   const posts = [];
   page.on("requestfailed", (request) => request.method() === "POST" && posts.push("dropped"));
@@ -79,6 +79,18 @@ for (const base of ["/cookies", "/sessions"]) {
     await page.reload();
     await submit(page, `Not ${name}`);
     assert.deepEqual(await home(page, `Not ${name}`), joined(`Not ${name}`));
+  });
+
+  test(`${base}: an old form that is sent again leaves a newer login alone`, async () => {
+    const [{ page }, first, second] = [await visit(base), `Ida ${base}`, `Joe ${base}`];
+    const oldTab = await page.context().newPage();
+    await oldTab.goto(`${url}${base}/join?old`);
+    await submit(oldTab, first);
+    await submit(page, second);
+    await oldTab.goBack();
+    await submit(oldTab, first);
+    const { visitor, copies } = await home(oldTab, first);
+    assert.deepEqual([visitor, copies], [`Signed in as ${second}.`, 1]);
   });
 
   test(`${base}: a form that failed is reloaded, and then corrected under the same key`, async () => {

@@ -19,10 +19,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use futures_util::future::BoxFuture;
-use http::{
-    HeaderMap, HeaderValue,
-    header::{Entry, SET_COOKIE},
-};
+use http::{HeaderMap, HeaderValue, header::SET_COOKIE};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot},
@@ -31,7 +28,12 @@ use tokio::{
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{early::Settled, idempotency::Idempotency, layer::IdempotencyService};
+use super::{
+    early::Settled,
+    idempotency::Idempotency,
+    jar::{self, Jar},
+    layer::IdempotencyService,
+};
 use crate::{engine::detach::KeepRunning, refusal::Refusal};
 
 /// How long a record waits for the middleware's cookies.
@@ -90,7 +92,8 @@ where
     }
 
     fn call(&mut self, mut request: Request) -> Self::Future {
-        let relay = Relay::default();
+        let relay =
+            Relay(Arc::new(Shared { jar: Jar::of(request.headers()), ..Shared::default() }));
         request.extensions_mut().insert(relay.clone());
         let inner = self.inner.call(request);
         Box::pin(KeepRunning::new(async move {
@@ -101,11 +104,12 @@ where
 }
 
 /// What the layer and the route tell each other during one request.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Relay(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
+    jar: Jar,
     /// The response has come out of the middleware.
     passed: Notify,
     state: Mutex<State>,
@@ -119,6 +123,10 @@ struct State {
 }
 
 impl Relay {
+    pub(super) fn jar(&self) -> Jar {
+        self.0.jar.clone()
+    }
+
     pub(super) fn hold_until(&self, settled: oneshot::Receiver<Settled>) {
         self.0.state.lock().settled = Some(settled);
     }
@@ -126,9 +134,7 @@ impl Relay {
     /// Takes a replay's cookies out, to be set after the middleware's. The second click still
     /// carries the old session id, and a session layer that finds it gone deletes the cookie.
     pub(super) fn set_last(&self, replay: &mut HeaderMap) {
-        if let Ok(Entry::Occupied(cookies)) = replay.try_entry(SET_COOKIE) {
-            self.0.state.lock().replayed = cookies.remove_entry_mult().1.collect();
-        }
+        self.0.state.lock().replayed = jar::take_cookies(replay);
     }
 
     /// Adds to `headers` the cookies that the middleware sets on the response that was handed out.
@@ -137,6 +143,7 @@ impl Relay {
             tracing::warn!("middleware held a response too long, so its cookies are not stored");
         }
         for cookie in mem::take(&mut self.0.state.lock().seen) {
+            let cookie = self.0.jar.mark(&cookie);
             if !headers.get_all(SET_COOKIE).iter().any(|own| *own == cookie) {
                 let _ = headers.try_append(SET_COOKIE, cookie);
             }
@@ -148,9 +155,8 @@ impl Relay {
         let State { settled, replayed, .. } =
             mem::replace(&mut *self.0.state.lock(), State { seen, ..State::default() });
         self.0.passed.notify_one();
-        for cookie in replayed {
-            let _ = response.headers_mut().try_append(SET_COOKIE, cookie);
-        }
+        let replayed = replayed.into_iter().filter_map(|cookie| self.0.jar.admit(cookie));
+        jar::add_cookies(response.headers_mut(), replayed);
         let Some(settled) = settled else { return response };
         match settled.await {
             Ok(Settled::Answered(_)) => response,

@@ -9,6 +9,7 @@ use axum::{extract::FromRequestParts, response::Response};
 use http::{Extensions, request::Parts};
 
 use super::{
+    jar::Jar,
     problem::{self, Audience},
     upload::Upload,
 };
@@ -30,6 +31,8 @@ pub(crate) struct Exchange {
     pub(super) steps: OnceLock<Arc<StepsSlot>>,
     /// Set if the body is not buffered.
     pub(super) upload: OnceLock<Upload>,
+    /// Set if cookies are replayed.
+    pub(super) jar: OnceLock<Jar>,
 }
 
 /// Which of an annotated handler's extractors is about to run. A lone one is the last.
@@ -54,6 +57,7 @@ impl Exchange {
             transaction: OnceLock::new(),
             steps: OnceLock::new(),
             upload: OnceLock::new(),
+            jar: OnceLock::new(),
         })
     }
 

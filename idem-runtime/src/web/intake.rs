@@ -18,6 +18,7 @@ use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 use super::{
     cookie_layer::Relay,
     exchange::{self, Exchange, Stage, UnderRouterLayer},
+    jar::Jar,
     needs_no_key, options,
     problem::Audience,
     rules::{Cookies, Durations, FingerprintSource, KeyMode, KeySource, OnMissingKey, Rules},
@@ -94,6 +95,11 @@ impl Intake {
         // CONNECT opens a tunnel, such as a WebSocket over HTTP/2, and a tunnel cannot be replayed.
         let is_safe = needs_no_key(request.method()) || request.method() == Method::CONNECT;
         let relay = (rules.cookies == Cookies::Replay).then(|| extensions.get().cloned()).flatten();
+        if let Some(exchange) = exchange.as_ref().filter(|_| rules.cookies == Cookies::Replay) {
+            // Middleware may have changed the header since the cookie layer saw it.
+            let jar = || relay.as_ref().map_or_else(|| Jar::of(request.headers()), Relay::jar);
+            exchange.jar.get_or_init(jar);
+        }
         let audience = Audience::of(rules.preset, request.headers());
         let found = if extensions.get::<UnderRouterLayer>().is_some() {
             Err(telemetry::misconfigured(

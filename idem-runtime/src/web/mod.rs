@@ -10,6 +10,7 @@ pub(crate) mod form;
 pub(crate) mod guarded;
 pub(crate) mod idempotency;
 pub(crate) mod intake;
+mod jar;
 pub(crate) mod layer;
 #[cfg(any(feature = "aide", feature = "utoipa"))]
 pub(crate) mod openapi;

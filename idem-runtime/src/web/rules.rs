@@ -85,7 +85,8 @@ pub enum OnMissingKey {
 pub enum Cookies {
     /// It reaches the first client only.
     Drop,
-    /// It is stored with the response, and every replay sets the cookie again.
+    /// It is stored with the response, and a replay sets it again, unless the client has got
+    /// another value for that cookie since its first request.
     Replay,
 }
 

@@ -28,7 +28,7 @@ use tokio::time::{Sleep, sleep, timeout};
 use super::{
     guarded::Respond,
     intake::{Action, Plan},
-    serve,
+    jar,
 };
 use crate::engine::{Task, policy::Keep};
 
@@ -106,13 +106,13 @@ impl Upload {
 pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
     let Some(upload) = plan.exchange.as_ref().and_then(|exchange| exchange.upload.get().cloned())
     else {
-        return serve::serve(plan, handler);
+        return jar::serve(plan, handler);
     };
     let lease = match &plan.action {
         Action::Protect(Task { policy, .. }) | Action::Bypass(policy) => policy.lease,
         Action::Refuse(_) => Duration::ZERO,
     };
-    let serving = serve::serve(plan, Box::pin(upload.clone().run(handler, lease)));
+    let serving = jar::serve(plan, Box::pin(upload.clone().run(handler, lease)));
     Box::pin(async move {
         let response = serving.await;
         let unread = upload.0.lock().unread.take();

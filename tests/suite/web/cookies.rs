@@ -93,6 +93,32 @@ async fn each_cookie_is_stored_once_and_other_responses_are_left_alone() {
 }
 
 #[tokio::test]
+async fn a_replay_does_not_overwrite_a_cookie_that_has_changed_since() {
+    let idempotency = Idempotency::default();
+    let layered = with_sessions(Shop::default().routes(), &idempotency).await;
+    let plain = Shop::default().serve(Idempotency::default()).await;
+    let send = |server: &Server, click: u8, held: &str| {
+        server.post("/baked").with("x-click", click).with("cookie", held).act("rich")
+    };
+    for server in [&layered, &plain] {
+        send(server, 1, "session=0; by=0").await.ran(201);
+    }
+    for (held, replayed) in [
+        // The second click, even though another cookie has come.
+        ("by=0;theme=dark; session=0", &["session=1", "by=1"][..]),
+        ("theme=dark", &["session=1", "by=1"]),
+        ("session=1; by=1", &["session=1", "by=1"]),
+        ("session=7; by=0", &["by=1"]),
+        ("session=0; by=7", &["session=1"]),
+        ("session=7; by=7", &[]),
+    ] {
+        assert_eq!(cookies(&send(&layered, 2, held).await)[1..], *replayed, "{held}");
+        let own = replayed.iter().copied().filter(|cookie| *cookie == "session=1");
+        assert_eq!(cookies(&send(&plain, 2, held).await), Vec::from_iter(own), "{held}");
+    }
+}
+
+#[tokio::test]
 async fn the_router_layer_replays_the_cookies_of_a_stream() {
     let idempotency = Idempotency::default();
     let layer = idempotency.router_layer(|_| Scope::global()).cookies(Cookies::Replay);
