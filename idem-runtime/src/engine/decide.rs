@@ -34,7 +34,15 @@ pub(crate) fn claim(
     remaining: Option<Duration>,
 ) -> Decision {
     if found.fingerprint != task.fingerprint && found.state != State::Vacant(Vacancy::Open) {
-        return Decision::Refuse(Refusal::KeyReused);
+        // A request that is running may yet fail, and open the key to this one.
+        let waits = task.policy.correction == Correction::Allow && !task.policy.wait.is_zero();
+        return match (found.state, remaining) {
+            (State::Running { .. }, None) if waits => Decision::AskClock,
+            (State::Running { ttl, .. }, Some(left)) if waits && is_leased(ttl, left) => {
+                Decision::Refuse(Refusal::InProgress)
+            }
+            _ => Decision::Refuse(Refusal::KeyReused),
+        };
     }
     let vacancy = match (found.state, remaining) {
         (State::Answered(answer), _) => return Decision::Replay(answer),

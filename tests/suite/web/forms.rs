@@ -11,7 +11,10 @@ fn filled_in(quantity: u32) -> String {
     format!(r#"{{"sku":"tea","quantity":{quantity},"id":"token"}}"#)
 }
 
-on_every_store!(it_can_be_corrected_until_it_succeeds_and_the_second_click_waits);
+on_every_store! {
+    it_can_be_corrected_until_it_succeeds_and_the_second_click_waits,
+    a_change_that_comes_while_the_first_version_runs_waits_for_its_end,
+}
 
 async fn it_can_be_corrected_until_it_succeeds_and_the_second_click_waits(backend: Backend) {
     let server = backend.serve().await;
@@ -30,6 +33,24 @@ async fn it_can_be_corrected_until_it_succeeds_and_the_second_click_waits(backen
     assert_eq!(changed.status, 422);
     assert_eq!(changed.headers["content-type"], "text/html; charset=utf-8");
     assert!(str::from_utf8(&changed.body).unwrap().contains("<h1>This form was already sent</h1>"));
+}
+
+async fn a_change_that_comes_while_the_first_version_runs_waits_for_its_end(backend: Backend) {
+    let server = backend.serve().await;
+    let send = |user, quantity| {
+        server.post("/form").user(user).keyless().with("accept", BROWSER).body(filled_in(quantity))
+    };
+    let firsts = [("ada", 422), ("bob", 303)]
+        .map(|(user, status)| send(user, 1).act("hold").status(status).spawn());
+    backend.shop.started(2).await;
+    let [mut adas, mut bobs] = ["ada", "bob"].map(|user| send(user, 2).spawn());
+    let either = futures_util::future::select(&mut adas, &mut bobs);
+    let moment = std::time::Duration::from_millis(200);
+    assert!(tokio::time::timeout(moment, either).await.is_err(), "both must wait");
+    backend.shop.open_gate();
+    futures_util::future::join_all(firsts).await;
+    adas.await.unwrap().ran(201);
+    assert_eq!((bobs.await.unwrap().status, backend.shop.runs()), (422, 3));
 }
 
 #[tokio::test]
