@@ -74,9 +74,7 @@ for (const base of ["/cookies", "/sessions"]) {
     assert.equal(await page.getByRole("heading").textContent(), "This form was already sent");
     assert.deepEqual(posts, ["303", "303 replayed", "422"]);
 
-    // What that page advises gives a new key.
-    await page.goBack();
-    await page.reload();
+    await page.getByRole("link", { name: "Start a new form" }).click();
     await submit(page, `Not ${name}`);
     assert.deepEqual(await home(page, `Not ${name}`), joined(`Not ${name}`));
   });
@@ -102,6 +100,28 @@ for (const base of ["/cookies", "/sessions"]) {
     assert.equal(await token(page), first);
     await submit(page, name);
     assert.deepEqual(posts, ["422", "422", "303"]);
+    assert.deepEqual(await home(page, name), joined(name));
+
+    // Back leads to the answer to a POST, whose reload would never bring a new key.
+    await page.goBack();
+    await submit(page, `Not ${name}`);
+    await page.getByRole("link", { name: "Start a new form" }).click();
+    await submit(page, `Not ${name}`);
+    assert.deepEqual(await home(page, `Not ${name}`), joined(`Not ${name}`));
+  });
+
+  test(`${base}: after a typo is fixed in mid-flight, the page's advice brings the login`, async () => {
+    const [{ page }, name] = [await visit(base), `Typo ${base}`];
+    await page.getByLabel("Name").fill(name);
+    const { x, y } = await page.getByRole("button").boundingBox();
+    await Promise.all([page.waitForEvent("request"), page.mouse.click(x + 5, y + 5)]);
+    await sleep(200);
+    await page.keyboard.press("Shift+Tab");
+    await page.keyboard.insertText("Fixed");
+    await Promise.all([page.waitForEvent("load"), page.mouse.click(x + 5, y + 5)]);
+    assert.match(await page.textContent("body"), /first version went through.*go back and send the form exactly/);
+    await page.goBack();
+    await submit(page, name);
     assert.deepEqual(await home(page, name), joined(name));
   });
 }

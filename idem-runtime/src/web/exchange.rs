@@ -33,6 +33,8 @@ pub(crate) struct Exchange {
     pub(super) upload: OnceLock<Upload>,
     /// Set if cookies are replayed.
     pub(super) jar: OnceLock<Jar>,
+    /// Set if a refusal would be a page, and the request says where its form came from.
+    pub(super) form_source: OnceLock<String>,
 }
 
 /// Which of an annotated handler's extractors is about to run. A lone one is the last.
@@ -58,6 +60,7 @@ impl Exchange {
             steps: OnceLock::new(),
             upload: OnceLock::new(),
             jar: OnceLock::new(),
+            form_source: OnceLock::new(),
         })
     }
 

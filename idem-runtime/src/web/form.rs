@@ -1,10 +1,22 @@
 //! The HTML of the form preset: the hidden field, and the page for a refusal.
 
+use std::pin::Pin;
+
 use axum::response::{Html, IntoResponse, Response};
-use http::{HeaderMap, header::ACCEPT};
+use futures_util::future::BoxFuture;
+use http::{
+    HeaderMap, Uri,
+    header::{ACCEPT, REFERER},
+};
 use uuid::Builder;
 
-use crate::refusal::Refusal;
+use super::{
+    guarded::Respond,
+    intake::{Action, Plan},
+    problem::Audience,
+    serve,
+};
+use crate::{engine::Engine, identity::RecordId, record::State, refusal::Refusal, store::Source};
 
 /// The HTML of a hidden field called `name`, which holds a new random key.
 ///
@@ -20,7 +32,7 @@ use crate::refusal::Refusal;
 /// ```
 #[must_use]
 pub fn form_key_field(name: &str) -> String {
-    let name = name.replace('&', "&amp;").replace('"', "&quot;").replace('<', "&lt;");
+    let name = escape(name);
     let key = Builder::from_random_bytes(rand::random()).into_uuid();
     format!(r#"<input type="hidden" name="{name}" value="{key}">"#)
 }
@@ -39,41 +51,148 @@ pub(super) fn wants_page(request: &HeaderMap) -> bool {
     })
 }
 
-/// Every word is fixed, so nothing from the request can end up in the page.
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('"', "&quot;").replace('<', "&lt;")
+}
+
+/// The path and query of the page that showed the form. A link to it cannot leave the site.
+pub(super) fn source(request: &HeaderMap) -> Option<String> {
+    let referer = Uri::try_from(request.get(REFERER)?.as_bytes()).ok()?;
+    let path = referer.path_and_query()?.as_str();
+    // A browser would read what follows `//` or `/\` as a host.
+    (!path.strip_prefix('/')?.starts_with(['/', '\\'])).then(|| path.to_owned())
+}
+
+/// Idem's own page for a refusal. It travels in the response's extensions, so that [`serve`] can
+/// add what the refusal alone does not tell.
+#[derive(Clone)]
+struct Page {
+    refusal: Refusal,
+    /// An earlier version of the form is known to have succeeded.
+    went_through: bool,
+    /// Where a new form is. All other words are fixed.
+    source: Option<String>,
+}
+
 pub(super) fn page(refusal: &Refusal) -> Response {
-    const TRY_AGAIN: &str = "Wait a moment, then reload this page to try again.";
-    let (title, advice) = match refusal {
-        Refusal::KeyMissing { .. } | Refusal::KeyInvalid { .. } => (
-            "This form is out of date",
-            "Nothing was saved. Go back, reload, and fill it in again.",
-        ),
-        Refusal::ScopeMissing => ("You are not signed in", "Sign in, then send the form again."),
-        Refusal::BodyUnreadable => ("This form did not arrive in full", TRY_AGAIN),
-        Refusal::BodyTooLarge => ("This form is too large", "Go back, and send less."),
-        Refusal::InProgress => (
-            "This form is still being processed",
-            "Wait a moment, then reload this page to see the result.",
-        ),
-        Refusal::ResponseNotStored { .. } => (
-            "This form was already sent",
-            "It was processed, but its result cannot be shown again. Do not send it a second time.",
-        ),
-        Refusal::KeyReused => (
-            "This form was already sent",
-            "It had different entries then, and your changes were not saved. Check what became of \
-             it. To send a new one, go back and reload the page.",
-        ),
-        Refusal::OutcomeUnknown => (
-            "This form was interrupted",
-            "It may or may not have been processed. Find out which before you send a new one.",
-        ),
-        _ => ("This form cannot be processed right now", TRY_AGAIN),
+    let page = Page { refusal: refusal.clone(), went_through: false, source: None };
+    let mut response = (refusal.status(), Html(page.html())).into_response();
+    response.extensions_mut().insert(page);
+    response
+}
+
+/// Serves a request, and completes the page if a person is refused.
+pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
+    let (Audience::Person, Some(exchange)) = (plan.audience, &plan.exchange) else {
+        return serve::serve(plan, handler);
     };
-    let page = format!(
-        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
-         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <title>{title}</title>\n<h1>{title}</h1>\n<p>{advice}</p>\n<p><small>{}</small></p>\n</html>\n",
-        refusal.code()
-    );
-    (refusal.status(), Html(page)).into_response()
+    let exchange = exchange.clone();
+    let id = if let Action::Protect(task) = &plan.action { Some(task.id) } else { None };
+    let serving = serve::serve(plan, handler);
+    Box::pin(async move {
+        let mut response = serving.await;
+        if let Some(mut page) = response.extensions_mut().remove::<Page>() {
+            if let (Refusal::KeyReused, Some(id)) = (&page.refusal, id) {
+                page.went_through = has_succeeded(&exchange.idempotency.engine, id).await;
+            }
+            page.source = exchange.form_source.get().cloned();
+            *response.body_mut() = page.html().into();
+        }
+        response
+    })
+}
+
+/// False if in doubt: a key is also bound by a request that crashed, or failed after some steps.
+async fn has_succeeded(engine: &Engine, id: RecordId) -> bool {
+    let Ok(Some(entry)) = engine.read(id, Source::Any).await else { return false };
+    match engine.open(id, entry.record).map(|record| record.state) {
+        Ok(State::Answered(answer) | State::Unstored(answer)) => answer.status.as_u16() < 400,
+        _ => false,
+    }
+}
+
+/// Where a page leads.
+#[derive(PartialEq)]
+enum WayOn {
+    NewForm,
+    /// No link: the key is in this page's request, and a new form might repeat its effect.
+    Reload,
+    Home,
+}
+
+impl Page {
+    fn words(&self) -> (&'static str, &'static str, WayOn) {
+        match self.refusal {
+            Refusal::KeyMissing { .. } | Refusal::KeyInvalid { .. } => (
+                "This form is out of date",
+                "Nothing was saved. Fill in a new one.",
+                WayOn::NewForm,
+            ),
+            Refusal::ScopeMissing => {
+                ("You are not signed in", "Sign in, then send the form again.", WayOn::Home)
+            }
+            Refusal::BodyUnreadable => (
+                "This form did not arrive in full",
+                "Reload this page to send it again.",
+                WayOn::Reload,
+            ),
+            Refusal::BodyTooLarge => {
+                ("This form is too large", "Go back, and send less.", WayOn::NewForm)
+            }
+            Refusal::InProgress => (
+                "This form is still being processed",
+                "Wait a moment, then reload this page to see the result.",
+                WayOn::Reload,
+            ),
+            Refusal::ResponseNotStored { .. } => (
+                "This form was already sent",
+                "It was processed, but its result cannot be shown again. Do not send it a second \
+                 time.",
+                WayOn::Home,
+            ),
+            Refusal::KeyReused if self.went_through => (
+                "This form was already sent",
+                "Its first version went through, and your changes were not saved. If you have not \
+                 seen the result, go back and send the form exactly as it was then: you will get \
+                 that result, and nothing will happen twice.",
+                WayOn::NewForm,
+            ),
+            Refusal::KeyReused => (
+                "This form was already sent",
+                "Its first version may have gone through, and your changes were not saved. To find \
+                 out, go back and send the form exactly as it was then.",
+                WayOn::NewForm,
+            ),
+            Refusal::OutcomeUnknown => (
+                "This form was interrupted",
+                "It may or may not have been processed. Find out which before you send a new one.",
+                WayOn::Home,
+            ),
+            // An earlier click, or this very one, may have run before the fault.
+            _ => (
+                "This form cannot be confirmed right now",
+                "It may have gone through, so do not fill in a new one. Wait a moment, then reload \
+                 this page to find out.",
+                WayOn::Reload,
+            ),
+        }
+    }
+
+    fn html(&self) -> String {
+        let (title, advice, way_on) = self.words();
+        let mut links = String::new();
+        if let Some(source) = self.source.as_deref().filter(|_| way_on == WayOn::NewForm) {
+            links += &format!("<p><a href=\"{}\">Start a new form</a></p>\n", escape(source));
+        }
+        if way_on != WayOn::Reload {
+            links += "<p><a href=\"/\">Go to the home page</a></p>\n";
+        }
+        format!(
+            "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
+             <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
+             <title>{title}</title>\n<h1>{title}</h1>\n<p>{advice}</p>\n{links}\
+             <p><small>{}</small></p>\n</html>\n",
+            self.refusal.code()
+        )
+    }
 }

@@ -18,6 +18,7 @@ use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 use super::{
     cookie_layer::Relay,
     exchange::{self, Exchange, Stage, UnderRouterLayer},
+    form,
     jar::Jar,
     needs_no_key, options,
     problem::Audience,
@@ -101,6 +102,11 @@ impl Intake {
             exchange.jar.get_or_init(jar);
         }
         let audience = Audience::of(rules.preset, request.headers());
+        if let Some(exchange) = exchange.as_ref().filter(|_| audience == Audience::Person)
+            && let Some(source) = form::source(request.headers())
+        {
+            exchange.form_source.get_or_init(|| source);
+        }
         let found = if extensions.get::<UnderRouterLayer>().is_some() {
             Err(telemetry::misconfigured(
                 "the route is protected twice: move it out from under the router layer",

@@ -16,7 +16,7 @@ use http::{
     header::{COOKIE, Entry, SET_COOKIE},
 };
 
-use super::{guarded::Respond, intake::Plan, serve};
+use super::{form, guarded::Respond, intake::Plan};
 use crate::identity::Digest;
 
 const MARK: &[u8] = b"; idem-replaces=";
@@ -100,7 +100,7 @@ pub(super) fn serve(
     mut handler: Pin<Box<dyn Respond>>,
 ) -> BoxFuture<'static, Response> {
     let Some(jar) = plan.exchange.as_ref().and_then(|exchange| exchange.jar.get().cloned()) else {
-        return serve::serve(plan, handler);
+        return form::serve(plan, handler);
     };
     let held = jar.clone();
     let marking = async move {
@@ -109,7 +109,7 @@ pub(super) fn serve(
         add_cookies(response.headers_mut(), cookies.iter().map(|cookie| held.mark(cookie)));
         response
     };
-    let serving = serve::serve(plan, Box::pin(marking));
+    let serving = form::serve(plan, Box::pin(marking));
     Box::pin(async move {
         let mut response = serving.await;
         let cookies = take_cookies(response.headers_mut()).into_iter();

@@ -6,7 +6,7 @@ mod shop;
 
 pub use self::{
     backend::{Backend, Certificates, Kind, pool, pool_of},
-    client::{Reply, Server},
+    client::{Call, Reply, Server},
     files::files_in,
     logs::Logs,
     shop::{Shop, User},

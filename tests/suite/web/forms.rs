@@ -3,7 +3,7 @@
 use axum::{Json, Router, response::Html, routing::post};
 use idem_runtime::{Idempotency, Preset, Scope, form_key_field};
 
-use crate::harness::{Backend, Logs, Server, Shop};
+use crate::harness::{Backend, Call, Logs, Server, Shop};
 
 const BROWSER: &str = "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8";
 
@@ -51,6 +51,51 @@ async fn a_change_that_comes_while_the_first_version_runs_waits_for_its_end(back
     futures_util::future::join_all(firsts).await;
     adas.await.unwrap().ran(201);
     assert_eq!((bobs.await.unwrap().status, backend.shop.runs()), (422, 3));
+}
+
+async fn page(call: Call) -> String {
+    String::from_utf8(call.await.body.into()).unwrap()
+}
+
+fn form(server: &Server, quantity: u32) -> Call {
+    server.post("/form").keyless().with("accept", BROWSER).body(filled_in(quantity))
+}
+
+#[tokio::test]
+async fn a_changed_form_is_told_that_the_first_went_through_only_if_it_did() {
+    let server = Shop::default().serve(Idempotency::default()).await;
+    form(&server, 1).act("panic").send().await.unwrap_err();
+    assert!(page(form(&server, 2)).await.contains("first version may have gone through"));
+    form(&server, 1).await.ran(201);
+    assert!(page(form(&server, 2)).await.contains("first version went through"));
+}
+
+#[tokio::test]
+async fn the_page_links_to_a_new_form_and_never_off_the_site() {
+    let server = Shop::default().serve(Idempotency::default()).await;
+    form(&server, 1).await.ran(201);
+    for (referer, links) in [
+        ("https://shop.test/join?plan=a&b", &["/join?plan=a&amp;b", "/"][..]),
+        (r#"https://shop.test/a"b"#, &["/a&quot;b", "/"]),
+        ("https://shop.test//elsewhere.test/", &["/"]),
+        (r"https://shop.test/\elsewhere.test/", &["/"]),
+        ("javascript:alert(1)", &["/"]),
+        ("", &["/"]),
+    ] {
+        let page = page(form(&server, 2).with("referer", referer)).await;
+        let found = page.split(r#"href=""#).skip(1).map(|rest| rest.split('"').next().unwrap());
+        assert_eq!(Vec::from_iter(found), links, "{referer}");
+    }
+}
+
+#[tokio::test]
+async fn with_the_store_down_the_page_allows_that_the_form_went_through() {
+    let mut redis = idem_tests::Redis::start().await;
+    let server = Shop::default().serve(Idempotency::connect(&redis.url()).await.unwrap()).await;
+    form(&server, 1).await.ran(201);
+    redis.kill();
+    let page = page(form(&server, 1).with("referer", "https://shop.test/join")).await;
+    assert!(page.contains("It may have gone through") && !page.contains("href"), "{page}");
 }
 
 #[tokio::test]
