@@ -34,11 +34,13 @@ pub fn rejected(sent: &Application, fault: &str) -> Response {
     (StatusCode::UNPROCESSABLE_ENTITY, form(&token, &sent.name, fault)).into_response()
 }
 
+/// The cache has only the latest copy of a page. Without `autocomplete="off"`, Back would fill an
+/// earlier visit's entries into that copy, and they would be sent again under its key.
 fn form(token: &str, name: &str, fault: &str) -> Html<String> {
     let name = escape(name);
     page(&format!(
         r#"<p role="alert">{fault}</p>
-        <form method="post" action="?send">{token}
+        <form method="post" action="?send" autocomplete="off">{token}
         <label>Name <input name="name" value="{name}"></label> <button>Join</button>
         </form>"#
     ))

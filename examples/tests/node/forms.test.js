@@ -79,6 +79,18 @@ for (const base of ["/cookies", "/sessions"]) {
     assert.deepEqual(await home(page, `Not ${name}`), joined(`Not ${name}`));
   });
 
+  test(`${base}: Back never brings old entries beside a newer key`, async () => {
+    const [{ page }, name] = [await visit(base), `Kim ${base}`];
+    const first = await token(page);
+    await doubleClick(page, name);
+    await page.getByRole("link", { name: "Join the club" }).click();
+    assert.notEqual(await token(page), first);
+    await page.goBack();
+    await page.goBack();
+    // Where the first page itself has been kept, its entries are safe to send again.
+    if ((await token(page)) !== first) assert.equal(await page.getByLabel("Name").inputValue(), "");
+  });
+
   test(`${base}: an old form that is sent again leaves a newer login alone`, async () => {
     const [{ page }, first, second] = [await visit(base), `Ida ${base}`, `Joe ${base}`];
     const oldTab = await page.context().newPage();

@@ -25,6 +25,8 @@ use crate::{engine::Engine, identity::RecordId, record::State, refusal::Refusal,
 ///
 /// Give the form an `action` that differs from the page's own URL, such as `?send`. A browser drops
 /// a page that it has posted to from its cache, and Back would then fetch one with a new key.
+/// Give it `autocomplete="off"` too. A browser may otherwise fill the entries of a form that was
+/// sent into a later copy of the page, which has another key.
 ///
 /// ```
 /// let field = idem_runtime::form_key_field("token");

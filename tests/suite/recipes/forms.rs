@@ -17,7 +17,8 @@ async fn show() -> Html<String> {
     let token = form_key_field("token");
     let fields = r#"<input name="text"><button>Send</button>"#;
     // With an `action` of its own, Back finds this page and its key in the browser's cache.
-    Html(format!(r#"<form method="post" action="?send">{token}{fields}</form>"#))
+    // With `autocomplete` off, old entries never come back beside a newer key.
+    Html(format!(r#"<form method="post" action="?send" autocomplete="off">{token}{fields}</form>"#))
 }
 
 // Anyone may send this form. Behind a login, take your auth extractor and leave `scope` out.
