@@ -1,5 +1,5 @@
 import { send } from "/retry.js";
-import { $, show } from "/view.js";
+import { $, canMoveOn, show } from "/view.js";
 
 // What a reload must not lose.
 const saved = JSON.parse(sessionStorage.checkout ?? "null") ?? {
@@ -13,6 +13,11 @@ const live = { sending: 0, orders: null, fresh: false, notice: "", hint: null };
 const authorization = { Authorization: `Bearer ${saved.visitor}` };
 
 function update() {
+  // The list also settles a purchase whose every answer was lost.
+  const { purchase } = saved;
+  if (purchase && live.sending === 0 && live.orders?.some((order) => order.purchase === purchase.key)) {
+    purchase.outcome ??= { paid: true };
+  }
   sessionStorage.checkout = JSON.stringify(saved);
   show({ ...saved, ...live });
 }
@@ -103,8 +108,7 @@ $("checkout").addEventListener("submit", (event) => {
 });
 
 $("new").addEventListener("click", () => {
-  const isOpen = saved.purchase && (live.sending > 0 || !saved.purchase.outcome);
-  if (!isOpen) saved.purchase = live.hint = null;
+  if (canMoveOn({ ...saved, ...live })) saved.purchase = live.hint = null;
   update();
 });
 

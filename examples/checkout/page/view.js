@@ -2,6 +2,10 @@
 
 export const $ = (id) => document.getElementById(id);
 
+// A protected purchase is kept until it has an outcome, since only its key can find that out safely.
+export const canMoveOn = ({ purchase, sending }) =>
+  Boolean(purchase && sending === 0 && (purchase.outcome || !purchase.protect));
+
 export function show(state) {
   const { purchase, tries, sending, orders, notice } = state;
   if (purchase) {
@@ -12,7 +16,7 @@ export function show(state) {
   // A control that is `disabled` would lose the keyboard's focus.
   $("product").readOnly = $("quantity").readOnly = Boolean(purchase);
   $("unprotected").setAttribute("aria-disabled", Boolean(purchase));
-  $("new").setAttribute("aria-disabled", sending > 0 || !purchase?.outcome);
+  $("new").setAttribute("aria-disabled", !canMoveOn(state));
 
   const [tone, text] = purchase ? outcome(state) : ["", ""];
   $("outcome").className = tone;
@@ -44,7 +48,7 @@ function outcome({ purchase, tries, sending, orders, fresh, hint }) {
     if (sending > 0) return [said && "waiting", `Paying… ${said}`.trim()];
     const advice = purchase.protect
       ? "It is safe to wait and press Pay again: you are charged only once."
-      : "Protection is off, so pressing Pay again may charge you again.";
+      : "Protection is off, so pressing Pay again may charge you again. Press New purchase to leave it.";
     return ["waiting", `${said || "No answer yet."} ${advice}`];
   }
   if (sending > 0) return ["", "Paying…"];

@@ -63,23 +63,53 @@ test("a reload before the answer resumes with the same key", async () => {
   assert.deepEqual([[...keys], answers, orders.length], [[key.slice(0, 8)], ["lost", "201 replayed"], 1]);
 });
 
-test("when every try fails the key is kept, and Pay asks again with it", async () => {
-  const page = await visit();
-  await page.route("**/api/orders", async (route) => {
-    if (route.request().method() !== "POST") return route.continue();
-    await route.fetch();
+// The server gets the first order and then stops. The function that this gives starts it again.
+async function loseTheAnswerAndStop(page) {
+  let posts = 0;
+  await page.route("**/api/**", async (route) => {
+    if (route.request().method() === "POST" && posts++ === 0) await route.fetch();
     await route.abort("connectionreset");
   });
   await page.click("#pay");
   await page.getByText("No answer yet").waitFor();
+  return () => page.unrouteAll({ behavior: "wait" });
+}
+
+test("when every try fails the key is kept, and Pay asks again with it", async () => {
+  const page = await visit();
+  const restart = await loseTheAnswerAndStop(page);
   await page.click("#new", { force: true });
   await outcome(page, /^No answer yet. It is safe/);
 
-  await page.unrouteAll({ behavior: "wait" });
+  await page.route("**/api/orders", (route) => (route.request().method() === "POST" ? route.continue() : route.abort()));
   await page.click("#pay");
+  await outcome(page, "Paid.");
+  await restart();
   const { keys, answers, orders } = await paid(page);
   assert.deepEqual(answers, ["lost", "lost", "lost", "201 replayed"]);
   assert.deepEqual([keys.size, orders.length], [1, 1]);
+});
+
+for (const protection of ["on", "off"]) {
+  test(`with protection ${protection}, an order in the list settles a purchase that got no answer`, async () => {
+    const page = await visit();
+    await page.getByLabel("Turn protection off").setChecked(protection === "off");
+    const restart = await loseTheAnswerAndStop(page);
+    await restart();
+    assert.deepEqual((await paid(page)).answers, ["lost", "lost", "lost"]);
+    await page.click("#new");
+    await page.click("#pay");
+    const { keys, orders } = await paid(page, 2);
+    assert.deepEqual([keys.size, orders.map((order) => order.at(-1))], [2, ["", ""]]);
+  });
+}
+
+test("without protection, a purchase that has no answer can be left", async () => {
+  const page = await visit();
+  await page.getByLabel("Turn protection off").check();
+  await loseTheAnswerAndStop(page);
+  await page.click("#new");
+  await outcome(page, "");
 });
 
 test("a second purchase of the same thing is a second order, and its name stays text", async () => {
