@@ -210,11 +210,42 @@ test("on a phone the tries outlast a reload, with their status and replay in vie
   assert.deepEqual(await paid(page), before);
   await screenshot(page, "phone");
 
-  for (const cell of await page.locator("#tries td:nth-child(-n + 2), #orders td").all()) {
+  for (const cell of await page.locator("#tries td:nth-child(-n + 2), #orders td:not(:empty)").all()) {
     const { x, width } = await cell.boundingBox();
     assert.ok(x >= 0 && x + width <= 390);
   }
   assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 390);
+});
+
+test("at every width, the tables stay in their cards and no text leaves its cell", async () => {
+  const page = await visit();
+  await page.getByLabel("Product").fill("a-kettle-whose-name-is-far-too-long-for-any-phone");
+  await page.getByLabel("Quantity").fill("999");
+  await page.getByLabel("Lose the first response").check();
+  await page.click("#pay");
+  await paid(page);
+  await page.click("#new");
+  await page.getByLabel("Turn protection off").check();
+  await page.click("#pay");
+  await outcome(page, "This purchase was charged twice.");
+
+  const misfits = [];
+  for (const width of [320, 360, 480, 641, 700, 768, 820, 900, 980]) {
+    await page.setViewportSize({ width, height: 600 });
+    if ([320, 768].includes(width)) await screenshot(page, `width-${width}`);
+    const found = await page.$$eval("th, td", (cells) => {
+      const fits = (cell) => {
+        const [card, text] = [cell.closest("section"), document.createRange()];
+        text.selectNodeContents(cell);
+        const right = (part) => part.getBoundingClientRect().right;
+        const edge = right(card) - parseFloat(getComputedStyle(card).paddingRight);
+        return right(text) <= right(cell) + 1 && right(cell) <= Math.min(edge + 1, innerWidth);
+      };
+      return cells.filter((cell) => !fits(cell)).map((cell) => cell.textContent);
+    });
+    if (found.length) misfits.push(`${width}: ${found}`);
+  }
+  assert.deepEqual(misfits, []);
 });
 
 test("with the keyboard alone, the focus stays where it is", async () => {
