@@ -1,4 +1,4 @@
-//! The answers of concurrent requests share one script, where the server allows that, or need none.
+//! The answers of concurrent requests share one script, where the server allows that.
 
 use std::{sync::Arc, time::Duration};
 
@@ -86,35 +86,4 @@ async fn a_server_that_refuses_several_keys_gets_a_script_for_each() {
         let written = replace_all(&store, 5).await;
         assert!(written.iter().all(|write| matches!(write, Ok(Write::Done))), "{written:?}");
     }
-}
-
-#[tokio::test]
-async fn a_stores_own_claim_is_replaced_without_a_script_where_the_server_can() {
-    let redis = Redis::start().await;
-    let has_ifeq = redis.run::<Option<String>>("SET absent new IFEQ old").await.is_ok();
-    let store = RedisStore::connect(&redis.url()).await.unwrap();
-    let other = RedisStore::connect(&redis.url()).await.unwrap();
-    let write = async |store: &RedisStore, number, record: &[u8], replaces: Option<&[u8]>| {
-        write(store, number, record, Duration::from_secs(9), replaces).await.unwrap()
-    };
-    for number in 0..5 {
-        write(&store, number, if number == 4 { b"odd" } else { b"older" }, None).await;
-    }
-    let before = redis.calls("evalsha").await;
-    assert!(matches!(replace_all(&store, 1).await[..], [Ok(Write::Done)]));
-    assert_eq!(redis.calls("evalsha").await - before, usize::from(!has_ifeq));
-    assert!(
-        store.read(id(0), Source::Any).await.unwrap().unwrap().remaining > Duration::from_secs(9)
-    );
-
-    // What the store remembers of these keys is out of date.
-    write(&other, 1, b"oldest", Some(b"old")).await;
-    write(&other, 2, b"taken", Some(b"old")).await;
-    other.remove(id(3), b"old").await.unwrap();
-    let written: Vec<_> = replace_all(&store, 5).await.into_iter().map(Result::unwrap).collect();
-    let blocked = |record: &'static [u8]| Write::Blocked(record.into());
-    assert_eq!(
-        written,
-        [blocked(&[0]), Write::Done, blocked(b"taken"), Write::Done, blocked(b"odd")]
-    );
 }

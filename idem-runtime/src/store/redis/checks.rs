@@ -1,9 +1,6 @@
 //! Finds at start-up what would otherwise fail on the first request.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures_util::future::join_all;
 use redis::Value;
@@ -18,7 +15,6 @@ use super::{
     node::Lane,
     router::Router,
     scripts::{READ, REMOVE, WRITE},
-    swap,
 };
 use crate::{
     identity::RecordId,
@@ -43,7 +39,7 @@ enum Problem {
 
 impl RedisStore {
     /// Checks every primary, since each has its own settings and its own users.
-    pub(super) async fn checked(mut self) -> Result<Self, ConnectError> {
+    pub(super) async fn checked(self) -> Result<Self, ConnectError> {
         let ids = match &self.transport {
             Transport::Routed(router) => {
                 router.one_for_each_primary(std::iter::repeat_with(draw).take(DRAWS), |id| key(*id))
@@ -53,34 +49,26 @@ impl RedisStore {
         let patience = if ids.len() > 1 { PATIENCE } else { Duration::MAX };
         let check = async {
             let checks = ids.iter().map(|id| timeout(patience, self.check_primary(*id)));
-            let mut swaps = true;
             let mut verdict = Err("no primary answered".to_owned());
             for checked in join_all(checks).await.into_iter().flatten() {
                 verdict = match checked {
-                    Ok(has_ifeq) => {
-                        swaps &= has_ifeq;
-                        Ok(())
-                    }
+                    Ok(()) => Ok(()),
                     Err(Problem::Unfit(cause)) => return Err(cause),
                     Err(Problem::Absent(cause)) => verdict.or(Err(cause)),
                 };
             }
             verdict?;
             self.merges.store(self.may_merge().await, Relaxed);
-            Ok(swaps)
+            Ok(())
         };
-        let swaps = connect_error::in_time("Redis", check).await?;
-        self.claims = swaps.then(|| Arc::new(swap::Claims::new()));
+        connect_error::in_time("Redis", check).await?;
         Ok(self)
     }
 
-    /// Says whether it has `SET IFEQ`.
-    async fn check_primary(&self, id: RecordId) -> Result<bool, Problem> {
+    async fn check_primary(&self, id: RecordId) -> Result<(), Problem> {
         self.check_settings(id).await.map_err(Problem::Unfit)?;
         self.try_a_record(id).await.map_err(explain)?;
-        self.check_replicas(id).await.map_err(Problem::Unfit)?;
-        let on_absent_key = swap::command(&key(id), b"claim", b"", Duration::from_secs(10));
-        Ok(matches!(self.ask(&key(id), on_absent_key).await, Ok(Reply { value: Value::Nil, .. })))
+        self.check_replicas(id).await.map_err(Problem::Unfit)
     }
 
     /// Uses `INFO`, which hosted services keep where they take `CONFIG` away. It too may be hidden.

@@ -17,7 +17,6 @@ mod router;
 mod scan;
 mod scripts;
 mod sentinel;
-mod swap;
 
 use std::{
     fmt,
@@ -65,8 +64,6 @@ pub struct RedisStore {
     replicas: u16,
     /// One script may write to several keys. The checks at start-up find out.
     merges: Arc<AtomicBool>,
-    /// `None` unless the checks have found `SET IFEQ` on every primary.
-    claims: Option<Arc<swap::Claims>>,
 }
 
 #[derive(Clone)]
@@ -105,14 +102,9 @@ impl RedisStore {
         }
         let replicas = address.replicas;
         let router = connect_error::in_time("Redis", Router::connect(address)).await?;
-        Self {
-            transport: Transport::Routed(Arc::new(router)),
-            replicas,
-            merges: Arc::default(),
-            claims: None,
-        }
-        .checked()
-        .await
+        Self { transport: Transport::Routed(Arc::new(router)), replicas, merges: Arc::default() }
+            .checked()
+            .await
     }
 
     /// Uses a connection that the app already has, after the checks of [`connect`](Self::connect).
@@ -127,7 +119,7 @@ impl RedisStore {
             let mut connection = connection.clone();
             Box::pin(async move { connection.req_packed_command(&command).await })
         }));
-        Self { transport, replicas: 0, merges: Arc::default(), claims: None }.checked().await
+        Self { transport, replicas: 0, merges: Arc::default() }.checked().await
     }
 
     async fn send(&self, key: &[u8], request: Request<'_>) -> Result<Reply, Failure> {
@@ -196,13 +188,6 @@ impl RedisStore {
             };
             return self.send(&key, Request { lane, size, command }).await;
         }
-        if let Some((claims, prefix)) = self.claims.as_ref().zip(put.condition.prefix())
-            && let Some(claim) = claims.take(put.id, prefix)
-            && matches!(lane, Lane::Small | Lane::Merged)
-            && let Some(reply) = self.swap(put.id, &claim, record, put.lifetime).await?
-        {
-            return Ok(reply);
-        }
         let lua: &Lua = if is_new { &WRITE_IF_ROOM } else { &WRITE };
         let (kind, prefix) = scripts::condition(put.condition);
         let size = prefix.len() + record.len();
@@ -243,12 +228,7 @@ impl Store for RedisStore {
             _ => Lane::Small,
         };
         let found = match self.send_write(put, lane).await {
-            Ok(Reply { value: Value::Nil, confirmed: true }) => {
-                if let (Some(claims), Lane::Claim | Lane::Renewal) = (&self.claims, lane) {
-                    claims.remember(put.id, put.record);
-                }
-                return Ok(Write::Done);
-            }
+            Ok(Reply { value: Value::Nil, confirmed: true }) => return Ok(Write::Done),
             Ok(Reply { value: Value::Nil, .. }) => return Err(Failure::Unconfirmed.into()),
             Ok(Reply { value: Value::Int(0), .. }) => None,
             Ok(reply) => Some(Bytes::from(parse::<Vec<u8>>(reply)?)),
