@@ -2,11 +2,12 @@
 
 use idem_runtime::{
     Idempotency, RedisStore, Store, StoreError,
-    store::{Put, RecordId},
+    store::{Put, RecordId, Source},
 };
-use idem_tests::{Redis, free_port};
+use idem_tests::{Proxy, Redis, eventually, free_port};
 
-use crate::harness::Shop;
+use super::server::{tls_config, tls_query};
+use crate::harness::{Certificates, Shop};
 
 #[tokio::test]
 async fn replays_go_on_while_the_server_refuses_writes() {
@@ -88,9 +89,9 @@ async fn each_refusal_of_a_real_server_has_its_kind() {
         (&["CONFIG SET maxmemory 1"], |error| matches!(error, StoreError::Full)),
         (&["CONFIG SET min-replicas-to-write 1"], |error| matches!(error, StoreError::ReadOnly(_))),
         (&[&demote], |error| matches!(error, StoreError::ReadOnly(_))),
-        (&stale, |error| matches!(error, StoreError::ReadOnly(_) | StoreError::Unreachable(_))),
-        (&["ACL SETUSER default -set"], |error| matches!(error, StoreError::Rejected(_))),
-        (&["ACL SETUSER default resetkeys"], |error| matches!(error, StoreError::Rejected(_))),
+        (&stale, |error| matches!(error, StoreError::ReadOnly(_))),
+        (&["ACL SETUSER default -set"], |error| matches!(error, StoreError::Failed(_))),
+        (&["ACL SETUSER default resetkeys"], |error| matches!(error, StoreError::Failed(_))),
     ];
     for (commands, is_right) in cases {
         let redis = Redis::start().await;
@@ -102,4 +103,57 @@ async fn each_refusal_of_a_real_server_has_its_kind() {
         let error = store.write(Put::new(id, &[1].into(), lifetime)).await.unwrap_err();
         assert!(is_right(&error), "{commands:?}: {error:?}");
     }
+}
+
+/// The error with which a store fails once it has seen its old connection end.
+async fn error_of_new_connections(store: &RedisStore) -> StoreError {
+    let read = async || store.read(RecordId::from_bytes([1; 16]), Source::Any).await.err();
+    let lasting =
+        async || read().await.filter(|error| !matches!(error, StoreError::Interrupted(_)));
+    eventually("a new connection fails", lasting).await
+}
+
+#[tokio::test]
+async fn a_bad_certificate_is_no_outage_and_a_dead_server_behind_a_proxy_is_one() {
+    let (files, other_files) = (Certificates::new(), Certificates::new());
+    let mut redis = Redis::configured(&tls_config(&files)).await;
+    let mut other = Redis::configured(&tls_config(&other_files)).await;
+    let link = Proxy::to(redis.port).await;
+    let url = format!("rediss://127.0.0.1:{}{}", link.port, tls_query(&files));
+    let store = RedisStore::connect(&url).await.unwrap();
+
+    link.retarget(other.port);
+    redis.kill();
+    let error = error_of_new_connections(&store).await;
+    assert!(matches!(error, StoreError::Denied(_)), "{error:?}");
+    other.kill();
+    let error = error_of_new_connections(&store).await;
+    assert!(matches!(error, StoreError::Unreachable(_)), "{error:?}");
+}
+
+#[tokio::test]
+async fn a_server_with_too_many_clients_is_no_outage() {
+    let redis = Redis::start().await;
+    let store = RedisStore::connect(&redis.url()).await.unwrap();
+    let mut admin = redis.connection().await.unwrap();
+    redis::cmd("CONFIG").arg(("SET", "maxclients", 1)).exec_async(&mut admin).await.unwrap();
+    redis::cmd("CLIENT").arg(("KILL", "TYPE", "normal")).exec_async(&mut admin).await.unwrap();
+    for _ in 0..20 {
+        let error = error_of_new_connections(&store).await;
+        assert!(matches!(error, StoreError::Denied(_)), "{error:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_response_outlasts_a_plain_error_from_the_server() {
+    let (redis, shop) = (Redis::start().await, Shop::default());
+    let server = shop.serve(Idempotency::connect(&redis.url()).await.unwrap()).await;
+    let first = server.post("/orders").act("hold").spawn();
+    shop.started(1).await;
+    // Within a script, a missing right is a plain `ERR`.
+    let () = redis.run("ACL SETUSER default -set").await.unwrap();
+    shop.open_gate();
+    let first = first.await.unwrap().ran(201);
+    let () = redis.run("ACL SETUSER default +set").await.unwrap();
+    server.post("/orders").until_answered().await.replays(&first);
 }

@@ -104,7 +104,7 @@ async fn an_entry_of_the_index_needs_its_replica_and_no_free_memory() {
     eventually("the entry is confirmed", async || put(1).await.ok()).await;
     assert_eq!(pair.replica.run("DBSIZE").await, Ok(2));
     pair.replication.set(Link::Stalled);
-    assert!(matches!(put(2).await, Err(StoreError::Interrupted(_))));
+    assert!(matches!(put(2).await, Err(StoreError::Failed(_))));
 }
 
 #[tokio::test]

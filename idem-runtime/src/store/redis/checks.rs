@@ -171,8 +171,8 @@ fn explain(failure: Failure) -> Problem {
     if let Failure::NotSent(error) = &failure
         && error.code() != Some("NOAUTH")
     {
-        let is_up = errors::is_refused_login(error);
-        return if is_up { Problem::Unfit(text) } else { Problem::Absent(text) };
+        let is_down = errors::is_link_failure(error);
+        return if is_down { Problem::Absent(text) } else { Problem::Unfit(text) };
     }
     let says = |words| text.to_ascii_lowercase().contains(words);
     let advice = match failure.code() {

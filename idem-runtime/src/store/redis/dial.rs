@@ -28,7 +28,9 @@ pub(super) async fn open(
         }
         None => ConnectionAddr::Tcp(host, port),
     };
-    let mut settings = RedisConnectionInfo::default().set_db(database.into());
+    // redis-rs would ignore the reply to the library's name, which may be a refusal of the session.
+    let mut settings =
+        RedisConnectionInfo::default().set_skip_set_lib_name().set_db(database.into());
     if let Some(username) = &login.username {
         settings = settings.set_username(username);
     }
@@ -52,12 +54,14 @@ pub(super) async fn open(
         .set_connection_timeout(Some(CONNECT_TIMEOUT))
         .set_response_timeout(None);
     let mut connection = client.get_multiplexed_async_connection_with_config(&config).await?;
-    // A server that wants a password says so only in reply to a command. Any other reply will do.
+    // A server that refuses the session says so only in reply to a command. Other errors, as from
+    // an ACL without `PING`, do not concern the session.
     if login.password.is_none() {
         let ping = redis::cmd("PING");
         let reply = timeout(CONNECT_TIMEOUT, connection.req_packed_command(&ping)).await;
         if let Value::ServerError(refusal) = reply.map_err(io::Error::from)??
-            && matches!(refusal.code(), "NOAUTH" | "DENIED")
+            && (matches!(refusal.code(), "NOAUTH" | "DENIED")
+                || refusal.details().is_some_and(|text| text.contains("max number of clients")))
         {
             return Err(refusal.into());
         }

@@ -1,10 +1,11 @@
 //! Sorts failures by whether the command may have run, and whether the store counts as down.
 //!
-//! The codes are all those that Redis 7 and 8 and Valkey 9 can give for the store's commands.
+//! Only a failure to connect, a timeout or a broken link is an outage, and only an error that is known
+//! to last is `Rejected`. Hosted services and proxies have errors of their own, and those are `Failed`.
 
-use std::io;
+use std::{error::Error, io, sync::Arc};
 
-use redis::{ErrorKind, RedisError, ServerErrorKind};
+use redis::{ErrorKind, RedisError};
 
 use crate::store::StoreError;
 
@@ -13,12 +14,9 @@ pub(super) enum Failure {
     /// There was no connection to send the command on.
     #[error(transparent)]
     NotSent(RedisError),
-    /// The command was sent once, and this is the server's reply or what became of the connection.
+    /// The command was sent, and this is the server's reply or what became of the connection.
     #[error(transparent)]
     Sent(#[from] RedisError),
-    /// The app's connection may have sent the command several times, and this is how the last ended.
-    #[error(transparent)]
-    Relayed(RedisError),
     #[error("too few replicas are confirming writes")]
     TooFewReplicas,
     #[error("the primary has the write, but too few replicas confirmed it")]
@@ -37,59 +35,53 @@ impl Failure {
     /// The first word of the server's error reply.
     pub(super) fn code(&self) -> Option<&str> {
         match self {
-            Self::NotSent(error) | Self::Sent(error) | Self::Relayed(error) => error.code(),
+            Self::NotSent(error) | Self::Sent(error) => error.code(),
             Self::TooFewReplicas | Self::Unconfirmed => None,
         }
     }
 }
 
-/// Whether a connection could not be opened because one side does not accept the other.
-pub(super) fn is_refused_login(error: &RedisError) -> bool {
-    let text = error.to_string().to_ascii_lowercase();
-    // redis-rs reports these as a failure of the `AUTH` or `SELECT` that they were the reply to.
-    if text.contains("max number of clients") || text.contains("is busy") {
-        return false;
-    }
-    match error.kind() {
-        _ if matches!(error.code(), Some("NOAUTH" | "DENIED")) => true,
-        ErrorKind::AuthenticationFailed
-        | ErrorKind::InvalidClientConfig
-        | ErrorKind::Server(ServerErrorKind::ResponseError | ServerErrorKind::NoPerm) => true,
-        // A TLS failure arrives as an I/O error, and only its text tells it from the others.
-        _ => ["certificate", "unknownca"].iter().any(|word| text.contains(word)),
-    }
+/// Whether the server could not be reached, fell silent or hung up.
+pub(super) fn is_link_failure(error: &RedisError) -> bool {
+    // rustls reports a bad certificate, and every other refusal by either side, as invalid data.
+    let is_tls = io_kind(error) == Some(io::ErrorKind::InvalidData);
+    matches!(error.kind(), ErrorKind::Io | ErrorKind::ClusterConnectionNotFound) && !is_tls
+}
+
+/// redis-rs gives the `Arc` that holds the I/O error as its source.
+fn io_kind(error: &RedisError) -> Option<io::ErrorKind> {
+    let source = error.source()?;
+    let source: &(dyn Error + 'static) = match source.downcast_ref::<Arc<dyn Error + Send + Sync>>()
+    {
+        Some(shared) => &**shared,
+        None => source,
+    };
+    source.downcast_ref().map(io::Error::kind)
 }
 
 impl From<Failure> for StoreError {
     fn from(failure: Failure) -> Self {
-        let (error, sent_once) = match failure {
-            Failure::TooFewReplicas => return Self::ReadOnly(failure.into()),
-            Failure::Unconfirmed => return Self::Interrupted(failure.into()),
-            Failure::NotSent(error) if is_refused_login(&error) => {
-                return Self::Denied(error.into());
+        let variant = match &failure {
+            Failure::TooFewReplicas => Self::ReadOnly,
+            Failure::Unconfirmed => Self::Failed,
+            Failure::NotSent(error) if is_link_failure(error) => Self::Unreachable,
+            Failure::NotSent(_) => Self::Denied,
+            Failure::Sent(error) if is_link_failure(error) => Self::Interrupted,
+            Failure::Sent(error) => {
+                let says = |words| error.detail().is_some_and(|detail| detail.contains(words));
+                match error.code().unwrap_or_default() {
+                    "OOM" => return Self::Full,
+                    "NOAUTH" | "WRONGPASS" | "DENIED" => Self::Denied,
+                    "READONLY" | "MASTERDOWN" | "NOREPLICAS" | "MISCONF" => Self::ReadOnly,
+                    "CLUSTERDOWN" if says("only accepts read") => Self::ReadOnly,
+                    "WRONGTYPE" => Self::Rejected,
+                    // The record is larger than `proto-max-bulk-len`.
+                    "ERR" if says("invalid bulk length") => Self::Rejected,
+                    _ => Self::Failed,
+                }
             }
-            Failure::NotSent(error) => return Self::Unreachable(error.into()),
-            Failure::Sent(error) => (error, true),
-            Failure::Relayed(error) => (error, false),
         };
-        let says = |words| error.detail().is_some_and(|detail| detail.contains(words));
-        let variant = match error.code().unwrap_or_default() {
-            "OOM" => return Self::Full,
-            "NOAUTH" | "WRONGPASS" | "DENIED" => Self::Denied,
-            _ if error.kind() == ErrorKind::AuthenticationFailed => Self::Denied,
-            "READONLY" | "NOREPLICAS" | "MISCONF" => Self::ReadOnly,
-            "CLUSTERDOWN" if says("only accepts read") => Self::ReadOnly,
-            "ERR" if says("max number of clients") => Self::Unreachable,
-            "ERR" | "NOPERM" | "WRONGTYPE" | "CROSSSLOT" => Self::Rejected,
-            "LOADING" | "BUSY" | "MASTERDOWN" | "CLUSTERDOWN" | "TRYAGAIN" | "MOVED" | "ASK"
-            | "REDIRECT" | "NOSCRIPT"
-                if sent_once =>
-            {
-                Self::Unreachable
-            }
-            _ => Self::Interrupted,
-        };
-        variant(error.into())
+        variant(failure.into())
     }
 }
 
@@ -97,9 +89,9 @@ impl From<Failure> for StoreError {
 mod tests {
     use super::*;
 
-    fn sorted(failure: fn(RedisError) -> Failure, reply: &str) -> String {
+    fn sorted(reply: &str) -> String {
         let value = redis::parse_redis_value(format!("-{reply}\r\n").as_bytes()).unwrap();
-        let error = StoreError::from(failure(value.extract_error().unwrap_err()));
+        let error = StoreError::from(Failure::Sent(value.extract_error().unwrap_err()));
         format!("{error:?}").split('(').next().unwrap().to_owned()
     }
 
@@ -114,27 +106,21 @@ mod tests {
             ("NOREPLICAS Not enough good replicas to write.", "ReadOnly"),
             ("MISCONF Errors writing to the AOF file: No space left on device", "ReadOnly"),
             ("CLUSTERDOWN The cluster is down and only accepts read commands", "ReadOnly"),
-            ("CLUSTERDOWN The cluster is down", "Unreachable"),
-            ("LOADING Redis is loading the dataset in memory", "Unreachable"),
-            ("BUSY Redis is busy running a script.", "Unreachable"),
-            ("MASTERDOWN Link with MASTER is down", "Unreachable"),
-            ("CLUSTERDOWN Hash slot not served", "Unreachable"),
-            ("TRYAGAIN Slot is being trimmed", "Unreachable"),
-            ("REDIRECT 10.0.0.2:6379", "Unreachable"),
-            ("ERR max number of clients reached", "Unreachable"),
-            ("ERR max number of clients + cluster connections reached", "Unreachable"),
-            ("UNBLOCKED force unblock from blocking operation", "Interrupted"),
+            ("CLUSTERDOWN The cluster is down", "Failed"),
+            ("LOADING Redis is loading the dataset in memory", "Failed"),
+            ("BUSY Redis is busy running a script.", "Failed"),
+            ("MASTERDOWN Link with MASTER is down", "ReadOnly"),
+            ("CLUSTERDOWN Hash slot not served", "Failed"),
+            ("TRYAGAIN Slot is being trimmed", "Failed"),
+            ("REDIRECT 10.0.0.2:6379", "Failed"),
+            ("ERR the proxy is being upgraded", "Failed"),
+            ("UNBLOCKED force unblock from blocking operation", "Failed"),
             ("ERR Protocol error: invalid bulk length", "Rejected"),
-            ("NOPERM this user has no permissions to run the 'set' command", "Rejected"),
+            ("NOPERM this user has no permissions to run the 'set' command", "Failed"),
             ("WRONGTYPE Operation against a key holding the wrong kind of value", "Rejected"),
-            ("UNHEARDOF An error of some later release", "Interrupted"),
+            ("UNHEARDOF An error of some later release", "Failed"),
         ] {
-            assert_eq!(sorted(Failure::Sent, reply), variant, "{reply}");
+            assert_eq!(sorted(reply), variant, "{reply}");
         }
-    }
-
-    #[test]
-    fn a_refusal_through_the_apps_connection_may_follow_a_send_that_landed() {
-        assert_eq!(sorted(Failure::Relayed, "CLUSTERDOWN The cluster is down"), "Interrupted");
     }
 }

@@ -36,9 +36,11 @@ fn member(key: u64) -> String {
 /// Only the index needs these commands, so the checks at start-up have not tried them.
 fn explained(failure: Failure) -> StoreError {
     const NEEDS: &str = "`Steps` needs HSET, HGET, HDEL, HLEN, HSCAN, ZADD, ZREM, ZRANGE and TIME";
+    // Within a script, a missing right is a plain `ERR`.
+    let may_lack_rights = matches!(failure.code(), Some("NOPERM" | "ERR"));
     match failure.into() {
-        StoreError::Rejected(cause) => {
-            StoreError::Rejected(format!("{NEEDS} on idempotency:* ({cause})").into())
+        StoreError::Failed(cause) if may_lack_rights => {
+            StoreError::Failed(format!("{cause} (under an ACL, {NEEDS})").into())
         }
         error => error,
     }

@@ -130,7 +130,7 @@ impl RedisStore {
             }
             Transport::Direct(send) => {
                 let value = send((request.command)()).await.and_then(Value::extract_error);
-                Ok(Reply { value: value.map_err(Failure::Relayed)?, confirmed: true })
+                Ok(Reply { value: value?, confirmed: true })
             }
         }
     }

@@ -147,7 +147,7 @@ pub(super) async fn choose(
 /// must learn that from it and not take the old primary's silence for an outage.
 async fn check_role(address: &Address, endpoint: &Endpoint) -> RedisResult<()> {
     let mut connection = match dial::open(address, endpoint, &address.login, 0).await {
-        Err(error) if errors::is_refused_login(&error) => return Ok(()),
+        Err(error) if !errors::is_link_failure(&error) => return Ok(()),
         opened => opened?,
     };
     let reply = dial::promptly(connection.req_packed_command(&redis::cmd("ROLE"))).await?;
