@@ -10,7 +10,7 @@ use super::{
     load::Load,
     server::{failure, tls_config, tls_query},
 };
-use crate::harness::{Certificates, Logs, Shop};
+use crate::harness::{Certificates, Shop};
 
 /// Without `replicas`, a failover may lose the operations around it, and no others.
 async fn fail_over_under_load(mut servers: Deployment, how: Failover) {
@@ -166,13 +166,13 @@ async fn the_documented_rights_last_through_a_migration_and_a_cluster_failover()
 
 #[tokio::test]
 async fn every_primary_of_a_cluster_is_checked_at_start_up() {
-    let (cluster, logs) = (Deployment::cluster().await, Logs::capture());
+    let cluster = Deployment::cluster().await;
     let url = url_of_user(&cluster, "~* +@all").await;
     for (shard, policy) in cluster.shards.iter().zip(["lru", "lfu", "ttl"]) {
         let change = async |command: &str| shard.primary.run::<()>(command).await.unwrap();
-        change(&format!("CONFIG SET maxmemory-policy volatile-{policy}")).await;
-        RedisStore::connect(&url).await.unwrap();
-        logs.have(&["WARN", &format!("volatile-{policy}")]);
+        change(&format!("CONFIG SET maxmemory 100mb maxmemory-policy volatile-{policy}")).await;
+        assert!(failure(&url).await.contains(&format!("volatile-{policy}")));
+        change("CONFIG SET maxmemory-policy noeviction").await;
 
         change("ACL SETUSER app -del").await;
         assert!(failure(&url).await.contains("the user needs GET, SET, DEL"));

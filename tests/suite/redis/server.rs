@@ -85,13 +85,32 @@ async fn a_response_is_stored_although_its_record_vanished() {
 }
 
 #[tokio::test]
-async fn an_eviction_policy_is_warned_of() {
+async fn a_server_that_evicts_is_refused_unless_the_risk_is_accepted() {
     let logs = Logs::capture();
-    RedisStore::connect(&Redis::start().await.url()).await.unwrap();
+    RedisStore::connect(&Redis::configured("maxmemory 100mb").await.url()).await.unwrap();
     assert_eq!(logs.text(), "");
-    let evicting = Redis::configured("maxmemory-policy volatile-lru").await;
-    RedisStore::connect(&evicting.url()).await.unwrap();
+
+    let redis = Redis::configured("maxmemory 100mb\nmaxmemory-policy volatile-lru").await;
+    for query in ["", "?allow_eviction=false"] {
+        let message = failure(&(redis.url() + query)).await;
+        assert!(message.contains("maxmemory-policy is volatile-lru"), "{message}");
+        assert!(message.contains("allow_eviction=true"), "{message}");
+    }
+    RedisStore::connect(&(redis.url() + "?allow_eviction=true")).await.unwrap();
     logs.have(&["WARN", "volatile-lru", "noeviction"]);
+
+    let connection = redis.connection().await.unwrap();
+    let refusal = RedisStore::from_connection(connection.clone()).await.unwrap_err().to_string();
+    assert!(refusal.contains("from_connection_allowing_eviction"), "{refusal}");
+    RedisStore::from_connection_allowing_eviction(connection).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_eviction_policy_without_a_limit_or_out_of_sight_does_not_stop_a_start() {
+    for rest in ["maxmemory 0", "maxmemory 100mb\nrename-command INFO \"\""] {
+        let redis = Redis::configured(&format!("maxmemory-policy allkeys-lru\n{rest}")).await;
+        RedisStore::connect(&redis.url()).await.unwrap();
+    }
 }
 
 #[tokio::test]
@@ -126,6 +145,8 @@ async fn an_acl_user_needs_only_the_documented_rights() {
 async fn a_wrong_url_fails_with_its_cause() {
     let closed = format!("redis://:hunter2@127.0.0.1:{}", free_port());
     let replica = Redis::configured(&format!("replicaof 127.0.0.1 {}", free_port())).await;
+    let writable = format!("replicaof 127.0.0.1 {}\nreplica-read-only no", free_port());
+    let writable = Redis::configured(&writable).await;
     let clustered =
         Redis::configured(&format!("cluster-enabled yes\ncluster-port {}", free_port())).await;
     for (url, cause) in [
@@ -137,8 +158,10 @@ async fn a_wrong_url_fails_with_its_cause() {
         ("redis://:hunter2?x@127.0.0.1", "%3F"),
         ("redis://127.0.0.1:1,127.0.0.1:2", "several hosts"),
         ("redis+sentinel://:hunter2@127.0.0.1", "name the service"),
+        ("redis://127.0.0.1:1?allow_eviction=maybe", "true or false"),
         (&closed, "refused"),
         (&replica.url(), "replica"),
+        (&writable.url(), "writable replica"),
         (&clustered.url(), "redis+cluster://"),
     ] {
         let message = failure(url).await;

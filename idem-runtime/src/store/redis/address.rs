@@ -11,6 +11,8 @@ pub(super) struct Address {
     pub(super) tls: Option<Tls>,
     /// How many replicas must have a write before it counts.
     pub(super) replicas: u16,
+    /// The user accepts a server that may evict records.
+    pub(super) allows_eviction: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -75,7 +77,7 @@ impl Address {
         }
         let mut path = path.split('/').filter(|segment| !segment.is_empty());
 
-        let mut topology = match topology {
+        let topology = match topology {
             "" => Topology::Single,
             "cluster" => Topology::Cluster,
             "sentinel" => Topology::Sentinel {
@@ -90,7 +92,6 @@ impl Address {
             (Some(Ok(number)), None) => number,
             _ => return Err("the URL's path must end in a database number, such as /0"),
         };
-        let replicas = read_query(query, &mut topology, &mut tls)?;
 
         let default_port = if let Topology::Sentinel { .. } = topology { 26379 } else { 6379 };
         let nodes: Vec<_> = hosts
@@ -100,45 +101,48 @@ impl Address {
         if topology == Topology::Single && nodes.len() > 1 {
             return Err("several hosts need redis+sentinel:// or redis+cluster://");
         }
-        Ok(Self { topology, nodes, login, database, tls, replicas })
+        let mut address =
+            Self { topology, nodes, login, database, tls, replicas: 0, allows_eviction: false };
+        address.read_query(query)?;
+        Ok(address)
     }
-}
 
-/// Returns the number of replicas.
-fn read_query(
-    query: &str,
-    topology: &mut Topology,
-    tls: &mut Option<Tls>,
-) -> Result<u16, &'static str> {
-    let mut replicas = 0;
-    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-        let setting = match (name.to_ascii_lowercase().as_str(), &mut *topology, &mut *tls) {
-            ("sentinel_username", Topology::Sentinel { login, .. }, _) => &mut login.username,
-            ("sentinel_password", Topology::Sentinel { login, .. }, _) => &mut login.password,
-            ("cacert", _, Some(tls)) => &mut tls.cacert,
-            ("cert", _, Some(tls)) => &mut tls.cert,
-            ("key", _, Some(tls)) => &mut tls.key,
-            ("replicas", ..) => {
-                replicas =
-                    value.trim().parse().map_err(|_| "replicas must be a number, such as 1")?;
-                continue;
-            }
-            // An app may share its URL with redis-rs. Either protocol serves this store.
-            ("protocol", ..) => continue,
-            _ => {
-                return Err("the URL's query takes only replicas, cacert, cert and key with TLS, \
-                            and sentinel_username and sentinel_password with Sentinel; write a ? \
-                            in a password as %3F");
-            }
-        };
-        *setting = decoded(value)?;
-    }
-    match tls {
-        Some(tls) if tls.cert.is_some() != tls.key.is_some() => {
-            Err("a client certificate needs both cert and key")
+    fn read_query(&mut self, query: &str) -> Result<(), &'static str> {
+        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            let setting = match (&*name.to_ascii_lowercase(), &mut self.topology, &mut self.tls) {
+                ("sentinel_username", Topology::Sentinel { login, .. }, _) => &mut login.username,
+                ("sentinel_password", Topology::Sentinel { login, .. }, _) => &mut login.password,
+                ("cacert", _, Some(tls)) => &mut tls.cacert,
+                ("cert", _, Some(tls)) => &mut tls.cert,
+                ("key", _, Some(tls)) => &mut tls.key,
+                ("replicas", ..) => {
+                    let count = value.trim().parse();
+                    self.replicas = count.map_err(|_| "replicas must be a number, such as 1")?;
+                    continue;
+                }
+                ("allow_eviction", ..) => {
+                    let allows = value.trim().to_ascii_lowercase().parse();
+                    self.allows_eviction =
+                        allows.map_err(|_| "allow_eviction must be true or false")?;
+                    continue;
+                }
+                // An app may share its URL with redis-rs. Either protocol serves this store.
+                ("protocol", ..) => continue,
+                _ => {
+                    return Err("the URL's query takes only replicas and allow_eviction, cacert, \
+                                cert and key with TLS, and sentinel_username and sentinel_password \
+                                with Sentinel; write a ? in a password as %3F");
+                }
+            };
+            *setting = decoded(value)?;
         }
-        _ => Ok(replicas),
+        match &self.tls {
+            Some(tls) if tls.cert.is_some() != tls.key.is_some() => {
+                Err("a client certificate needs both cert and key")
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -39,7 +39,7 @@ enum Problem {
 
 impl RedisStore {
     /// Checks every primary, since each has its own settings and its own users.
-    pub(super) async fn checked(self) -> Result<Self, ConnectError> {
+    pub(super) async fn checked(self, allows_eviction: bool) -> Result<Self, ConnectError> {
         let ids = match &self.transport {
             Transport::Routed(router) => {
                 router.one_for_each_primary(std::iter::repeat_with(draw).take(DRAWS), |id| key(*id))
@@ -48,7 +48,8 @@ impl RedisStore {
         };
         let patience = if ids.len() > 1 { PATIENCE } else { Duration::MAX };
         let check = async {
-            let checks = ids.iter().map(|id| timeout(patience, self.check_primary(*id)));
+            let checks =
+                ids.iter().map(|id| timeout(patience, self.check_primary(*id, allows_eviction)));
             let mut verdict = Err("no primary answered".to_owned());
             for checked in join_all(checks).await.into_iter().flatten() {
                 verdict = match checked {
@@ -65,14 +66,14 @@ impl RedisStore {
         Ok(self)
     }
 
-    async fn check_primary(&self, id: RecordId) -> Result<(), Problem> {
-        self.check_settings(id).await.map_err(Problem::Unfit)?;
+    async fn check_primary(&self, id: RecordId, allows_eviction: bool) -> Result<(), Problem> {
+        self.check_settings(id, allows_eviction).await.map_err(Problem::Unfit)?;
         self.try_a_record(id).await.map_err(explain)?;
         self.check_replicas(id).await.map_err(Problem::Unfit)
     }
 
     /// Uses `INFO`, which hosted services keep where they take `CONFIG` away. It too may be hidden.
-    async fn check_settings(&self, id: RecordId) -> Result<(), String> {
+    async fn check_settings(&self, id: RecordId, allows_eviction: bool) -> Result<(), String> {
         let is_single = match &self.transport {
             Transport::Routed(router) => matches!(**router, Router::Fixed(_)),
             Transport::Direct(_) => false,
@@ -97,16 +98,27 @@ impl RedisStore {
                 return Err("the server is part of a cluster; use redis+cluster://".into());
             }
             if field("slave_read_only:") == Some("0") {
-                tracing::warn!(
-                    "this Redis is a writable replica, and loses its idempotency records when it \
-                     syncs with its primary; connect to the primary"
-                );
+                return Err("the server is a writable replica, which loses its records when it \
+                            syncs; connect to the primary"
+                    .into());
             }
             if let Some(policy) = field("maxmemory_policy:").filter(|name| *name != "noeviction") {
+                // A service that shows a policy and hides its limit still has one.
+                if field("maxmemory:") != Some("0") && !allows_eviction {
+                    let accept = match self.transport {
+                        Transport::Routed(_) => "allow_eviction=true in the URL's query",
+                        Transport::Direct(_) => "`from_connection_allowing_eviction`",
+                    };
+                    return Err(format!(
+                        "the server's maxmemory-policy is {policy}, so it can evict a record, and \
+                         that handler would run again; set maxmemory-policy to noeviction, or \
+                         accept the risk with {accept}"
+                    ));
+                }
                 tracing::warn!(
                     policy,
-                    "Redis may evict idempotency records, and their handlers could then run again; \
-                     set maxmemory-policy to noeviction"
+                    "at its maxmemory, Redis evicts idempotency records, and their handlers can \
+                     then run again; set maxmemory-policy to noeviction"
                 );
             }
         }

@@ -91,7 +91,8 @@ impl RedisStore {
     /// server. Unless the process has a rustls provider, the first TLS connection installs
     /// aws-lc-rs, or ring with `tls-ring` alone.
     ///
-    /// It logs a warning if the server's eviction policy can drop records.
+    /// It fails if the server shows a `maxmemory` and a policy that evicts, since a handler whose
+    /// record is evicted runs again. `?allow_eviction=true` accepts that.
     pub async fn connect(url: &str) -> Result<Self, ConnectError> {
         let address = Address::parse(url).map_err(|cause| ConnectError::new("Redis", &cause))?;
         if address.tls.as_ref().is_some_and(|tls| tls.insecure) {
@@ -100,11 +101,10 @@ impl RedisStore {
                  give its authority as cacert instead"
             );
         }
-        let replicas = address.replicas;
+        let Address { replicas, allows_eviction, .. } = address;
         let router = connect_error::in_time("Redis", Router::connect(address)).await?;
-        Self { transport: Transport::Routed(Arc::new(router)), replicas, merges: Arc::default() }
-            .checked()
-            .await
+        let transport = Transport::Routed(Arc::new(router));
+        Self { transport, replicas, merges: Arc::default() }.checked(allows_eviction).await
     }
 
     /// Uses a connection that the app already has, after the checks of [`connect`](Self::connect).
@@ -115,11 +115,23 @@ impl RedisStore {
     pub async fn from_connection(
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
     ) -> Result<Self, ConnectError> {
+        Self::direct(connection).checked(false).await
+    }
+
+    /// As [`from_connection`](Self::from_connection), on a server that may evict records. A handler
+    /// whose record is evicted runs again.
+    pub async fn from_connection_allowing_eviction(
+        connection: impl ConnectionLike + Clone + Send + Sync + 'static,
+    ) -> Result<Self, ConnectError> {
+        Self::direct(connection).checked(true).await
+    }
+
+    fn direct(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
         let transport = Transport::Direct(Arc::new(move |command| {
             let mut connection = connection.clone();
             Box::pin(async move { connection.req_packed_command(&command).await })
         }));
-        Self { transport, replicas: 0, merges: Arc::default() }.checked().await
+        Self { transport, replicas: 0, merges: Arc::default() }
     }
 
     async fn send(&self, key: &[u8], request: Request<'_>) -> Result<Reply, Failure> {
