@@ -27,8 +27,7 @@ async fn order(shops: &[Running], key: usize) -> String {
 }
 
 async fn each_order_is_taken_once(mut servers: Deployment, url: &str) {
-    let url = format!("{url}?replicas=1");
-    let start = async || Running::start("checkout", &[("IDEM_STORE", &url)]).await;
+    let start = async || Running::start("checkout", &[("IDEM_STORE", url)]).await;
     let shops = [start().await, start().await];
     let (next, is_over, orders) = (Cell::new(0), Cell::new(false), RefCell::new(Vec::new()));
     let customer = async || {

@@ -5,7 +5,8 @@ use std::ops::Range;
 use super::Redis;
 use crate::{eventually, free_port};
 
-const REPLICATION: &str = "repl-diskless-sync-delay 0\n";
+/// A cluster lists a replica only once something has reached it, which the pings see to.
+const REPLICATION: &str = "repl-diskless-sync-delay 0\nrepl-ping-replica-period 1\n";
 /// The slots that a migration moves between the first two shards.
 const MOVING: Range<u16> = 0..1000;
 
@@ -14,6 +15,8 @@ const MOVING: Range<u16> = 0..1000;
 pub enum Failover {
     /// An operator asks for it.
     Planned,
+    /// An operator asks for it, and a cluster does not first pause the primary.
+    Forced,
     /// The primary is killed.
     Kill,
     /// The primary is stopped, and its connections stay open.
@@ -59,12 +62,7 @@ impl Deployment {
     pub async fn cluster() -> Self {
         let mut nodes: Vec<Redis> = Vec::new();
         for epoch in 1..=6 {
-            let bus = free_port();
-            let node = Redis::configured(&format!(
-                "{REPLICATION}cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 2000\n\
-                 cluster-replica-validity-factor 0\ncluster-allow-replica-migration no"
-            ))
-            .await;
+            let (node, bus) = cluster_node().await;
             let () = node.run(&format!("CLUSTER SET-CONFIG-EPOCH {epoch}")).await.unwrap();
             for known in &nodes {
                 let meet = format!("CLUSTER MEET 127.0.0.1 {} {bus}", node.port);
@@ -87,6 +85,47 @@ impl Deployment {
         let mut deployment = Self { shards, sentinels, holder: 0 };
         deployment.repair().await;
         deployment
+    }
+
+    /// Gives the first shard another replica, which is the second choice in a planned failover.
+    pub async fn second_replica(&self) -> Redis {
+        let primary = &self.shards[0].primary;
+        let replica = if self.sentinels.is_empty() {
+            let (node, bus) = cluster_node().await;
+            let meet = format!("CLUSTER MEET 127.0.0.1 {} {bus}", node.port);
+            for known in self.servers() {
+                let () = known.run(&meet).await.unwrap();
+            }
+            let follow = format!("CLUSTER REPLICATE {}", id_of(primary).await);
+            eventually("the nodes have met", async || node.run::<()>(&follow).await.ok()).await;
+            for known in self.servers() {
+                let listed = async || is_in_slots(known, &node).await.then_some(());
+                eventually("the cluster lists the replica", listed).await;
+            }
+            node
+        } else {
+            let follow = format!("replicaof 127.0.0.1 {}\nreplica-priority 200", primary.port);
+            Redis::configured(&format!("{REPLICATION}{follow}")).await
+        };
+        replica.until_it_says("INFO replication", "master_link_status:up").await;
+        for sentinel in &self.sentinels {
+            sentinel.until_it_says("SENTINEL REPLICAS shop", "slave-priority 200").await;
+        }
+        replica
+    }
+
+    /// Whether a sentinel, or a node of the cluster, takes `replica` for down.
+    pub async fn has_written_off(&self, replica: &Redis) -> bool {
+        let mut is_down = false;
+        for sentinel in &self.sentinels {
+            is_down |= sentinel.says("SENTINEL REPLICAS shop", "s_down").await;
+        }
+        if self.sentinels.is_empty() {
+            for node in self.servers().filter(|node| node.port != replica.port) {
+                is_down |= !is_in_slots(node, replica).await;
+            }
+        }
+        is_down
     }
 
     /// Its URL, whose first host is down.
@@ -112,7 +151,7 @@ impl Deployment {
         self.repair().await;
         let Shard { primary, replica } = &mut self.shards[shard];
         match how {
-            Failover::Planned => {}
+            Failover::Planned | Failover::Forced => {}
             Failover::Kill => primary.kill(),
             Failover::Freeze => primary.process().freeze(),
         }
@@ -122,8 +161,11 @@ impl Deployment {
             }
             // Both kinds give up after some seconds, and ignore or refuse a second request.
             let _ = match (how, self.sentinels.first()) {
-                (Failover::Planned, Some(one)) => one.run("SENTINEL FAILOVER shop").await,
+                (Failover::Planned | Failover::Forced, Some(one)) => {
+                    one.run("SENTINEL FAILOVER shop").await
+                }
                 (Failover::Planned, None) => replica.run("CLUSTER FAILOVER").await,
+                (Failover::Forced, None) => replica.run("CLUSTER FAILOVER FORCE").await,
                 _ => Ok(()),
             };
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;
@@ -188,7 +230,8 @@ impl Deployment {
         if self.sentinels.is_empty() {
             for Shard { replica, .. } in &self.shards {
                 for voter in &self.shards {
-                    known &= is_listed(&voter.primary, replica, "slave").await;
+                    known &= is_listed(&voter.primary, replica, "slave").await
+                        && is_in_slots(&voter.primary, replica).await;
                 }
             }
         }
@@ -219,6 +262,21 @@ impl Deployment {
         self.holder = 1 - self.holder;
         moved
     }
+}
+
+/// A server that can join a cluster, and the port of its bus.
+async fn cluster_node() -> (Redis, u16) {
+    let bus = free_port();
+    let config = format!(
+        "{REPLICATION}cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 2000\n\
+         cluster-replica-validity-factor 0\ncluster-allow-replica-migration no"
+    );
+    (Redis::configured(&config).await, bus)
+}
+
+/// Whether `node` names `server` to its clients.
+async fn is_in_slots(node: &Redis, server: &Redis) -> bool {
+    node.says("CLUSTER SLOTS", &format!(" {} ", server.port)).await
 }
 
 async fn id_of(node: &Redis) -> String {

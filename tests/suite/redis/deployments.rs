@@ -12,9 +12,9 @@ use super::{
 };
 use crate::harness::{Certificates, Shop};
 
-/// Without `replicas`, a failover may lose the operations around it, and no others.
+/// With `replicas=0`, a failover may lose the operations around it, and no others.
 async fn fail_over_under_load(mut servers: Deployment, how: Failover) {
-    let load = Load::start(&servers.url()).await;
+    let load = Load::start(&(servers.url() + "?replicas=0")).await;
     load.advance().await;
     let replicated = load.advance().await - 8;
     servers.fail_over(0, how).await;
@@ -121,7 +121,7 @@ async fn a_cluster_migrates_slots_under_load_and_repeats_nothing() {
     assert!(cluster.shards[0].primary.says("INFO errorstats", "errorstat_ASK").await);
 }
 
-const RECORD_RIGHTS: &str = "~idempotency:* +get +set +del +pttl +eval +evalsha";
+const RECORD_RIGHTS: &str = "~idempotency:* +get +set +del +pttl +eval +evalsha +wait";
 
 /// Gives every server the user `app`, and returns the URL with its login.
 async fn url_of_user(servers: &Deployment, rights: &str) -> String {
@@ -134,12 +134,18 @@ async fn url_of_user(servers: &Deployment, rights: &str) -> String {
 #[tokio::test]
 async fn the_documented_rights_last_through_a_sentinel_failover() {
     let mut servers = Deployment::sentinel().await;
-    for sentinel in &servers.sentinels {
-        let user = "ACL SETUSER app on >hunter2 +sentinel|get-master-addr-by-name";
-        let () = sentinel.run(user).await.unwrap();
-    }
-    let url = url_of_user(&servers, RECORD_RIGHTS).await;
-    let load = Load::start(&(url + "?sentinel_username=app&sentinel_password=hunter2")).await;
+    let change_user = async |rules: &str| {
+        for sentinel in &servers.sentinels {
+            let () = sentinel.run(&format!("ACL SETUSER app {rules}")).await.unwrap();
+        }
+    };
+    change_user("on >hunter2 +sentinel|get-master-addr-by-name").await;
+    let url = url_of_user(&servers, RECORD_RIGHTS).await
+        + "?sentinel_username=app&sentinel_password=hunter2";
+    assert!(failure(&url).await.contains("needs SENTINEL REPLICAS"));
+    RedisStore::connect(&format!("{url}&replicas=1")).await.unwrap();
+    change_user("+sentinel|replicas").await;
+    let load = Load::start(&url).await;
     load.advance().await;
     servers.fail_over(0, Failover::Kill).await;
     load.advance().await;

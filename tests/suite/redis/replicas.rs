@@ -1,9 +1,13 @@
-//! `?replicas=N`: no handler starts, and no response leaves, before the replicas have its record.
+//! No handler starts, and no response leaves, before the replicas have its record.
 
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use idem_runtime::{Idempotency, RedisStore, Store, StoreError, testing::check_store};
+use idem_runtime::{
+    Idempotency, RedisStore, Store, StoreError,
+    store::{Put, RecordId},
+    testing::check_store,
+};
 use idem_tests::{Deployment, Failover, Link, Proxy, Redis, eventually};
 
 use super::{load::Load, server::failure};
@@ -108,6 +112,22 @@ async fn an_entry_of_the_index_needs_its_replica_and_no_free_memory() {
 }
 
 #[tokio::test]
+async fn a_removal_needs_its_replica() {
+    let pair = Pair::start().await;
+    let store = RedisStore::connect(&pair.url).await.unwrap();
+    let (id, record) = (RecordId::from_bytes([1; 16]), [1].into());
+    let put = Put::new(id, &record, Duration::from_secs(600));
+    eventually("the record is confirmed", async || store.write(put).await.ok()).await;
+    pair.replication.set(Link::Stalled);
+    for _ in 0..2 {
+        assert!(matches!(store.remove(id, b"").await, Err(StoreError::Failed(_))));
+    }
+    pair.replication.set(Link::Open);
+    eventually("the removal is confirmed", async || store.remove(id, b"").await.ok()).await;
+    assert_eq!(pair.replica.run("DBSIZE").await, Ok(0));
+}
+
+#[tokio::test]
 async fn start_up_warns_of_missing_replicas_and_needs_the_right_to_wait() {
     let logs = Logs::capture();
     let redis = Redis::configured("user app on >hunter2 ~* +@all -wait").await;
@@ -118,7 +138,7 @@ async fn start_up_warns_of_missing_replicas_and_needs_the_right_to_wait() {
 }
 
 async fn failovers_cause_no_second_run(mut servers: Deployment) {
-    let load = Load::start(&(servers.url() + "?replicas=1")).await;
+    let load = Load::start(&servers.url()).await;
     for how in [Failover::Planned, Failover::Kill] {
         load.advance().await;
         servers.fail_over(0, how).await;
@@ -136,4 +156,76 @@ async fn a_planned_failover_and_a_killed_primary_cause_no_second_run_under_senti
 #[tokio::test]
 async fn a_planned_failover_and_a_killed_primary_cause_no_second_run_in_a_cluster() {
     failovers_cause_no_second_run(Deployment::cluster().await).await;
+}
+
+/// The replica that is not promoted goes on confirming the old primary's writes for a while.
+async fn a_second_replica_does_not_vouch_for_the_first(mut servers: Deployment, how: Failover) {
+    let _second = servers.second_replica().await;
+    let load = Load::start(&servers.url()).await;
+    load.advance().await;
+    servers.fail_over(0, how).await;
+    load.advance().await;
+    assert_eq!(load.repeats().await, [0; 0]);
+}
+
+#[tokio::test]
+async fn a_planned_failover_with_two_replicas_causes_no_second_run_under_sentinel() {
+    let servers = Deployment::sentinel().await;
+    a_second_replica_does_not_vouch_for_the_first(servers, Failover::Planned).await;
+}
+
+#[tokio::test]
+async fn a_forced_failover_with_two_replicas_causes_no_second_run_in_a_cluster() {
+    let cluster = Deployment::cluster().await;
+    a_second_replica_does_not_vouch_for_the_first(cluster, Failover::Forced).await;
+}
+
+/// Thirty keys reach every shard.
+async fn a_dead_replica_is_awaited_until_it_is_written_off(servers: Deployment) {
+    let (second, shop) = (servers.second_replica().await, Shop::default());
+    let waiting = shop.serve(Idempotency::connect(&servers.url()).await.unwrap()).await;
+    let url = servers.url() + "?replicas=0";
+    let heedless = shop.serve(Idempotency::connect(&url).await.unwrap()).await;
+    let primary = &servers.shards[0].primary;
+
+    let waits = primary.calls("wait").await;
+    for key in 0..30 {
+        assert_eq!(heedless.post("/refunds").key(key).until_answered().await.status, 201);
+    }
+    assert_eq!(primary.calls("wait").await, waits);
+
+    second.process().freeze();
+    let orders = join_all((0..30).map(|key| waiting.post("/orders").key(key).until_answered()));
+    assert!(orders.await.iter().all(|reply| reply.status == 201));
+    assert!(servers.has_written_off(&second).await);
+    assert_eq!(shop.runs(), 60);
+
+    // The replica that is left is still waited for.
+    let waits = primary.calls("wait").await;
+    join_all((30..60).map(|key| waiting.post("/orders").key(key).until_answered())).await;
+    assert!(primary.calls("wait").await > waits);
+}
+
+#[tokio::test]
+async fn a_dead_replica_holds_up_service_until_the_sentinels_notice() {
+    a_dead_replica_is_awaited_until_it_is_written_off(Deployment::sentinel().await).await;
+}
+
+#[tokio::test]
+async fn a_dead_replica_holds_up_service_until_the_cluster_notices() {
+    a_dead_replica_is_awaited_until_it_is_written_off(Deployment::cluster().await).await;
+}
+
+/// This is how a partition looks from the side of the old primary.
+#[tokio::test]
+async fn a_minority_of_the_sentinels_cannot_write_off_a_replica() {
+    let (mut servers, shop) = (Deployment::sentinel().await, Shop::default());
+    let from_before = Idempotency::connect(&servers.url()).await.unwrap();
+    servers.sentinels[1..].iter_mut().for_each(Redis::kill);
+    servers.shards[0].replica.kill();
+    servers.sentinels[0].until_it_says("SENTINEL REPLICAS shop", "s_down").await;
+    for idempotency in [Idempotency::connect(&servers.url()).await.unwrap(), from_before] {
+        shop.serve(idempotency).await.post("/orders").await.refused(503, "store_unavailable");
+    }
+    assert_eq!(shop.runs(), 0);
 }

@@ -9,8 +9,9 @@ pub(super) struct Address {
     pub(super) login: Login,
     pub(super) database: u32,
     pub(super) tls: Option<Tls>,
-    /// How many replicas must have a write before it counts.
-    pub(super) replicas: u16,
+    /// How many replicas must have a write before it counts. Without it, the sentinels or the
+    /// cluster say how many.
+    pub(super) replicas: Option<u16>,
     /// The user accepts a server that may evict records.
     pub(super) allows_eviction: bool,
 }
@@ -102,9 +103,14 @@ impl Address {
             return Err("several hosts need redis+sentinel:// or redis+cluster://");
         }
         let mut address =
-            Self { topology, nodes, login, database, tls, replicas: 0, allows_eviction: false };
+            Self { topology, nodes, login, database, tls, replicas: None, allows_eviction: false };
         address.read_query(query)?;
         Ok(address)
+    }
+
+    /// Whether writes wait for replicas, whenever there are some.
+    pub(super) fn waits_for_replicas(&self) -> bool {
+        self.replicas.map_or(self.topology != Topology::Single, |count| count > 0)
     }
 
     fn read_query(&mut self, query: &str) -> Result<(), &'static str> {
@@ -117,7 +123,7 @@ impl Address {
                 ("cert", _, Some(tls)) => &mut tls.cert,
                 ("key", _, Some(tls)) => &mut tls.key,
                 ("replicas", ..) => {
-                    let count = value.trim().parse();
+                    let count = value.trim().parse().map(Some);
                     self.replicas = count.map_err(|_| "replicas must be a number, such as 1")?;
                     continue;
                 }
@@ -185,7 +191,7 @@ mod tests {
     fn every_form_of_url_takes_replicas() {
         for url in ["redis://a", "redis+sentinel://a,b/shop/1", "redis+cluster://a,b"] {
             let replicas = |query| Address::parse(&format!("{url}{query}")).map(|it| it.replicas);
-            assert_eq!((replicas(""), replicas("?Replicas=2")), (Ok(0), Ok(2)));
+            assert_eq!((replicas(""), replicas("?Replicas=2")), (Ok(None), Ok(Some(2))));
             for wrong in ["?replicas", "?replicas=-1", "?replicas=all"] {
                 assert!(replicas(wrong).unwrap_err().contains("replicas must be a number"));
             }

@@ -24,6 +24,12 @@ pub(super) struct Reply {
     pub(super) confirmed: bool,
 }
 
+impl Reply {
+    pub(super) fn confirmed(self) -> Result<Self, Failure> {
+        if self.confirmed { Ok(self) } else { Err(Failure::Unconfirmed) }
+    }
+}
+
 pub(super) struct Job {
     pub(super) command: Cmd,
     pub(super) caller: Caller,
@@ -122,7 +128,8 @@ impl Queue {
 pub(super) struct Batch {
     callers: Vec<Caller>,
     pub(super) bytes: usize,
-    replicas: u16,
+    /// How many replicas its `WAIT` asks for, or zero if it has none.
+    pub(super) replicas: u16,
 }
 
 impl Batch {

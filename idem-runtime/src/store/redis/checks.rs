@@ -127,10 +127,10 @@ impl RedisStore {
 
     /// Too few replicas are no reason to stop, since the store can still replay.
     async fn check_replicas(&self, id: RecordId) -> Result<(), String> {
-        let wanted = self.replicas;
-        if wanted == 0 {
-            return Ok(());
-        }
+        let wanted = match &self.transport {
+            Transport::Routed(router) if self.waits_for_replicas => router.replicas_of(&key(id)),
+            _ => return Ok(()),
+        };
         match self.ask(&key(id), batch::wait_for(wanted)).await.map(|reply| reply.value) {
             Ok(Value::Int(found)) if found < wanted.into() => tracing::warn!(
                 wanted,
@@ -138,7 +138,10 @@ impl RedisStore {
                 "a Redis primary has too few replicas; its new keys get 503 until it has more"
             ),
             Err(refusal) if refusal.code().is_some() => {
-                return Err(format!("replicas={wanted} needs the WAIT command ({refusal})"));
+                return Err(format!(
+                    "keeping records through a failover needs the WAIT command; allow it, or accept \
+                     their loss with replicas=0 in the URL's query ({refusal})"
+                ));
             }
             _ => {}
         }

@@ -1,4 +1,4 @@
-//! Learns from a cluster which node serves each slot.
+//! Learns from a cluster which node serves each slot, and how many replicas it has.
 
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
@@ -21,6 +21,9 @@ const HEAD_START: Duration = Duration::from_millis(100);
 pub(super) struct Layout {
     /// Slots, with their primary.
     pub(super) ranges: Vec<(RangeInclusive<u16>, Endpoint)>,
+    /// A replica is listed until most primaries agree that it has failed. So a primary that is cut
+    /// off from the cluster never gets to do without its replicas.
+    replicas: BTreeMap<Endpoint, u16>,
     /// The primaries and the replicas, any of which can be asked next time.
     members: Vec<Endpoint>,
 }
@@ -28,7 +31,7 @@ pub(super) struct Layout {
 impl Layout {
     /// One server that has every key.
     pub(super) fn of_one(primary: Endpoint) -> Self {
-        Self { ranges: vec![(0..=16383, primary)], members: Vec::new() }
+        Self { ranges: vec![(0..=16383, primary)], ..Self::default() }
     }
 
     /// A key in some slot of each primary. The same layout always gives the same keys.
@@ -41,6 +44,10 @@ impl Layout {
             });
         }
         keys.into_values().flatten().collect()
+    }
+
+    pub(super) fn replicas_of(&self, primary: &Endpoint) -> u16 {
+        self.replicas.get(primary).copied().unwrap_or_default()
     }
 
     pub(super) fn is_primary(&self, endpoint: &Endpoint) -> bool {
@@ -124,6 +131,8 @@ pub(super) fn parse(reply: Vec<Value>, asked: &Endpoint) -> RedisResult<Layout> 
             && let (Ok(first), Ok(last)) = (u16::try_from(*first), u16::try_from(*last))
             && let Some(primary) = members.first().and_then(member)
         {
+            let replicas = u16::try_from(members.len() - 1).unwrap_or(u16::MAX);
+            layout.replicas.insert(primary.clone(), replicas);
             layout.ranges.push((first..=last, primary));
             layout.members.extend(members.iter().filter_map(member));
         }

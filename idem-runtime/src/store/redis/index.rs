@@ -47,7 +47,7 @@ fn explained(failure: Failure) -> StoreError {
 }
 
 fn confirmed(reply: Result<Reply, Failure>) -> Result<(), StoreError> {
-    if reply.map_err(explained)?.confirmed { Ok(()) } else { Err(Failure::Unconfirmed.into()) }
+    reply.and_then(Reply::confirmed).map(drop).map_err(explained)
 }
 
 impl Index for RedisStore {

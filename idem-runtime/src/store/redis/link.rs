@@ -11,7 +11,7 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -51,6 +51,8 @@ const REDIAL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_m
 pub(super) struct Server {
     pub(super) address: Arc<Address>,
     pub(super) endpoint: Endpoint,
+    /// How many of its replicas could be promoted, by the last poll of the topology.
+    pub(super) live_replicas: AtomicU16,
     /// Cancelled when another server has taken its place.
     pub(super) retired: CancellationToken,
     /// Counts the batches that it refused as a replica. Each makes all its links connect again,
@@ -60,11 +62,19 @@ pub(super) struct Server {
     pub(super) trouble: Arc<Notify>,
 }
 
+impl Server {
+    /// How many replicas must have a write now.
+    pub(super) fn replicas(&self) -> u16 {
+        self.address.replicas.unwrap_or_else(|| self.live_replicas.load(Relaxed))
+    }
+}
+
 /// What a link does about replicas.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Replication {
     Ignore,
-    /// Each batch ends in `WAIT`. That blocks the connection, so one is in flight at a time.
+    /// While there are replicas, each batch ends in `WAIT`. That blocks the connection, so no batch
+    /// is sent behind it.
     Wait,
     /// The same, and after a `WAIT` falls short, commands are refused until the replicas are back.
     WaitOrRefuse,
@@ -158,10 +168,6 @@ impl Driver {
 
     /// Returns when the connection has gone bad, or the link was dropped.
     async fn serve(&mut self, connection: MultiplexedConnection) {
-        let replicas = match self.replication {
-            Replication::Ignore => 0,
-            _ => self.server.address.replicas,
-        };
         let demotions = self.server.demotions.load(Relaxed);
         let (mut sent, mut answers) = (VecDeque::<Batch>::new(), FuturesOrdered::new());
         let (mut oldest_since, mut silence) = (Instant::now(), self.silence.pause());
@@ -171,7 +177,7 @@ impl Driver {
             if demoted && sent.is_empty() {
                 return;
             }
-            let may_send = !demoted && (replicas == 0 || sent.is_empty());
+            let may_send = !demoted && sent.back().is_none_or(|batch| batch.replicas == 0);
             tokio::select! {
                 biased;
                 Some(answer) = answers.next() => {
@@ -193,7 +199,7 @@ impl Driver {
                         return;
                     }
                 }
-                () = stalled(sent.front_mut(), oldest_since, silence, replicas > 0) => {
+                () = stalled(sent.front_mut(), oldest_since, silence) => {
                     return self.queue.note_stall();
                 }
                 open = self.queue.ready(), if may_send => {
@@ -203,7 +209,7 @@ impl Driver {
                     // Requests that are ready to run get to add their commands. No timer is involved.
                     yield_now().await;
                     if self.server.demotions.load(Relaxed) == demotions
-                        && let Some((pipeline, batch)) = self.queue.take_batch(replicas)
+                        && let Some((pipeline, batch)) = self.queue.take_batch(self.replicas())
                     {
                         if sent.is_empty() {
                             oldest_since = Instant::now();
@@ -216,19 +222,23 @@ impl Driver {
         }
     }
 
-    /// Repeats `WAIT` until enough replicas answer it, and refuses commands at once in the meantime.
-    /// Says whether the connection is still of use.
+    fn replicas(&self) -> u16 {
+        if self.replication == Replication::Ignore { 0 } else { self.server.replicas() }
+    }
+
+    /// Repeats `WAIT` until enough replicas answer it, or fewer are needed, and refuses commands at
+    /// once in the meantime. Says whether the connection is still of use.
     async fn refuse_until_replicated(
         &mut self,
         mut connection: MultiplexedConnection,
         silence: Duration,
     ) -> bool {
-        let replicas = self.server.address.replicas;
-        let wait = batch::wait_for(replicas);
+        let server = Arc::clone(&self.server);
         let mut replicated = pin!(async {
             loop {
+                let wait = batch::wait_for(server.replicas());
                 match timeout(silence, wait.query_async::<u64>(&mut connection)).await {
-                    Ok(Ok(count)) if count < replicas.into() => {}
+                    Ok(Ok(count)) if count < server.replicas().into() => {}
                     answer => return matches!(answer, Ok(Ok(_))),
                 }
             }
@@ -254,10 +264,10 @@ async fn exchange(
 }
 
 /// Returns once `batch`, the oldest in flight `since` then, shows the connection to be dead.
-async fn stalled(batch: Option<&mut Batch>, since: Instant, silence: Duration, waits: bool) {
+async fn stalled(batch: Option<&mut Batch>, since: Instant, silence: Duration) {
     let Some(batch) = batch else { return std::future::pending().await };
     let travel = Duration::from_secs_f64(batch.bytes as f64 / SLOWEST_RATE);
-    let due = since + travel + if waits { REPLICA_TIMEOUT } else { Duration::ZERO };
+    let due = since + travel + if batch.replicas > 0 { REPLICA_TIMEOUT } else { Duration::ZERO };
     sleep_until(due + STALL).await;
     let _ = timeout_at(due + silence, batch.abandoned()).await;
 }

@@ -56,12 +56,12 @@ const COMMAND_BYTES: usize = 128;
 
 /// A store in Redis 7 or later, or in Valkey. Clones share their connections.
 ///
-/// A first request costs two round trips and a replay one. Redis replicates asynchronously, so
-/// unless the URL has `replicas`, a failover can lose a record, and its handler can then run again.
+/// A first request costs two round trips and a replay one. Under Sentinel and Cluster each write
+/// also waits for the primary's replicas, so that a failover loses no record.
 #[derive(Clone)]
 pub struct RedisStore {
     transport: Transport,
-    replicas: u16,
+    waits_for_replicas: bool,
     /// One script may write to several keys. The checks at start-up find out.
     merges: Arc<AtomicBool>,
 }
@@ -83,8 +83,9 @@ impl RedisStore {
     /// | Sentinel | `redis+sentinel://[user:password@]host[:port],host[:port]/service[/db]` |
     /// | Cluster | `redis+cluster://[user:password@]host[:port],host[:port]` |
     ///
-    /// With `?replicas=N`, a handler starts, and its response leaves, only once that many replicas
-    /// have its record. The query also takes `sentinel_username` and `sentinel_password`.
+    /// Under Sentinel and Cluster, a handler starts, and its response leaves, only once every live
+    /// replica has its record. `?replicas=N` waits for that many instead, on one server too, and
+    /// `0` for none. The query also takes `sentinel_username` and `sentinel_password`.
     ///
     /// With the `tls` or `tls-ring` feature, `rediss` in place of `redis` uses TLS. The query may
     /// give PEM files as `cacert`, `cert` and `key`, and `#insecure` at the end skips verifying the
@@ -101,17 +102,20 @@ impl RedisStore {
                  give its authority as cacert instead"
             );
         }
-        let Address { replicas, allows_eviction, .. } = address;
+        let (waits_for_replicas, allows_eviction) =
+            (address.waits_for_replicas(), address.allows_eviction);
         let router = connect_error::in_time("Redis", Router::connect(address)).await?;
         let transport = Transport::Routed(Arc::new(router));
-        Self { transport, replicas, merges: Arc::default() }.checked(allows_eviction).await
+        Self { transport, waits_for_replicas, merges: Arc::default() }
+            .checked(allows_eviction)
+            .await
     }
 
     /// Uses a connection that the app already has, after the checks of [`connect`](Self::connect).
     ///
     /// Reconnecting is then up to that connection, and lease renewals share it with large
-    /// responses. redis-rs's `ConnectionManager` stays on a primary that was demoted, so prefer
-    /// `connect` where failovers happen.
+    /// responses. No write waits for replicas, and redis-rs's `ConnectionManager` stays on a primary
+    /// that was demoted, so use `connect` where failovers happen.
     pub async fn from_connection(
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
     ) -> Result<Self, ConnectError> {
@@ -131,7 +135,7 @@ impl RedisStore {
             let mut connection = connection.clone();
             Box::pin(async move { connection.req_packed_command(&command).await })
         }));
-        Self { transport, replicas: 0, merges: Arc::default() }
+        Self { transport, waits_for_replicas: false, merges: Arc::default() }
     }
 
     async fn send(&self, key: &[u8], request: Request<'_>) -> Result<Reply, Failure> {
@@ -240,8 +244,10 @@ impl Store for RedisStore {
             _ => Lane::Small,
         };
         let found = match self.send_write(put, lane).await {
-            Ok(Reply { value: Value::Nil, confirmed: true }) => return Ok(Write::Done),
-            Ok(Reply { value: Value::Nil, .. }) => return Err(Failure::Unconfirmed.into()),
+            Ok(reply @ Reply { value: Value::Nil, .. }) => {
+                reply.confirmed()?;
+                return Ok(Write::Done);
+            }
             Ok(Reply { value: Value::Int(0), .. }) => None,
             Ok(reply) => Some(Bytes::from(parse::<Vec<u8>>(reply)?)),
             // A full server refuses a write before it looks at the key, but replays must go on.
@@ -255,7 +261,7 @@ impl Store for RedisStore {
             Err(failure) => return Err(failure.into()),
         };
         // The engine takes its own bytes for success.
-        if self.replicas > 0 && found.as_deref() == Some(&**put.record) {
+        if self.waits_for_replicas && found.as_deref() == Some(&**put.record) {
             Box::pin(self.confirm(put.id, lane, put.record)).await?;
         }
         Ok(found.map_or(Write::Missing, Write::Blocked))
@@ -275,11 +281,12 @@ impl Store for RedisStore {
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        Ok(parse(self.run(&REMOVE, &[&key(id)], Lane::Plain, prefix.len(), prefix).await?)?)
+        let reply = self.run(&REMOVE, &[&key(id)], Lane::Small, prefix.len(), prefix).await?;
+        Ok(parse(reply.confirmed()?)?)
     }
 
     fn withholds_unstored_responses(&self) -> bool {
-        self.replicas > 0
+        self.waits_for_replicas
     }
 
     fn index(&self) -> Option<&dyn Index> {

@@ -1,6 +1,6 @@
 //! The links to one primary, and which of them a command takes.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use redis::Cmd;
 use tokio::sync::Notify;
@@ -15,12 +15,12 @@ use super::{
 /// What a command is for, which decides what it may have to wait behind.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Lane {
-    /// A read or a removal, which never waits for replicas.
+    /// A read, which never waits for replicas.
     Plain,
     /// The first write of a key.
     Claim,
     Renewal,
-    /// Any other write of a small record.
+    /// Any other small write, or a removal.
     Small,
     /// The same, by a call of `WRITE` that may share its script with others.
     Merged,
@@ -46,10 +46,17 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) fn new(address: Arc<Address>, endpoint: Endpoint, trouble: Arc<Notify>) -> Self {
-        let waits = address.replicas > 0;
+    pub(super) fn new(
+        address: Arc<Address>,
+        endpoint: Endpoint,
+        live_replicas: u16,
+        trouble: Arc<Notify>,
+    ) -> Self {
+        let waits = address.waits_for_replicas();
+        let live_replicas = live_replicas.into();
         let (retired, demotions) = Default::default();
-        let server = Arc::new(Server { address, endpoint, retired, demotions, trouble });
+        let server =
+            Arc::new(Server { address, endpoint, live_replicas, retired, demotions, trouble });
         let link = |replication| Link::new(Arc::clone(&server), replication);
         let for_writes = if waits { Replication::Wait } else { Replication::Ignore };
         Self {
@@ -66,6 +73,15 @@ impl Node {
 
     pub(super) fn endpoint(&self) -> &Endpoint {
         &self.server.endpoint
+    }
+
+    /// How many replicas must have a write now.
+    pub(super) fn replicas(&self) -> u16 {
+        self.server.replicas()
+    }
+
+    pub(super) fn set_live_replicas(&self, count: u16) {
+        self.server.live_replicas.store(count, Relaxed);
     }
 
     /// Ends every call to this server at once. It may be frozen, or be taking writes that the new

@@ -78,7 +78,7 @@ impl Router {
         let (address, trouble) = (Arc::new(address), Arc::default());
         if address.topology == Topology::Single {
             let endpoint = address.nodes[0].clone();
-            return Ok(Self::Fixed(Box::new(Node::new(address, endpoint, trouble))));
+            return Ok(Self::Fixed(Box::new(Node::new(address, endpoint, 0, trouble))));
         }
         let directory = Arc::new(Directory { address, trouble, routes: RwLock::default() });
         directory.poll(&mut Sources::default(), false).await?;
@@ -97,6 +97,16 @@ impl Router {
 
     pub(super) fn is_cluster(&self) -> bool {
         matches!(self, Self::Discovered { directory, .. } if directory.address.topology == Topology::Cluster)
+    }
+
+    /// How many replicas must have a write of `key` now.
+    pub(super) fn replicas_of(&self, key: &[u8]) -> u16 {
+        match self {
+            Self::Fixed(node) => node.replicas(),
+            Self::Discovered { directory, .. } => {
+                directory.primary_of(key).map_or(0, |node| node.replicas())
+            }
+        }
     }
 
     /// Which server has which keys, as far as is known.
@@ -145,7 +155,8 @@ impl Directory {
                 self.trouble.notify_one();
             }
             let Some((target, asking)) = cluster::redirect(error, node.endpoint()) else { break };
-            node = self.node(&mut self.routes.write().nodes, &target);
+            // Until the next poll, a new primary is taken to have as many replicas as the old.
+            node = self.node(&mut self.routes.write().nodes, &target, node.replicas());
             reply = node.send(request, asking).await?;
         }
         Ok(reply)
@@ -159,10 +170,16 @@ impl Directory {
         }
     }
 
-    fn node(&self, nodes: &mut HashMap<Endpoint, Arc<Node>>, endpoint: &Endpoint) -> Arc<Node> {
+    /// `replicas` counts only for a node that is new.
+    fn node(
+        &self,
+        nodes: &mut HashMap<Endpoint, Arc<Node>>,
+        endpoint: &Endpoint,
+        replicas: u16,
+    ) -> Arc<Node> {
         Arc::clone(nodes.entry(endpoint.clone()).or_insert_with(|| {
             let (address, trouble) = (Arc::clone(&self.address), Arc::clone(&self.trouble));
-            Arc::new(Node::new(address, endpoint.clone(), trouble))
+            Arc::new(Node::new(address, endpoint.clone(), replicas, trouble))
         }))
     }
 
@@ -197,11 +214,15 @@ impl Directory {
         });
         match &view {
             _ if known.as_ref() == Some(&view) => {}
-            View::Sentinel(primary) => drop(self.node(nodes, &primary.endpoint)),
+            View::Sentinel(primary) => self
+                .node(nodes, &primary.endpoint, primary.replicas)
+                .set_live_replicas(primary.replicas),
             View::Cluster(layout) => {
                 slots.clear();
                 for (range, owner) in &layout.ranges {
-                    let node = self.node(nodes, owner);
+                    let replicas = layout.replicas_of(owner);
+                    let node = self.node(nodes, owner, replicas);
+                    node.set_live_replicas(replicas);
                     let owned = range.clone().filter_map(Slot::new);
                     slots.extend(owned.map(|slot| (slot, Arc::clone(&node))));
                 }

@@ -1,4 +1,4 @@
-//! Learns from the sentinels which server is the primary.
+//! Learns from the sentinels which server is the primary, and how many replicas it has.
 //!
 //! Any one sentinel may have missed a failover, so all are asked. Each failover raises the
 //! service's configuration epoch, and the highest epoch wins.
@@ -20,10 +20,15 @@ use super::{
 /// How long the other sentinels have to answer, once half have named a primary that they can reach.
 const GRACE: Duration = Duration::from_millis(250);
 
+/// A sentinel promotes no replica that it has not heard from for this many milliseconds.
+const LONGEST_SILENCE: i64 = 5000;
+
 #[derive(Clone, PartialEq)]
 pub(super) struct Primary {
     pub(super) endpoint: Endpoint,
     epoch: u64,
+    /// How many replicas could take its place.
+    pub(super) replicas: u16,
 }
 
 /// What one sentinel says.
@@ -31,6 +36,8 @@ pub(super) struct Report {
     primary: Primary,
     /// The sentinel itself cannot reach that primary.
     is_down: bool,
+    /// Its replicas, with those that are down.
+    known_replicas: u16,
 }
 
 /// The connections to the sentinels that answered last time.
@@ -53,7 +60,7 @@ impl Sentinels {
                     Some(connection) => connection,
                     None => dial::open(address, endpoint, login, 0).await?,
                 };
-                let report = dial::promptly(report(&mut connection, service)).await?;
+                let report = dial::promptly(report(&mut connection, address, service)).await?;
                 RedisResult::Ok((report, endpoint.clone(), connection))
             });
         }
@@ -81,13 +88,20 @@ impl Sentinels {
 
 /// The address comes from `GET-MASTER-ADDR-BY-NAME`, which changes as soon as a replica has been
 /// promoted. `MASTER` adds the epoch and the flags, if the sentinel's ACL allows it.
-async fn report(sentinel: &mut MultiplexedConnection, service: &str) -> RedisResult<Report> {
+async fn report(
+    sentinel: &mut MultiplexedConnection,
+    address: &Address,
+    service: &str,
+) -> RedisResult<Report> {
     let mut questions = redis::pipe();
     questions.cmd("SENTINEL").arg("MASTER").arg(service);
     questions.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(service);
-    let mut replies = sentinel.req_packed_commands(&questions, 0, 2).await?.into_iter();
-    let state: HashMap<String, String> =
-        replies.next().and_then(|state| redis::from_redis_value(state).ok()).unwrap_or_default();
+    if address.replicas.is_none() {
+        questions.cmd("SENTINEL").arg("REPLICAS").arg(service);
+    }
+    let mut replies =
+        sentinel.req_packed_commands(&questions, 0, questions.len()).await?.into_iter();
+    let state = replies.next().map(State::read).unwrap_or_default();
     let endpoint: Endpoint = match replies.next().unwrap_or(Value::Nil).extract_error()? {
         Value::Nil => {
             let problem = "the sentinels know no service of that name";
@@ -95,12 +109,74 @@ async fn report(sentinel: &mut MultiplexedConnection, service: &str) -> RedisRes
         }
         endpoint => redis::from_redis_value(endpoint)?,
     };
-    let field = |name| state.get(name).map_or("", String::as_str);
+    let replicas: Vec<State> = match replies.next() {
+        None => Vec::new(),
+        Some(Value::Array(replicas)) => replicas.into_iter().map(State::read).collect(),
+        Some(refusal) => {
+            let problem = "keeping records through a failover needs SENTINEL REPLICAS; allow it, or \
+                           give their number as replicas=N in the URL's query";
+            return Err((ErrorKind::Client, problem, format!("{refusal:?}")).into());
+        }
+    };
     // Until a failover has ended, the flags are still those of the old primary.
-    let is_down = (field("ip"), field("port").parse()) == (&endpoint.0, Ok(endpoint.1))
-        && field("flags").split(',').any(|flag| matches!(flag, "s_down" | "o_down"));
-    let epoch = field("config-epoch").parse().unwrap_or_default();
-    Ok(Report { primary: Primary { endpoint, epoch }, is_down })
+    let is_down = (state.text("ip"), state.number("port")) == (&endpoint.0, endpoint.1.into())
+        && state.is_down();
+    let epoch = state.text("config-epoch").parse().unwrap_or_default();
+    let count = |count| u16::try_from(count).unwrap_or(u16::MAX);
+    let live = count(replicas.iter().filter(|replica| replica.is_awaited()).count());
+    let primary = Primary { endpoint, epoch, replicas: live };
+    Ok(Report { primary, is_down, known_replicas: count(replicas.len()) })
+}
+
+/// What a sentinel knows of one server.
+#[derive(Default)]
+struct State(HashMap<String, String>);
+
+impl State {
+    fn read(reply: Value) -> Self {
+        Self(redis::from_redis_value(reply).unwrap_or_default())
+    }
+
+    fn text(&self, field: &str) -> &str {
+        self.0.get(field).map_or("", String::as_str)
+    }
+
+    fn number(&self, field: &str) -> i64 {
+        self.text(field).parse().unwrap_or_default()
+    }
+
+    fn is_down(&self) -> bool {
+        self.text("flags").split(',').any(|flag| matches!(flag, "s_down" | "o_down"))
+    }
+
+    /// Whether writes wait for this replica. They do unless it can neither confirm them nor be
+    /// promoted: `WAIT` takes the word of any replica, so one that is only the latter counts too.
+    ///
+    /// Its role and the flag `disconnected` are no reason to leave it out. A replica that is being
+    /// promoted shows both, and it is the wait for it that stops writes to the old primary.
+    fn is_awaited(&self) -> bool {
+        let is_dead = self.is_down() || self.number("last-ok-ping-reply") > LONGEST_SILENCE;
+        let is_idle_and_barred =
+            self.text("master-link-status") == "err" && self.text("slave-priority") == "0";
+        !is_dead && !is_idle_and_barred
+    }
+}
+
+/// How many replicas to wait for on `endpoint`. Only a majority can write one off: a sentinel that is
+/// cut off together with the primary sees them all as down, just while the others promote one.
+fn replicas_to_await(
+    address: &Address,
+    reports: &[Report],
+    endpoint: &Endpoint,
+    current: Option<&Primary>,
+) -> u16 {
+    let agreeing = || reports.iter().filter(|report| report.primary.endpoint == *endpoint);
+    let live = agreeing().map(|report| report.primary.replicas).max().unwrap_or_default();
+    match current.filter(|current| current.endpoint == *endpoint) {
+        _ if agreeing().count() * 2 > address.nodes.len() => live,
+        Some(current) => live.max(current.replicas),
+        None => agreeing().map(|report| report.known_replicas).max().unwrap_or_default(),
+    }
 }
 
 /// Picks the primary from the reports. A server that is new to us must confirm its role.
@@ -123,7 +199,11 @@ pub(super) async fn choose(
         reports.retain(|report| !report.is_down);
     }
 
-    let current = current.map(|current| current.endpoint);
+    let primary = |endpoint| {
+        let replicas = replicas_to_await(address, &reports, &endpoint, current.as_ref());
+        Primary { endpoint, epoch, replicas }
+    };
+    let current = current.as_ref().map(|current| current.endpoint.clone());
     let votes = |named: &Endpoint| reports.iter().filter(|r| r.primary.endpoint == *named).count();
     let mut named: Vec<_> = reports.iter().map(|report| report.primary.endpoint.clone()).collect();
     named.sort_by_key(|it| (Reverse(votes(it)), Some(it) != current.as_ref(), it.clone()));
@@ -133,10 +213,10 @@ pub(super) async fn choose(
     let mut failure = RedisError::from((ErrorKind::Client, "the sentinels name no primary"));
     for endpoint in named {
         if Some(&endpoint) == current.as_ref() && !in_dispute {
-            return Ok(Primary { endpoint, epoch });
+            return Ok(primary(endpoint));
         }
         match check_role(address, &endpoint).await {
-            Ok(()) => return Ok(Primary { endpoint, epoch }),
+            Ok(()) => return Ok(primary(endpoint)),
             Err(error) => failure = error,
         }
     }

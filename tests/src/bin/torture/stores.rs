@@ -26,7 +26,7 @@ impl Kind {
         matches!(self, Self::Postgres | Self::Standby | Self::Mysql | Self::Sqlite)
     }
 
-    /// Whether it is a Redis with `replicas=1`.
+    /// Whether it is a Redis whose writes wait for a replica.
     pub fn is_replicated(self) -> bool {
         matches!(self, Self::Sentinel | Self::Cluster)
     }
@@ -88,7 +88,7 @@ impl Store {
     pub fn url(&self) -> String {
         match self {
             Self::Redis(redis) => redis.url(),
-            Self::Replicated(servers) => servers.url() + "?replicas=1",
+            Self::Replicated(servers) => servers.url(),
             Self::Postgres(postgres) => postgres.url(),
             Self::Pair(pair) => pair.url.clone(),
             Self::MySql(mysql) => mysql.url(),
