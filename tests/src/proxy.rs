@@ -186,13 +186,18 @@ async fn pump(
 ) -> io::Result<()> {
     let mut buffer = vec![0; 16 << 10];
     let mut link = shared.link.subscribe();
+    let mut overslept = Duration::ZERO;
     loop {
         let length = from.read(&mut buffer).await?;
         let goes_on = length > 0 && passes(&buffer[..length]);
         let now = *link.wait_for(|link| *link != Link::Stalled).await.map_err(io::Error::other)?;
         match now {
             Link::Slow(delay) => sleep(delay).await,
-            Link::Narrow(rate) => sleep_until(reserve(busy_until, length, rate)).await,
+            Link::Narrow(rate) => {
+                let end = reserve(busy_until, length, rate, overslept);
+                sleep_until(end).await;
+                overslept = end.elapsed();
+            }
             _ => {}
         }
         if !goes_on {
@@ -203,10 +208,10 @@ async fn pump(
 }
 
 /// Books the next turn on a narrow link, and returns when it ends.
-fn reserve(busy_until: &Mutex<Instant>, bytes: usize, rate: u32) -> Instant {
+fn reserve(busy_until: &Mutex<Instant>, bytes: usize, rate: u32, overslept: Duration) -> Instant {
     let mut busy_until = busy_until.lock().unwrap();
-    // The timer is coarse, so a sender that woke late may catch up.
-    let start = (*busy_until).max(Instant::now() - Duration::from_millis(20));
+    // A sender that woke late catches up, or a busy machine would make the link narrower.
+    let start = (*busy_until).max(Instant::now() - overslept - Duration::from_millis(20));
     *busy_until = start + Duration::from_secs(bytes as u64) / rate;
     *busy_until
 }

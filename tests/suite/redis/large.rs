@@ -1,4 +1,7 @@
 //! Bursts of large responses on a narrow link.
+//!
+//! The clients, both instances and the link would share one thread. On a busy machine, a renewal would
+//! then wait a whole lease for the others to copy their megabytes, so those tests have several.
 
 use std::time::Duration;
 
@@ -59,12 +62,12 @@ async fn burst(count: usize, width: Link, lease: Duration) {
     assert!(link.request_bytes() < (count + 1) * MEGABYTE, "{}", link.request_bytes());
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn forty_five_large_responses_are_sent_once_and_cost_no_lease() {
     burst(45, HUNDRED_MEGABITS, Duration::from_secs(6)).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn a_renewal_overtakes_large_responses_that_take_longer_than_its_lease() {
     burst(8, Link::Narrow(1_000_000), Duration::from_secs(4)).await;
 }
