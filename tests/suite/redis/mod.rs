@@ -2,6 +2,7 @@
 
 mod batches;
 mod deployments;
+mod index;
 mod large;
 mod load;
 mod refusals;

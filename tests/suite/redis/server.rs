@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use idem_runtime::{Idempotency, RedisStore, Store, testing::check_store};
+use idem_runtime::{
+    Idempotency, RedisStore, Store, StoreError,
+    store::{Condition, Priority, Put, RecordId, Write},
+    testing::check_store,
+};
 use idem_tests::{Deployment, Failover, Proxy, Redis, eventually, free_port};
 
 use crate::harness::{Certificates, Logs, Shop};
@@ -70,6 +74,31 @@ async fn a_full_server_refuses_new_keys_but_replays_and_finishes() {
     shop.open_gate();
     let admitted = admitted.await.unwrap().ran(201);
     server.post("/orders").await.replays(&admitted);
+}
+
+#[tokio::test]
+async fn a_full_server_refuses_only_the_writes_of_new_keys() {
+    let redis = Redis::start().await;
+    let store = RedisStore::connect(&redis.url()).await.unwrap();
+    let () = redis.run("CONFIG SET maxmemory 1").await.unwrap();
+    let record = [1].into();
+    let put = |id| Put::new(RecordId::from_bytes([id; 16]), &record, Duration::from_secs(600));
+    let (present, either) = (Condition::Prefix(&[1]), Condition::AbsentOrPrefix(&[1]));
+    let others = [Priority::Renewal, Priority::Outcome, Priority::Begun, Priority::Recovery];
+    for (id, priority) in (0..).zip(others) {
+        for condition in [Condition::Absent, either] {
+            assert!(matches!(
+                store.write(put(id).condition(condition)).await,
+                Err(StoreError::Full)
+            ));
+        }
+        assert_eq!(store.write(put(id).condition(present)).await.unwrap(), Write::Missing);
+        for condition in [Condition::Absent, present, either] {
+            let put = put(id).condition(condition).priority(priority);
+            assert_eq!(store.write(put).await.unwrap(), Write::Done);
+        }
+        assert_eq!(store.write(put(id)).await.unwrap(), Write::Blocked(vec![1].into()));
+    }
 }
 
 #[tokio::test]
