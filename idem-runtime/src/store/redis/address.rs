@@ -95,16 +95,17 @@ impl Address {
         };
 
         let default_port = if let Topology::Sentinel { .. } = topology { 26379 } else { 6379 };
-        let nodes: Vec<_> = hosts
-            .split(',')
-            .map(|host| endpoint(host.trim(), default_port))
-            .collect::<Result<_, _>>()?;
-        if topology == Topology::Single && nodes.len() > 1 {
+        let (nodes, replicas, allows_eviction) = (Vec::new(), None, false);
+        let mut address = Self { topology, nodes, login, database, tls, replicas, allows_eviction };
+        // A ? in a password spoils the hosts too, and the query's error says what to do about it.
+        address.read_query(query)?;
+
+        for host in hosts.split(',') {
+            address.nodes.push(endpoint(host.trim(), default_port)?);
+        }
+        if address.topology == Topology::Single && address.nodes.len() > 1 {
             return Err("several hosts need redis+sentinel:// or redis+cluster://");
         }
-        let mut address =
-            Self { topology, nodes, login, database, tls, replicas: None, allows_eviction: false };
-        address.read_query(query)?;
         Ok(address)
     }
 
