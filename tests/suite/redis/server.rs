@@ -38,10 +38,13 @@ async fn a_first_request_costs_two_round_trips_and_a_replay_one() {
 async fn a_thousand_waiters_poll_as_one() {
     let redis = Redis::start().await;
     let idempotency = Idempotency::connect(&redis.url()).await.unwrap();
+    let idempotency = idempotency.store_timeout(Duration::from_secs(60));
     let claims = || redis.calls("set");
     let once = || idempotency.once("report", 1).wait(Duration::from_secs(60));
     let (finish, finished) = tokio::sync::oneshot::channel::<u32>();
+    let before = claims().await;
     tokio::spawn(once().run(finished));
+    eventually("the first has the key", async || (claims().await > before).then_some(())).await;
     let waiters =
         join_all((0..1000).map(|_| tokio::spawn(once().run(async { Err::<u32, _>(()) }))));
     eventually("all have asked", async || (claims().await > 1000).then_some(())).await;
