@@ -1,13 +1,16 @@
 //! Bursts of large responses on a narrow link.
 //!
 //! The clients, both instances and the link would share one thread. On a busy machine, a renewal would
-//! then wait a whole lease for the others to copy their megabytes, so those tests have several.
+//! then wait a whole lease for the others to copy their megabytes, so the tests have several.
 
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use idem_runtime::Idempotency;
-use idem_tests::{Link, Proxy, Redis};
+use idem_runtime::{
+    Idempotency, RedisStore, Store,
+    store::{Put, RecordId, Source},
+};
+use idem_tests::{Link, Proxy, Redis, eventually};
 
 use crate::harness::{Server, Shop};
 
@@ -72,7 +75,7 @@ async fn a_renewal_overtakes_large_responses_that_take_longer_than_its_lease() {
     burst(8, Link::Narrow(1_000_000), Duration::from_secs(4)).await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn large_replays_that_are_too_slow_together_get_through_on_their_retries() {
     let (redis, shop) = (Redis::start().await, Shop::default());
     let (idempotency, server, link) = behind_a_link(&redis, &shop).await;
@@ -80,4 +83,29 @@ async fn large_replays_that_are_too_slow_together_get_through_on_their_retries()
     idempotency.drain().await;
     link.set(HUNDRED_MEGABITS);
     assert_eq!(large_orders(&server, 45).await, 45);
+}
+
+#[tokio::test]
+async fn a_retry_does_not_queue_behind_replays_that_nobody_waits_for() {
+    let redis = Redis::start().await;
+    let link = Proxy::to(redis.port).await;
+    let store = RedisStore::connect(&link.reroute(&redis.url())).await.unwrap();
+    let (id, record) = (RecordId::from_bytes([1; 16]), vec![7; MEGABYTE / 10].into());
+    store.write(Put::new(id, &record, Duration::from_secs(600))).await.unwrap();
+
+    let reader = async || {
+        let clients: String = redis.run("CLIENT LIST").await.unwrap();
+        let line = clients.lines().find(|line| line.contains("cmd=evalsha"))?;
+        line.split(' ').next().map(str::to_owned)
+    };
+    let clogged = reader().await;
+    assert!(clogged.is_some());
+
+    // Each is a batch of its own, and short enough that the link never seems to stall.
+    link.set(Link::Narrow(1_000_000));
+    for _ in 0..40 {
+        let _ = tokio::time::timeout(Duration::from_millis(2), store.read(id, Source::Any)).await;
+    }
+    eventually("the retry is answered", async || store.read(id, Source::Any).await.ok()).await;
+    assert_ne!(reader().await, clogged);
 }

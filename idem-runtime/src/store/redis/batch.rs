@@ -6,7 +6,10 @@
 use std::time::Duration;
 
 use redis::{Cmd, Pipeline, Value};
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::{
+    sync::{OwnedSemaphorePermit, mpsc, oneshot},
+    time::Instant,
+};
 
 use super::{errors::Failure, merge};
 
@@ -97,7 +100,8 @@ impl Queue {
     pub(super) fn take_batch(&mut self, replicas: u16) -> Option<(Pipeline, Batch)> {
         let count = self.most_commands.min(self.rest.len() + 1);
         let mut pipeline = Pipeline::with_capacity(count + 1);
-        let mut batch = Batch { callers: Vec::with_capacity(count), bytes: 0, replicas };
+        let callers = Vec::with_capacity(count);
+        let mut batch = Batch { callers, bytes: 0, sent_at: Instant::now(), replicas };
         let mut to_merge = Vec::new();
         while batch.callers.len() < self.most_commands
             && batch.bytes < MOST_BYTES
@@ -128,6 +132,7 @@ impl Queue {
 pub(super) struct Batch {
     callers: Vec<Caller>,
     pub(super) bytes: usize,
+    pub(super) sent_at: Instant,
     /// How many replicas its `WAIT` asks for, or zero if it has none.
     pub(super) replicas: u16,
 }
@@ -158,6 +163,10 @@ impl Batch {
         for caller in self.callers {
             let _ = caller.reply.send(Err(failure.clone()));
         }
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.callers.iter().all(|caller| caller.reply.is_closed())
     }
 
     /// Returns once every caller has left.

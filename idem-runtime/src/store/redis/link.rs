@@ -4,6 +4,8 @@
 //!   have built no command yet, so one that leaves costs nothing.
 //! - Only the oldest batch in flight is timed, from the moment that the one before it was answered.
 //!   So a connection that is making progress is kept, however long its queue.
+//! - But a connection that is busy with replies that nobody waits for is replaced. Their retries would
+//!   queue behind them and time out in turn, for ever.
 //! - A link sends a command once at most. Resending is up to the engine.
 
 use std::{
@@ -186,6 +188,9 @@ impl Driver {
                         Ok(values) => values,
                         Err(error) => return batch.fail(&Failure::Sent(error)),
                     };
+                    if batch.is_abandoned() && batch.sent_at.elapsed() > STALL && !sent.is_empty() {
+                        return self.queue.note_stall();
+                    }
                     self.queue.note_answer();
                     self.silence = SILENCE;
                     (oldest_since, silence) = (Instant::now(), self.silence.pause());
