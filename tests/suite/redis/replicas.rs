@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use idem_runtime::{
     Idempotency, RedisStore, Store, StoreError,
     store::{Put, RecordId},
-    testing::check_store,
+    testing::{check_standby, check_store},
 };
 use idem_tests::{Deployment, Failover, Link, Proxy, Redis, eventually};
 
@@ -45,6 +45,20 @@ async fn the_store_keeps_its_contract_and_waits_once_for_a_batch() {
     assert!(join_all((0..100).map(run)).await.iter().all(Result::is_ok));
     let waits = pair.primary.calls("wait").await - before;
     assert!((2..50).contains(&waits), "{waits} for 200 writes");
+}
+
+#[tokio::test]
+async fn a_stale_replica_refuses_what_only_the_primary_can_answer() {
+    for query in ["", "?replicas=1"] {
+        let primary = Redis::configured("repl-diskless-sync-delay 0").await;
+        let (replication, replica) = (Proxy::to(primary.port).await, Redis::start().await);
+        // Start-up refuses a replica, so this one is demoted afterwards.
+        let demoted = RedisStore::connect(&(replica.url() + query)).await.unwrap();
+        let () = replica.run(&format!("REPLICAOF 127.0.0.1 {}", replication.port)).await.unwrap();
+        replica.until_it_says("INFO replication", "master_link_status:up").await;
+        let store = RedisStore::connect(&primary.url()).await.unwrap();
+        check_standby(store, demoted, async || replication.set(Link::Stalled)).await;
+    }
 }
 
 #[tokio::test]
