@@ -25,9 +25,7 @@ use super::{
 use crate::{
     record::{self, Answer, Record, Token, Unreadable, Vacancy, step::Generation},
     refusal::Refusal,
-    store::{
-        Begun, Condition, Entry, Hold, Priority, Put, Source, StoreError, TransactionalStore, Write,
-    },
+    store::{Begun, Entry, Hold, Priority, Put, Source, StoreError, TransactionalStore, Write},
     telemetry,
 };
 
@@ -210,8 +208,11 @@ impl<'a> Claimant<'a> {
         let was_in_doubt = self.in_doubt.load(Relaxed);
         // Set first, since a deadline drops this future without a reply.
         self.in_doubt.store(true, Relaxed);
-        let written =
-            self.engine.store.write(claiming(Put::new(*id, &running, lifetime), replaces)).await;
+        let written = self
+            .engine
+            .store
+            .write(claiming(self.task, Put::new(*id, &running, lifetime), replaces))
+            .await;
         if !written.as_ref().is_err_and(StoreError::may_have_taken_effect) {
             self.in_doubt.store(was_in_doubt, Relaxed);
         }
@@ -237,7 +238,12 @@ impl<'a> Claimant<'a> {
             // Only a commit changes it afterwards, since that of whichever copy runs must replace it.
             let binding = record::vacant(Vacancy::Released, self.token, fingerprint);
             let (lifetime, open) = (policy.ttl + policy.lease, vacant.map(AsRef::as_ref));
-            match self.engine.store.write(claiming(Put::new(id, &binding, lifetime), open)).await? {
+            match self
+                .engine
+                .store
+                .write(claiming(self.task, Put::new(id, &binding, lifetime), open))
+                .await?
+            {
                 Write::Blocked(found) if *found != *binding => {
                     return Ok(Reply::Blocked(found, None));
                 }
@@ -275,7 +281,7 @@ impl<'a> Claimant<'a> {
         // A slow reply may have used up the lease, and another copy may be running by now.
         if lease.is_due() {
             self.in_doubt.store(true, Relaxed);
-            match Box::pin(lease.renew(engine, task)).await {
+            match Box::pin(lease.confirm(engine, task)).await {
                 Ok(true) => {}
                 Ok(false) => return Claim::Refused(Refusal::InProgress),
                 Err(error) => return self.failed(error),
@@ -302,10 +308,8 @@ impl Drop for Claimant<'_> {
     }
 }
 
-fn claiming<'a>(put: Put<'a>, replaces: Option<&'a [u8]>) -> Put<'a> {
-    replaces.map_or(put, |vacant| {
-        put.condition(Condition::AbsentOrPrefix(vacant)).priority(Priority::Begun)
-    })
+fn claiming<'a>(task: &Task, put: Put<'a>, replaces: Option<&'a [u8]>) -> Put<'a> {
+    replaces.map_or(put, |vacant| put.condition(task.owned_by(vacant)).priority(Priority::Begun))
 }
 
 /// Opens a record. If it is for the task's request, it gets the task's form of that fingerprint.

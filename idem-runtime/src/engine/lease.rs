@@ -2,16 +2,18 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::time::{Instant, sleep_until};
 
 use super::{Engine, Task};
 use crate::{
     background::Backoff,
     record::{self, Token},
-    store::{Condition, Priority, Put, Source, StoreError, Write},
+    store::{Priority, Put, StoreError, Write},
     telemetry,
 };
+
+/// How many slow renewals in a row make a claim give up.
+const CONFIRMATIONS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(super) struct Lease {
@@ -19,8 +21,6 @@ pub(super) struct Lease {
     renewals: u32,
     /// This clock only paces renewals. Whether the lease holds is for the store to say.
     pub(super) renew_at: Instant,
-    /// Until then, no other copy can have taken the key.
-    safe_until: Instant,
     /// A renewal found another record in the way, so no more are sent.
     is_over: bool,
     loss_reported: bool,
@@ -30,8 +30,7 @@ impl Lease {
     /// The lease of a claim that was sent at `sent`.
     pub(super) fn new(task: &Task, token: Token, sent: Instant) -> Self {
         let renew_at = sent + task.policy.renewal_interval();
-        let safe_until = sent + task.policy.lease;
-        Self { token, renewals: 0, renew_at, safe_until, is_over: false, loss_reported: false }
+        Self { token, renewals: 0, renew_at, is_over: false, loss_reported: false }
     }
 
     /// A copy that can renew beside this one, and never writes the same bytes.
@@ -43,39 +42,38 @@ impl Lease {
         Instant::now() >= self.renew_at
     }
 
-    /// Whether a write must wait for [`obstacle`](Self::obstacle). A write succeeds on an absent
-    /// key. If a successor's answer has expired, it would bring the finished operation back, and
-    /// the next one under that key would take its recorded steps for its own.
-    pub(super) fn needs_check(&self, task: &Task) -> bool {
-        task.has_steps && Instant::now() >= self.safe_until
-    }
-
-    /// What the store has in place of the owner's record, which is empty if the key is absent.
-    pub(super) async fn obstacle(
-        &self,
+    /// Makes sure that most of the lease is left, and says whether the key is still ours. A slow
+    /// reply or a frozen process may have used the lease up, and that holds for a renewal too.
+    pub(super) async fn confirm(
+        &mut self,
         engine: &Engine,
         task: &Task,
-    ) -> Result<Option<Bytes>, StoreError> {
-        let found = engine.read(task.id, Source::Primary).await?.map(|entry| entry.record);
-        Ok(Some(found.unwrap_or_default()).filter(|found| !found.starts_with(&self.token.prefix())))
+    ) -> Result<bool, StoreError> {
+        if !self.is_due() {
+            return Ok(true);
+        }
+        for _ in 0..CONFIRMATIONS {
+            let sent = Instant::now();
+            if !self.renew(engine, task).await? {
+                return Ok(false);
+            }
+            if sent.elapsed() < task.policy.lease - task.policy.renewal_interval() {
+                return Ok(true);
+            }
+        }
+        Err(StoreError::Interrupted("its replies take most of the lease".into()))
     }
 
     /// Starts the lease anew, and says whether the key is still ours.
     pub(super) async fn renew(&mut self, engine: &Engine, task: &Task) -> Result<bool, StoreError> {
         let Task { id, fingerprint, policy, .. } = *task;
-        if self.needs_check(task) && Box::pin(self.obstacle(engine, task)).await?.is_some() {
-            return Ok(false);
-        }
         self.renewals = self.renewals.wrapping_add(1);
         let running = record::running(self.token, fingerprint, policy.ttl, self.renewals);
         let sent = Instant::now();
         let (put, claim) = (Put::new(id, &running, policy.ttl + policy.lease), self.token.prefix());
-        let put = put.condition(Condition::AbsentOrPrefix(&claim)).priority(Priority::Renewal);
+        let put = put.condition(task.owned_by(&claim)).priority(Priority::Renewal);
         let written = engine.write(put).await?;
         self.renew_at = sent + policy.renewal_interval();
-        if written == Write::Done {
-            self.safe_until = sent + policy.lease;
-        }
         Ok(written == Write::Done)
     }
 

@@ -45,7 +45,7 @@ use crate::{
     identity::{Fingerprint, RecordId, Secrets},
     record::Answer,
     refusal::Refusal,
-    store::{ErasedStore, Source, Store},
+    store::{Condition, ErasedStore, Source, Store},
     telemetry::{self, Observer},
 };
 
@@ -116,6 +116,14 @@ impl Task {
     pub(crate) fn new(secrets: &Secrets, id: RecordId, plain: Fingerprint, policy: Policy) -> Self {
         let fingerprint = secrets.stored(id, plain);
         Self { id, fingerprint, plain_fingerprint: plain, policy, derived: false, has_steps: false }
+    }
+
+    /// The condition of a write that replaces the key's record, which starts with `prefix`.
+    ///
+    /// A plain owner may write its record again if the store has lost it. An owner of steps may
+    /// not: if a successor's answer has expired, that would bring the finished operation back.
+    fn owned_by<'a>(&self, prefix: &'a [u8]) -> Condition<'a> {
+        if self.has_steps { Condition::Prefix(prefix) } else { Condition::AbsentOrPrefix(prefix) }
     }
 }
 

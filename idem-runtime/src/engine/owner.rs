@@ -107,19 +107,16 @@ impl<'a> Owner<'a> {
 
     /// Replaces the running record with the last one, and says whether that is known to be done.
     async fn settle(&mut self, record: Arc<[u8]>) -> bool {
-        let mut sending = None;
-        if !self.lease.needs_check(self.task) {
-            let mut first = pending_write::send(self.engine, self.task, self.lease.token, &record);
-            // A store that answers at once costs no timer.
-            sending = Some(match poll_immediate(&mut first).await {
-                Some(Ok(Write::Done)) => {
-                    self.phase = Phase::Settled;
-                    return true;
-                }
-                Some(reply) => Box::pin(std::future::ready(reply)),
-                None => first,
-            });
-        }
+        let mut first = pending_write::send(self.engine, self.task, self.lease.token, &record);
+        // A store that answers at once costs no timer.
+        let sending = Some(match poll_immediate(&mut first).await {
+            Some(Ok(Write::Done)) => {
+                self.phase = Phase::Settled;
+                return true;
+            }
+            Some(reply) => Box::pin(std::future::ready(reply)),
+            None => first,
+        });
         let write = PendingWrite::new(self.engine, self.task, self.lease, record);
         self.phase = Phase::Writing(Box::new(write.sent(sending)));
         let Phase::Writing(write) = &mut self.phase else { return false };

@@ -23,7 +23,7 @@ use super::{Engine, Task, calls::is_transient, lease::Lease};
 use crate::{
     background::Backoff,
     record::{self, State, Token},
-    store::{Condition, Priority, Put, StoreError, Write},
+    store::{Priority, Put, StoreError, Write},
     telemetry::{self, StoreTimer},
 };
 
@@ -41,11 +41,11 @@ pub(super) type Sending = BoxFuture<'static, Reply>;
 pub(super) fn send(engine: &Engine, task: &Task, owner: Token, record: &Arc<[u8]>) -> Sending {
     let is_answer = record::owner(record).is_none();
     let ttl = if is_answer { task.policy.answer_ttl() } else { task.policy.ttl };
-    let (store, id, record) = (Arc::clone(&engine.store), task.id, Arc::clone(record));
+    let (store, task, record) = (Arc::clone(&engine.store), *task, Arc::clone(record));
     Box::pin(async move {
         let (_timer, claim) = (StoreTimer::start("write"), owner.prefix());
-        let put = Put::new(id, &record, ttl).priority(Priority::Outcome);
-        store.write(put.condition(Condition::AbsentOrPrefix(&claim))).await
+        let put = Put::new(task.id, &record, ttl).priority(Priority::Outcome);
+        store.write(put.condition(task.owned_by(&claim))).await
     })
 }
 
@@ -194,14 +194,6 @@ impl PendingWrite {
 
     async fn next_reply(&mut self) -> Reply {
         let Self { engine, task, lease, sender, .. } = self;
-        if sender.sending.is_none() && lease.needs_check(task) {
-            sleep_until(sender.not_before).await;
-            sender.not_before = Instant::now() + sender.pauses.pause();
-            if let Some(found) = Box::pin(lease.obstacle(engine, task)).await? {
-                return Ok(Write::Blocked(found));
-            }
-            sender.not_before = Instant::now();
-        }
         let owner = lease.token;
         // A renewal that is blocked may have met this very write, so only the write's own reply
         // can tell that the lease was lost.

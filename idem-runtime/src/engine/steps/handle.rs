@@ -125,6 +125,7 @@ async fn begin_run(slot: &StepsSlot) -> Result<Origin, Refusal> {
         slot.to_the_end(session.write(session.checkpoint(Content::Begun(origin)))).await
     };
     try_join(session.ensure_listed(origin), note).await?;
+    session.confirm_lease().await?;
     Ok(origin)
 }
 

@@ -142,12 +142,23 @@ impl Session {
         Refusal::Misconfigured
     }
 
+    /// The last thing before a step starts. A process that was frozen or cut off may have lost
+    /// the key without having heard of it.
+    pub(super) async fn confirm_lease(&self) -> Result<(), Refusal> {
+        let Log { engine, task, .. } = &self.log;
+        let mut lease = self.state.lock().lease;
+        let confirmed = lease.confirm(engine, task).await;
+        self.state.lock().lease = lease;
+        match confirmed {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(self.log.superseded()),
+            Err(error) => Err(telemetry::unavailable(task.id, error)),
+        }
+    }
+
     /// Does what must be done before a step may have an effect.
     pub(super) async fn prepare(&self) -> Result<Origin, Refusal> {
-        // A process that was frozen may have lost the key without having heard of it.
-        if self.state.lock().lease.is_due() {
-            self.renew_lease().await?;
-        }
+        self.confirm_lease().await?;
         Ok(*self.state.lock().origin.get_or_insert_with(|| {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             Origin { index_key: rand::random(), began_at: now.as_millis() as u64 }
