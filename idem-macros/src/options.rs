@@ -12,7 +12,7 @@ use syn::{
 use crate::{duration, suggest};
 
 /// Each option, with a value to show in messages.
-const OPTIONS: [(&str, &str); 19] = [
+const OPTIONS: [(&str, &str); 20] = [
     ("ttl", "\"24h\""),
     ("scope", "\"user\""),
     ("key", "\"required\""),
@@ -23,6 +23,7 @@ const OPTIONS: [(&str, &str); 19] = [
     ("lease", "\"30s\""),
     ("wait", "\"10s\""),
     ("stream", "\"5m\""),
+    ("deadline", "\"20h\""),
     ("keep", "\"final\""),
     ("correction", "\"allow\""),
     ("on_crash", "\"retry\""),
@@ -177,7 +178,7 @@ impl Options {
         };
         let string = || input.parse::<LitStr>().map_err(|error| wrong("a string", error));
         match word.as_str() {
-            "ttl" | "window" | "lease" | "wait" | "stream" => {
+            "ttl" | "window" | "lease" | "wait" | "stream" | "deadline" => {
                 self.durations.push((name.clone(), time(input.parse()?, &word, &usage)?));
             }
             "header" => self.header = Some(header(&string()?, &usage)?),

@@ -7,6 +7,7 @@
 //!   started it.
 
 use std::{
+    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -14,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use crate::telemetry;
@@ -34,11 +36,15 @@ pub(crate) struct Budget {
     used: Arc<Used>,
 }
 
-/// Every request reads these, so they are not behind a lock.
+/// Names the caller on whose account a job runs.
+type Holder = [u8; 8];
+
+/// Every request reads the totals, so they are not behind a lock.
 #[derive(Default)]
 struct Used {
     jobs: AtomicUsize,
     bytes: AtomicUsize,
+    jobs_by_holder: Mutex<HashMap<Holder, usize>>,
 }
 
 impl Budget {
@@ -65,13 +71,23 @@ impl Budget {
         self.ticket(0)
     }
 
+    /// Whether `holder` must add no job. Past `cap`, that holds only for those who have their even
+    /// share of it already, so that one caller cannot use it up for all.
+    pub(crate) fn is_spent_for(&self, holder: Holder, cap: usize) -> bool {
+        self.used().jobs >= cap && {
+            let holders = self.used.jobs_by_holder.lock();
+            let share = (cap / holders.len().max(1)).max(1);
+            holders.len() > cap || holders.get(&holder).is_some_and(|own| *own >= share)
+        }
+    }
+
     pub(crate) fn used(&self) -> Load {
         Load { jobs: self.used.jobs.load(Relaxed), bytes: self.used.bytes.load(Relaxed) }
     }
 
     fn ticket(&self, bytes: usize) -> Ticket {
         telemetry::background_changed(self.kind, 1.0, bytes as f64);
-        Ticket { budget: self.clone(), bytes }
+        Ticket { budget: self.clone(), bytes, holder: None }
     }
 }
 
@@ -84,9 +100,16 @@ fn add_within(counter: &AtomicUsize, amount: usize, cap: usize) -> bool {
 pub(crate) struct Ticket {
     budget: Budget,
     bytes: usize,
+    holder: Option<Holder>,
 }
 
 impl Ticket {
+    pub(crate) fn charged_to(mut self, holder: Holder) -> Self {
+        *self.budget.used.jobs_by_holder.lock().entry(holder).or_default() += 1;
+        self.holder = Some(holder);
+        self
+    }
+
     /// Runs `job` on the current runtime. Outside a runtime it is dropped, as in a crash.
     pub(crate) fn spawn(self, job: impl Future<Output = ()> + Send + 'static) {
         Arc::new(self).spawn_shared(job);
@@ -105,6 +128,12 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
+        if let Some(holder) = self.holder {
+            let mut holders = self.budget.used.jobs_by_holder.lock();
+            if holders.get_mut(&holder).is_some_and(|own| std::mem::replace(own, *own - 1) == 1) {
+                holders.remove(&holder);
+            }
+        }
         self.budget.used.jobs.fetch_sub(1, Relaxed);
         self.budget.used.bytes.fetch_sub(self.bytes, Relaxed);
         telemetry::background_changed(self.budget.kind, -1.0, -(self.bytes as f64));

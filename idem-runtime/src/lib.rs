@@ -28,7 +28,8 @@
 //! ```
 //!
 //! Start at [`macro@idempotent`] for the options, and at [`Idempotency`] for the stores and limits.
-//! [`Steps`] resumes a payment after a crash, and [`Idempotency::once`] protects a queue consumer.
+//! [`Steps`] takes a payment to its end through any crash, and [`Idempotency::once`] protects a
+//! queue consumer.
 //!
 //! # Guarantees
 //!
@@ -97,7 +98,7 @@ pub use crate::store::redis::RedisStore;
 #[doc(inline)]
 pub use crate::store::{Store, StoreError, sql::driver::Isolation};
 pub use crate::{
-    admin::{Inspection, KeyState, Operation, Unfinished},
+    admin::{Inspection, KeyState, Operation, unfinished::Unfinished},
     engine::attempt::Attempt,
     engine::detach::KeepRunning,
     engine::policy::{Correction, Keep, KeepRule, OnCrash, OnStoreError},
@@ -115,6 +116,7 @@ pub use crate::{
         layer::IdempotencyService,
         router_layer::{RouterLayer, RouterService},
         rules::{Cookies, KeyMode, OnMissingKey, Preset},
+        steps::{Continue, FailureMessage},
     },
 };
 #[cfg(feature = "mysql")]
@@ -123,6 +125,21 @@ pub use crate::{store::sql::sqlx::mysql::MySqlStore, web::sqlx_tx::mysql};
 pub use crate::{store::sql::sqlx::postgres::PostgresStore, web::sqlx_tx::postgres::Tx};
 #[cfg(feature = "sqlite")]
 pub use crate::{store::sql::sqlx::sqlite::SqliteStore, web::sqlx_tx::sqlite};
+
+/// What an operator sees of unfinished operations, and can do to them.
+///
+/// Start at [`Idempotency::overview`], [`Idempotency::list`], [`Idempotency::examine`] and
+/// [`Idempotency::operator`]. The crate `idem-console` has pages for all of it.
+pub mod operations {
+    pub use crate::{
+        admin::{
+            Alerting, Count, Cursor, Erasure, Filter, Intervention, LastFailure, Listed, Operator,
+            Overview, ParseError, RecordedStep, Seen, Summary,
+        },
+        engine::steps::mend::MendError,
+        record::status::Stage,
+    };
+}
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

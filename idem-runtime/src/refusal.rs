@@ -55,6 +55,19 @@ pub enum Refusal {
         location: Option<String>,
     },
 
+    /// 410: a call of [`once`](crate::Idempotency::once) whose operation was undone, or was closed
+    /// as a failure.
+    #[error("The work under this key was undone. Use a new key to do it anew.")]
+    Undone,
+
+    /// 409: [`forget`](crate::Idempotency::forget) was called on an operation that has begun its
+    /// steps and not ended.
+    #[error(
+        "This operation has begun its steps, and forgetting it would repeat them. Settle it with \
+         `Idempotency::operator`: resume, undo or close it."
+    )]
+    Unfinished,
+
     /// 413: the body is past axum's `DefaultBodyLimit`.
     #[error("The request's body is larger than this route accepts. Send a smaller one.")]
     BodyTooLarge,
@@ -73,6 +86,20 @@ pub enum Refusal {
     )]
     OutcomeUnknown,
 
+    /// 424: the operation began its steps and ran out of time. It waits for a person.
+    #[error(
+        "A request with this key could not be finished in time, and may have taken effect in part. \
+         Do not send it with a new key: it waits for the service's staff to settle it."
+    )]
+    Parked,
+
+    /// 500: the database refused to commit the handler's writes. The log has its own words.
+    #[error(
+        "The database refused to commit the writes, because they break a constraint. Nothing was \
+         saved, and the same request would fail again."
+    )]
+    WritesRejected,
+
     /// 500: the server's own set-up is wrong. Its log names the fix.
     #[error("The server's idempotency set-up is faulty. Its log names the fix.")]
     Misconfigured,
@@ -81,7 +108,8 @@ pub enum Refusal {
     #[error("The idempotency store is unavailable. Wait, then retry with the same key.")]
     StoreUnavailable,
 
-    /// 503: too many handlers run without a client, or too many outcomes wait for the store.
+    /// 503: the queue for the store is full or too slow, too many handlers run without a client,
+    /// or too many outcomes wait for the store.
     #[error("The server has too much unfinished work. Wait, then retry with the same key.")]
     Overloaded,
 }
@@ -124,6 +152,10 @@ impl Refusal {
             Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, "idempotency_body_too_large"),
             Self::KeyReused => (S::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
             Self::OutcomeUnknown => (S::FAILED_DEPENDENCY, "idempotency_outcome_unknown"),
+            Self::Parked => (S::FAILED_DEPENDENCY, "idempotency_parked"),
+            Self::Undone => (S::GONE, "idempotency_undone"),
+            Self::Unfinished => (S::CONFLICT, "idempotency_unfinished"),
+            Self::WritesRejected => (S::INTERNAL_SERVER_ERROR, "idempotency_writes_rejected"),
             Self::Misconfigured => (S::INTERNAL_SERVER_ERROR, "idempotency_misconfigured"),
             Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "idempotency_store_unavailable"),
             Self::Overloaded => (S::SERVICE_UNAVAILABLE, "idempotency_overloaded"),

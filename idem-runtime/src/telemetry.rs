@@ -62,7 +62,7 @@ pub(crate) fn unavailable(id: impl Display, error: impl Display) -> Refusal {
 }
 
 /// `cause` names the cap that was reached.
-pub(crate) fn overloaded(cause: &str) -> Refusal {
+pub(crate) fn overloaded(cause: impl Display) -> Refusal {
     tracing::warn!("refused new work, because {cause}");
     Refusal::Overloaded
 }
@@ -89,6 +89,12 @@ pub(crate) fn commit_failed(error: impl Display) -> Refusal {
     tracing::error!(%error, "the handler's transaction failed to commit, or its reply was lost");
     write_failed("commit");
     Refusal::StoreUnavailable
+}
+
+pub(crate) fn writes_rejected(cause: impl Display) -> Refusal {
+    tracing::error!(%cause, "the handler's writes break a constraint, so nothing was committed");
+    write_failed("commit");
+    Refusal::WritesRejected
 }
 
 #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
@@ -150,29 +156,60 @@ pub(crate) fn background_changed(kind: &'static str, jobs: f64, bytes: f64) {
     }
 }
 
-/// What a survey of the index found.
-#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-pub(crate) fn unfinished(namespace: &str, count: usize, oldest: std::time::Duration) {
-    #[cfg(feature = "metrics")]
-    {
-        let labels = [("namespace", namespace.to_owned())];
-        metrics::gauge!("idempotency_unfinished_operations", &labels).set(count as f64);
-        metrics::gauge!("idempotency_oldest_unfinished_seconds", &labels).set(oldest);
+/// Sets the gauges of a namespace's unfinished operations.
+#[cfg(feature = "metrics")]
+pub(crate) fn unfinished(namespace: &str, count: u64, parked: u64, oldest: std::time::Duration) {
+    let labels = [("namespace", namespace.to_owned())];
+    metrics::gauge!("idempotency_unfinished_operations", &labels).set(count as f64);
+    metrics::gauge!("idempotency_parked_operations", &labels).set(parked as f64);
+    metrics::gauge!("idempotency_oldest_unfinished_seconds", &labels).set(oldest);
+}
+
+pub(crate) fn parked(id: impl Display, route: &str, was_undoing: bool) {
+    let cause =
+        if was_undoing { "its undo has not succeeded in time" } else { "its deadline has passed" };
+    tracing::error!(%id, route, "parked an operation for a person to settle, because {cause}");
+}
+
+pub(crate) fn dropped(id: impl Display, route: &str) {
+    tracing::error!(%id, route, "dropped an unfinished operation that nobody has settled");
+}
+
+/// Reports one call of a recovery or undo function when it is dropped.
+pub(crate) struct RecoveryCounter<'a> {
+    route: &'a str,
+    is_undo: bool,
+    pub(crate) is_finished: bool,
+}
+
+impl<'a> RecoveryCounter<'a> {
+    /// `route` starts with its method, which the report leaves out.
+    pub(crate) fn start(route: &'a str, is_undo: bool) -> Self {
+        Self {
+            route: route.split_once(' ').map_or(route, |(_, pattern)| pattern),
+            is_undo,
+            is_finished: false,
+        }
     }
 }
 
-pub(crate) fn recovery_ended(route: &str, is_finished: bool) {
-    match is_finished {
-        true => tracing::info!(route, "recovered an unfinished operation"),
-        false => tracing::warn!(route, "a recovery failed, and will be tried again"),
+impl Drop for RecoveryCounter<'_> {
+    fn drop(&mut self) {
+        let Self { route, is_undo, is_finished } = *self;
+        match (is_undo, is_finished) {
+            (false, true) => tracing::info!(route, "recovered an unfinished operation"),
+            (false, false) => tracing::warn!(route, "a recovery failed, and will be tried again"),
+            (true, true) => tracing::info!(route, "undid an operation"),
+            (true, false) => tracing::warn!(route, "an undo failed, and will be tried again"),
+        }
+        #[cfg(feature = "metrics")]
+        metrics::counter!(
+            if is_undo { "idempotency_undos_total" } else { "idempotency_recoveries_total" },
+            "route" => route.to_owned(),
+            "outcome" => if is_finished { "finished" } else { "failed" }
+        )
+        .increment(1);
     }
-    #[cfg(feature = "metrics")]
-    metrics::counter!(
-        "idempotency_recoveries_total",
-        "route" => route.to_owned(),
-        "outcome" => if is_finished { "finished" } else { "failed" }
-    )
-    .increment(1);
 }
 
 /// Counts a waiter in an admission queue, and times its wait, until it is dropped.

@@ -1,20 +1,30 @@
 //! Lets support staff look at a key and settle it.
 
-use std::{collections::HashSet, fmt, time::Duration};
+mod erase;
+mod listing;
+mod operator;
+pub(crate) mod unfinished;
 
-use bytes::Bytes;
+use std::{fmt, time::Duration};
+
 use http::{Method, StatusCode};
 use serde::Serialize;
 
+pub use self::{
+    erase::Erasure,
+    listing::{Count, Cursor, Filter, Listed, Overview},
+    operator::Operator,
+    unfinished::{Alerting, Intervention, LastFailure, ParseError, RecordedStep, Seen, Summary},
+};
 use crate::{
     engine::{
-        decide,
-        steps::{index::Sighting, log::Reading, recovery},
+        calls::{Calls, refusal},
+        steps::{index::MEMORY, log::Log, snapshot::Loaded},
     },
-    identity::{Fingerprint, Key, RecordId, Scope, Target},
-    record::{self, State, Token, Unreadable, Vacancy},
+    identity::{Caller, Identity, Key, RecordId, Scope, Target},
+    record::{State, Unreadable, Vacancy, link::Pointer, status::Stage},
     refusal::Refusal,
-    store::{Condition, Entry, Priority, Put, Source, Write},
+    store::{Condition, Priority, Put, Source},
     telemetry,
     web::idempotency::Idempotency,
 };
@@ -67,32 +77,18 @@ impl fmt::Debug for Operation {
     }
 }
 
-/// An operation that has begun its [`Steps`](crate::Steps) and has no response yet.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Unfinished {
-    /// Its record's id, for [`Operation::with_id`].
-    pub id: RecordId,
-    /// The method and the route's pattern, such as `POST /orders/{id}/pay`.
-    pub route: String,
-    /// `Running`, `Released` or `Crashed`.
-    pub state: KeyState,
-    /// The time since its first step began, by the instances' clocks.
-    pub age: Duration,
-    /// How many times recovery has started on it.
-    pub recoveries: u32,
-}
-
 /// What the store knows of a key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Inspection {
     /// How far the operation got.
     pub state: KeyState,
-    /// How long until the key is as new.
+    /// How long until the key is as new. It is zero for a `Tx` that has yet to commit.
     pub expires_in: Duration,
     /// The names of its finished [`Steps`](crate::Steps), in order.
     pub steps: Vec<String>,
+    /// What operators have done to it, in order.
+    pub interventions: Vec<Intervention>,
 }
 
 /// How far an operation got.
@@ -105,12 +101,43 @@ pub enum KeyState {
     Released,
     /// The handler panicked or fell silent, and may or may not have taken effect.
     Crashed,
+    /// It has begun its steps, and waits for its undo function.
+    Undoing,
+    /// It has been answered, and waits for its recovery function to do the rest.
+    Continuing,
+    /// It has run out of time, and waits for a person.
+    Parked,
     /// The handler's response, with this status, is replayed.
     Done(StatusCode),
     /// The handler answered with this status, but the response could not be stored.
     NotStored(StatusCode),
     /// The handler finished, but its record is encrypted and does not open.
     Sealed,
+}
+
+impl KeyState {
+    /// `vacancy` is `None` for a key that has an owner.
+    fn of_unfinished(vacancy: Option<Vacancy>, stage: Stage) -> Self {
+        match (vacancy, stage) {
+            (_, Stage::Parked) => Self::Parked,
+            (None, _) => Self::Running,
+            (_, Stage::Undoing) => Self::Undoing,
+            (_, Stage::Continuing) => Self::Continuing,
+            (Some(Vacancy::Crashed), _) => Self::Crashed,
+            (Some(_), _) => Self::Released,
+        }
+    }
+
+    fn of(found: &Loaded) -> Self {
+        match &found.record.state {
+            State::Answered(answer) => Self::Done(answer.status),
+            State::Unstored(answer) => Self::NotStored(answer.status),
+            _ => Self::of_unfinished(
+                found.vacancy(),
+                found.record.progress.status().map_or(Stage::Forward, |it| it.stage()),
+            ),
+        }
+    }
 }
 
 impl Idempotency {
@@ -124,41 +151,43 @@ impl Idempotency {
             Some(method) => Target::Request { method: method.as_str(), path: name },
             None => Target::Once { name },
         };
-        RecordId::new(&self.engine.namespace, scope, target, &key.clone()?)
+        Ok(Identity::new(&self.engine.namespace, scope, target, &key.clone()?)?.id)
     }
 
-    /// Looks at a key without changing it. `None` if it is new or has expired, or if it is held by
-    /// a `Tx` that has yet to commit.
+    /// Looks at a key without changing it. `None` if it is new or has expired.
     pub async fn inspect(&self, operation: &Operation) -> Result<Option<Inspection>, Refusal> {
-        let id = self.record_id(operation)?;
-        let Some((state, entry)) = self.look_up(id).await? else { return Ok(None) };
-        let steps = Reading::of(&self.engine, id, record::owner(&entry.record)).await?.steps;
-        Ok(Some(Inspection { state, expires_in: entry.remaining, steps }))
-    }
-
-    /// The namespace's operations that have begun their [`Steps`](crate::Steps) and have no
-    /// response yet, oldest first. It reads the store once for each.
-    pub async fn unfinished(&self) -> Result<Vec<Unfinished>, Refusal> {
-        let mut seen = HashSet::new();
-        let mut sightings = self.engine.survey().await?;
-        sightings.retain(|sighting| seen.insert(sighting.listing.id));
-        let describe = |Sighting { listing, idle }| Unfinished {
-            id: listing.id,
-            state: match idle.map(|idle| idle.vacancy) {
-                None => KeyState::Running,
-                Some(Vacancy::Crashed) => KeyState::Crashed,
-                Some(_) => KeyState::Released,
-            },
-            age: recovery::age(&listing),
-            recoveries: listing.recoveries,
-            route: listing.route,
+        let (id, calls) = (self.record_id(operation)?, self.calls());
+        let found = calls.try_load(id, Source::Any).await?;
+        let bare = |state, expires_in| Inspection {
+            state,
+            expires_in,
+            steps: Vec::new(),
+            interventions: Vec::new(),
         };
-        Ok(sightings.into_iter().map(describe).collect())
+        // A `Tx` writes nothing until it commits.
+        let is_free = found
+            .as_ref()
+            .is_none_or(|found| found.as_ref().is_ok_and(|it| it.vacancy().is_some()));
+        if let Some(store) = self.engine.store.transactions().filter(|_| is_free)
+            && calls.send("read", || store.is_held(id)).await.map_err(|error| refusal(id, error))?
+        {
+            return Ok(Some(bare(KeyState::Running, Duration::ZERO)));
+        }
+        let found = match found {
+            None => return Ok(None),
+            Some(Ok(found)) => found,
+            Some(Err((Unreadable::Sealed, entry))) => {
+                return Ok(Some(bare(KeyState::Sealed, entry.remaining)));
+            }
+            Some(Err((unreadable, _))) => return Err(telemetry::unavailable(id, unreadable)),
+        };
+        let log = self.log_of(&found).await?;
+        let (steps, interventions) = (log.names(), log.notes().map(Intervention::of).collect());
+        Ok(Some(Inspection { steps, interventions, ..bare(KeyState::of(&found), found.remaining) }))
     }
 
     /// Makes a key as new, so that its next copy runs, if it is still in the state that was `seen`.
-    /// Says whether it did: a retry may have finished while someone looked into the case. Its
-    /// recorded steps go with it.
+    /// Says whether it did: a retry may have finished while someone looked into the case.
     ///
     /// ```
     /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), idem_runtime::Refusal> {
@@ -174,62 +203,96 @@ impl Idempotency {
     /// # Errors
     ///
     /// [`Refusal::InProgress`] if the key is running, since forgetting it would let two copies run
-    /// at once.
+    /// at once. [`Refusal::Unfinished`] if it has begun its steps and not ended, since its retry
+    /// would repeat them. An [`operator`](Self::operator) settles such an operation.
     pub async fn forget(&self, operation: &Operation, seen: KeyState) -> Result<bool, Refusal> {
-        let id = self.record_id(operation)?;
-        let entry = match self.look_up(id).await? {
-            Some((KeyState::Running, _)) => return Err(Refusal::InProgress),
-            Some((state, entry)) if state == seen => entry,
-            _ => return Ok(false),
-        };
-        let log = Reading::of(&self.engine, id, record::owner(&entry.record)).await?;
-        let failed = |error| telemetry::unavailable(id, error);
-        let mut record = entry.record;
-        if !log.is_empty() {
-            // A takeover that is under way succeeds on an absent key, and would go on with a log
-            // that is being erased. An open key stops it, and leads to no log.
-            let open = record::vacant(Vacancy::Open, Token::random(), Fingerprint::NONE);
-            let lifetime = self.engine.detached_timeout.max(self.engine.store_timeout);
-            let put = Put::new(id, &open, lifetime).priority(Priority::Outcome);
-            match self
-                .engine
-                .write(put.condition(Condition::AbsentOrPrefix(&record)))
-                .await
-                .map_err(failed)?
-            {
-                Write::Blocked(found) if *found != *open => return Ok(false),
-                _ => record = Bytes::from_owner(open),
+        let (id, calls) = (self.record_id(operation)?, self.calls());
+        let (state, record) = match calls.try_load(id, Source::Primary).await? {
+            None => return Ok(false),
+            Some(Ok(found)) => {
+                if found.lease_left().is_some() {
+                    return Err(Refusal::InProgress);
+                }
+                let has_old_steps = found.inherited_generation().is_some()
+                    && self.log_of(&found).await?.inherited.began_at.is_some();
+                if found.record.progress.status().is_some() || has_old_steps {
+                    return Err(Refusal::Unfinished);
+                }
+                (KeyState::of(&found), found.bytes)
             }
-            log.erase(&self.engine, id).await?;
+            Some(Err((Unreadable::Sealed, entry))) if crate::record::is_finished(&entry.record) => {
+                (KeyState::Sealed, entry.record)
+            }
+            Some(Err((unreadable, _))) => return Err(telemetry::unavailable(id, unreadable)),
+        };
+        if state != seen {
+            return Ok(false);
+        }
+        // The next operation under this key must get other downstream keys.
+        if let Some(pointer) = self.spend_log(id, Duration::ZERO).await? {
+            let pointer = Pointer { is_forgotten: true, ..pointer }.encode();
+            let put = Put::new(Pointer::place(id), &pointer, MEMORY)
+                .condition(Condition::AbsentOrPrefix(&[]));
+            calls.write(put).await.map_err(|error| refusal(id, error))?;
         }
         // A removal that was sent twice reports nothing removed, so the key is read again.
-        let forgotten = self.engine.remove(id, &record).await.map_err(failed)?
-            || !log.is_empty()
-            || self.look_up(id).await?.is_none();
+        let forgotten = calls.remove(id, &record).await.map_err(|error| refusal(id, error))?
+            || calls.try_load(id, Source::Primary).await?.is_none();
         if forgotten {
             tracing::info!(%id, state = ?seen, "forgot an idempotency key");
         }
         Ok(forgotten)
     }
 
-    async fn look_up(&self, id: RecordId) -> Result<Option<(KeyState, Entry)>, Refusal> {
-        let entry = self
-            .engine
-            .read(id, Source::Any)
-            .await
-            .map_err(|error| telemetry::unavailable(id, error))?;
-        let Some(entry) = entry else { return Ok(None) };
-        let state = match self.engine.open(id, entry.record.clone()).map(|record| record.state) {
-            Ok(State::Running { ttl, .. }) if decide::is_leased(ttl, entry.remaining) => {
-                KeyState::Running
+    /// An operator's calls go ahead of new keys, so that they work during a flood.
+    fn calls(&self) -> Calls<'_> {
+        self.engine.calls(Priority::Begun, Caller::NOBODY)
+    }
+
+    /// The key's log, up to the first link that does not open.
+    async fn log_of(&self, found: &Loaded) -> Result<Log, Refusal> {
+        let id = found.id;
+        let first = match (
+            found.record.progress.status(),
+            found.inherited_generation(),
+            &found.record.state,
+        ) {
+            (Some(status), ..) => Some(status.log),
+            (None, Some(generation), _) => Some(generation.first_link(id)),
+            (None, None, State::Answered(_) | State::Unstored(_)) => {
+                let pointer = self.calls().pointer(id, Source::Any).await?;
+                pointer.filter(|(pointer, _)| !pointer.is_forgotten).map(|(pointer, _)| pointer.log)
             }
-            Ok(State::Running { .. } | State::Vacant(Vacancy::Crashed)) => KeyState::Crashed,
-            Ok(State::Vacant(Vacancy::Released | Vacancy::Open)) => KeyState::Released,
-            Ok(State::Answered(answer)) => KeyState::Done(answer.status),
-            Ok(State::Unstored(answer)) => KeyState::NotStored(answer.status),
-            Err(Unreadable::Sealed) => KeyState::Sealed,
-            Err(unreadable) => return Err(telemetry::unavailable(id, unreadable)),
+            (None, None, _) => None,
         };
-        Ok(Some((state, entry)))
+        let mut log = Log::new(id, first.unwrap_or(id));
+        if first.is_some() {
+            let _opened = log.read(self.calls(), Source::Any).await?;
+        }
+        Ok(log)
+    }
+
+    /// Takes the values and the notes out of the log of a key that has ended, and that has
+    /// `key_left` to live. Gives the pointer to that log, if there is one.
+    async fn spend_log(
+        &self,
+        id: RecordId,
+        key_left: Duration,
+    ) -> Result<Option<Pointer>, Refusal> {
+        let Some((pointer, _)) = self.calls().pointer(id, Source::Primary).await? else {
+            return Ok(None);
+        };
+        let mut log = Log::new(id, pointer.log);
+        let _opened = log.read(self.calls(), Source::Primary).await?;
+        // The key may have been taken for a new operation since, whose log this then is.
+        let now = self.calls().try_load(id, Source::Primary).await?.and_then(Result::ok);
+        if now.is_some_and(|now| {
+            now.record.progress.status().is_some_and(|status| status.log == pointer.log)
+        }) {
+            return Ok(None);
+        }
+        log.spend(self.calls(), self.engine.spent_lifetime(key_left, Duration::ZERO), false)
+            .await?;
+        Ok(Some(pointer))
     }
 }

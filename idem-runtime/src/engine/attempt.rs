@@ -11,7 +11,7 @@ use uuid::{Builder, Uuid};
 use crate::{
     engine::Task,
     identity::{Digest, Fingerprint, RecordId},
-    record::step::Generation,
+    record::Generation,
 };
 
 /// An extractor that tells a handler about earlier tries, and gives it keys for its own calls.
@@ -39,47 +39,86 @@ struct Known {
 /// What the engine knows as work starts. It is hashed only if the work asks for an [`Attempt`].
 #[derive(Clone, Copy)]
 pub(crate) struct Start {
-    operation: Option<(RecordId, Fingerprint)>,
-    /// With a derived key, what tells apart two operations that share an id.
-    epoch: Option<Epoch>,
-    pub(super) is_retry: bool,
+    seed: Seed,
+    is_retry: bool,
 }
 
+/// What downstream keys are made from.
 #[derive(Clone, Copy)]
-enum Epoch {
-    /// The clock's current period of this length.
-    Window(Duration),
-    /// Work that has steps keeps this across its owners.
-    Generation(Generation),
+enum Seed {
+    Random,
+    /// Under a derived key, the clock's current period of the length `window` counts too.
+    Request {
+        id: RecordId,
+        fingerprint: Fingerprint,
+        window: Option<Duration>,
+    },
+    Known([u8; 16]),
 }
 
 impl Start {
-    pub(crate) const KEYLESS: Self = Self { operation: None, epoch: None, is_retry: false };
+    pub(crate) const KEYLESS: Self = Self { seed: Seed::Random, is_retry: false };
 
     pub(crate) fn keyed(task: &Task, is_retry: bool) -> Self {
-        let epoch = task.derived.then_some(Epoch::Window(task.policy.ttl));
-        Self { operation: Some((task.id, task.plain_fingerprint)), epoch, is_retry }
+        let window = task.derived.then_some(task.policy.ttl);
+        Self {
+            seed: Seed::Request { id: task.id(), fingerprint: task.plain_fingerprint, window },
+            is_retry,
+        }
     }
 
-    pub(super) fn in_generation(self, generation: Generation) -> Self {
-        Self { epoch: self.epoch.map(|_| Epoch::Generation(generation)), ..self }
+    pub(super) fn seeded(seed: [u8; 16], is_retry: bool) -> Self {
+        Self { seed: Seed::Known(seed), is_retry }
     }
 
     fn seed(self) -> [u8; 16] {
-        let Some((id, fingerprint)) = self.operation else { return rand::random() };
-        let mut digest = Digest::new();
-        // The fingerprint tells apart two requests that use one key, a `ttl` apart.
-        digest.part("attempt").part(id.as_bytes()).part(fingerprint.0);
-        match self.epoch {
-            Some(Epoch::Window(window)) => {
-                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                digest.part((now.as_millis() / window.as_millis().max(1)).to_be_bytes());
-            }
-            Some(Epoch::Generation(generation)) => _ = digest.part(generation.0.to_be_bytes()),
-            None => {}
+        let (id, fingerprint, window) = match self.seed {
+            Seed::Random => return rand::random(),
+            Seed::Known(seed) => return seed,
+            Seed::Request { id, fingerprint, window } => (id, fingerprint, window),
+        };
+        let mut digest = request_digest(id, fingerprint);
+        if let Some(window) = window {
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+            digest.part((now.as_millis() / window.as_millis().max(1)).to_be_bytes());
         }
         digest.finish()
     }
+}
+
+/// The fingerprint tells apart two requests that use one key, a `ttl` apart.
+fn request_digest(id: RecordId, fingerprint: Fingerprint) -> Digest {
+    let mut digest = Digest::new();
+    digest.part("attempt").part(id.as_bytes()).part(fingerprint.0);
+    digest
+}
+
+/// The seed of an operation with steps. It is stored for recovery, so it is salted with the key.
+///
+/// `epoch` tells it from earlier operations with the same key and request. Under a derived key,
+/// those are common, and the generation does that.
+pub(super) fn steps_seed(task: &Task, generation: Generation, epoch: u32) -> [u8; 16] {
+    let mut digest = Digest::new();
+    digest.part("steps").part(task.identity.secret.0).part(task.plain_fingerprint.0);
+    digest.part(if task.derived { generation.0 } else { epoch.into() }.to_be_bytes());
+    digest.finish()
+}
+
+/// The seed that format 1 gave an operation with steps. Unless its key is derived, that is also the
+/// seed of a plain handler.
+pub(super) fn inherited_seed(task: &Task, generation: Generation) -> [u8; 16] {
+    let mut digest = request_digest(task.id(), task.plain_fingerprint);
+    if task.derived {
+        digest.part(generation.0.to_be_bytes());
+    }
+    digest.finish()
+}
+
+pub(super) fn downstream_key(seed: [u8; 16], label: &str) -> Uuid {
+    let mut digest = Digest::new();
+    digest.part(seed).part(label);
+    // Some providers accept no other version.
+    Builder::from_random_bytes(digest.finish()).into_uuid()
 }
 
 impl Attempt {
@@ -112,13 +151,11 @@ impl Attempt {
     /// It is the same on every retry, after a 5xx or a crash too, and differs between users, keys,
     /// requests and labels. A request without a key gets less: under `key = "derived"` the value
     /// changes with each `window` of the clock, and otherwise it is random. In a handler that takes
-    /// [`Steps`](crate::Steps), it never changes within an operation.
+    /// [`Steps`](crate::Steps), it never changes within an operation, and a later operation with
+    /// the same key and request gets another.
     #[track_caller]
     pub fn downstream_key(&self, label: &str) -> Uuid {
-        let mut digest = Digest::new();
-        digest.part(self.known().seed).part(label);
-        // Some providers accept no other version.
-        Builder::from_random_bytes(digest.finish()).into_uuid()
+        downstream_key(self.known().seed, label)
     }
 
     #[track_caller]

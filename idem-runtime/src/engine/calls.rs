@@ -1,70 +1,166 @@
-//! The engine's side of the store: one deadline for a call, resends within it, and sealing.
+//! The engine's side of the store: a place in the queue, one deadline for a call, and resends.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{fmt::Display, pin::pin, time::Duration};
 
-use bytes::Bytes;
 use futures_util::future::poll_immediate;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Engine;
 use crate::{
     background::Backoff,
-    identity::RecordId,
-    record::{self, Record, Unreadable},
-    store::{Entry, Put, Source, StoreError, Write},
-    telemetry::StoreTimer,
+    identity::{Caller, RecordId},
+    refusal::Refusal,
+    store::{
+        Entry, Priority, Put, Source, StoreError, Write,
+        admission::{Place, Queue, TurnedAway},
+    },
+    telemetry::{self, StoreTimer},
 };
 
-const RESENDS: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
+pub(super) const RESENDS: Backoff =
+    Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
 
 /// Whether the same call may well succeed in a moment.
 pub(super) fn is_transient(error: &StoreError) -> bool {
-    matches!(
-        error,
-        StoreError::Unreachable(_)
-            | StoreError::Interrupted(_)
-            | StoreError::Failed(_)
-            | StoreError::Busy(_)
-            | StoreError::ReadOnly(_)
-    )
+    error.is_outage()
+        || matches!(error, StoreError::Failed(_) | StoreError::Busy(_) | StoreError::ReadOnly(_))
+}
+
+/// Logs a call that failed, and gives what its client is told.
+pub(crate) fn refusal(id: impl Display, error: StoreError) -> Refusal {
+    match error {
+        StoreError::Busy(cause) => telemetry::overloaded(cause),
+        error => telemetry::unavailable(id, error),
+    }
+}
+
+/// Makes calls for one caller, at one priority.
+#[derive(Clone, Copy)]
+pub(crate) struct Calls<'a> {
+    pub(crate) engine: &'a Engine,
+    priority: Priority,
+    caller: Caller,
+    /// Whether a store that refuses writes is asked again, in case that is a passing failover.
+    outwaits_standby: bool,
 }
 
 impl Engine {
-    pub(crate) fn write<'a>(
-        &'a self,
-        put: Put<'a>,
-    ) -> impl Future<Output = Result<Write, StoreError>> {
-        self.call("write", move || self.store.write(put))
+    pub(crate) fn calls(&self, priority: Priority, caller: Caller) -> Calls<'_> {
+        Calls { engine: self, priority, caller, outwaits_standby: true }
+    }
+
+    pub(super) fn timed_out(&self) -> StoreError {
+        StoreError::Interrupted(format!("timed out after {:?}", self.store_timeout).into())
+    }
+
+    /// How long a call goes on while the store says that it is busy.
+    pub(super) fn patience(&self, priority: Priority) -> Duration {
+        let for_new = self.store.admission().map_or(self.store_timeout, |it| it.calls.patience());
+        match priority {
+            Priority::New => for_new,
+            _ => for_new.max(self.detached_timeout),
+        }
+    }
+}
+
+impl Calls<'_> {
+    pub(super) fn priority(self) -> Priority {
+        self.priority
+    }
+
+    pub(super) fn at(self, priority: Priority) -> Self {
+        Self { priority, ..self }
+    }
+
+    pub(super) fn giving_up_on_a_standby(self) -> Self {
+        Self { outwaits_standby: false, ..self }
+    }
+
+    pub(crate) async fn write(self, put: Put<'_>) -> Result<Write, StoreError> {
+        self.send("write", || self.engine.store.write(put.priority(self.priority))).await
     }
 
     pub(crate) async fn read(
-        &self,
+        self,
         id: RecordId,
         source: Source,
     ) -> Result<Option<Entry>, StoreError> {
-        self.call("read", || self.store.read(id, source)).await
+        self.send("read", || self.engine.store.read(id, source)).await
     }
 
-    pub(crate) async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        self.call("remove", || self.store.remove(id, prefix)).await
+    pub(crate) async fn remove(self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
+        self.send("remove", || self.engine.store.remove(id, prefix)).await
     }
 
-    /// Sends a call until it is answered or `store_timeout` has passed. The error is that of the
-    /// last send, so an earlier one may have taken effect whatever it says.
-    pub(super) async fn call<T, F: Future<Output = Result<T, StoreError>>>(
-        &self,
+    /// Sends a call until it is answered, or `store_timeout` has passed since it got its place. The
+    /// error is that of the last send, so an earlier one may have taken effect whatever it says.
+    pub(crate) async fn send<T, F: Future<Output = Result<T, StoreError>>>(
+        self,
         name: &'static str,
         send: impl Fn() -> F,
     ) -> Result<T, StoreError> {
-        let _timer = StoreTimer::start(name);
+        let (mut backoff, mut give_up_at) = (RESENDS, None);
+        loop {
+            let place = self.place().await?;
+            let reply = self.within_timeout(name, &send).await;
+            self.note(&reply);
+            drop(place);
+            let Err(StoreError::Busy(_)) = reply else { return reply };
+            let patience = || Instant::now() + self.engine.patience(self.priority);
+            if Instant::now() >= *give_up_at.get_or_insert_with(patience) {
+                return reply;
+            }
+            sleep(backoff.pause()).await;
+        }
+    }
+
+    fn queue(&self) -> Option<&Queue> {
+        self.engine.store.admission().map(|admission| &admission.calls)
+    }
+
+    /// Tells those in the queue that the store is up, if `reply` shows that.
+    pub(super) fn note<T>(self, reply: &Result<T, StoreError>) {
+        if let Some(queue) =
+            self.queue().filter(|_| !reply.as_ref().is_err_and(StoreError::is_outage))
+        {
+            queue.note_answer();
+        }
+    }
+
+    /// Waits in the queue for as long as the store keeps answering those in front.
+    pub(super) async fn place(self) -> Result<Place, StoreError> {
+        let Some(queue) = self.queue().filter(|_| self.priority != Priority::Renewal) else {
+            return Ok(Place::UNLIMITED);
+        };
+        let turned_away = |why: TurnedAway| StoreError::Busy(why.into());
+        let (mut entering, since) =
+            (Box::pin(queue.enter(self.priority, self.caller)), Instant::now());
+        let silent_at = || since.max(queue.last_answer()) + self.engine.store_timeout;
+        loop {
+            match timeout_at(silent_at(), &mut entering).await {
+                Ok(place) => return place.map_err(turned_away),
+                Err(_) if Instant::now() < silent_at() => {}
+                Err(_) => {
+                    return Err(StoreError::Unreachable("it answers no call in the queue".into()));
+                }
+            }
+        }
+    }
+
+    async fn within_timeout<T, F: Future<Output = Result<T, StoreError>>>(
+        self,
+        name: &'static str,
+        send: &impl Fn() -> F,
+    ) -> Result<T, StoreError> {
+        let (_timer, engine) = (StoreTimer::start(name), self.engine);
         let mut first = pin!(send());
         // A store that answers at once costs no timer.
         let (error, deadline) = match poll_immediate(&mut first).await {
             Some(Ok(answer)) => return Ok(answer),
-            Some(Err(error)) => (error, Instant::now() + self.store_timeout),
+            Some(Err(error)) => (error, Instant::now() + engine.store_timeout),
             None => {
-                let deadline = Instant::now() + self.store_timeout;
-                match timeout_at(deadline, first).await.map_err(|_| self.timed_out())? {
+                let deadline = Instant::now() + engine.store_timeout;
+                match timeout_at(deadline, first).await.map_err(|_| engine.timed_out())? {
                     Ok(answer) => return Ok(answer),
                     Err(error) => (error, deadline),
                 }
@@ -74,20 +170,25 @@ impl Engine {
     }
 
     async fn resend<T, F: Future<Output = Result<T, StoreError>>>(
-        &self,
+        self,
         mut error: StoreError,
         deadline: Instant,
-        send: impl Fn() -> F,
+        send: &impl Fn() -> F,
     ) -> Result<T, StoreError> {
-        let mut backoff = RESENDS;
-        let mut sent = deadline - self.store_timeout;
+        let (mut backoff, engine) = (RESENDS, self.engine);
+        let mut sent = deadline - engine.store_timeout;
         loop {
+            let is_worth_it = match &error {
+                StoreError::Busy(_) => false,
+                StoreError::ReadOnly(_) => self.outwaits_standby,
+                error => is_transient(error),
+            };
             // A send that the deadline cuts short leaves a doubt to clear up, and may cost a
-            // connection. In a flood, that work would crowd out the calls that could succeed.
-            let needed = sent.elapsed() + self.store_timeout / 4;
+            // connection.
+            let needed = sent.elapsed() + engine.store_timeout / 4;
             let has_time = |wait: Duration| Instant::now() + wait + needed < deadline;
             let pause = backoff.pause();
-            if !is_transient(&error) || !has_time(pause) {
+            if !is_worth_it || !has_time(pause) {
                 return Err(error);
             }
             sleep(pause).await;
@@ -96,38 +197,10 @@ impl Engine {
                 return Err(error);
             }
             sent = Instant::now();
-            error = match timeout_at(deadline, send()).await.map_err(|_| self.timed_out())? {
+            error = match timeout_at(deadline, send()).await.map_err(|_| engine.timed_out())? {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
         }
-    }
-
-    pub(super) fn timed_out(&self) -> StoreError {
-        StoreError::Interrupted(format!("timed out after {:?}", self.store_timeout).into())
-    }
-
-    #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
-    pub(super) fn seal(&self, id: RecordId, finished: Arc<[u8]>) -> Arc<[u8]> {
-        #[cfg(feature = "encryption")]
-        if let Some(keyring) = &self.keyring {
-            return keyring.seal(id, &finished);
-        }
-        finished
-    }
-
-    pub(crate) fn open(&self, id: RecordId, stored: Bytes) -> Result<Record, Unreadable> {
-        record::decode(self.unseal(id, stored)?)
-    }
-
-    #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
-    pub(super) fn unseal(&self, id: RecordId, stored: Bytes) -> Result<Bytes, Unreadable> {
-        #[cfg(feature = "encryption")]
-        if let Some(keyring) = &self.keyring
-            && stored.starts_with(&record::SEALED_PREFIX)
-        {
-            return keyring.open(id, &stored).ok_or(Unreadable::Sealed);
-        }
-        Ok(stored)
     }
 }

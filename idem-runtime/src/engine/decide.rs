@@ -5,77 +5,87 @@ use std::time::Duration;
 use http::{StatusCode, header::LOCATION};
 
 use super::{
-    Task,
+    Mode, Task,
     policy::{Correction, Keep, KeepRule, OnCrash},
 };
 use crate::{
-    identity::Fingerprint,
-    record::{Answer, Record, State, Token, Vacancy},
+    identity::{Fingerprint, RecordId},
+    record::{Answer, Record, State, Vacancy, status::Phase},
     refusal::Refusal,
 };
 
 /// What a claimant does about the record that is in its way.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
-    /// The record is its own claim, whose reply was lost.
-    Own,
-    TakeOver(Vacancy),
-    Replay(Answer),
+    TakeOver,
+    Replay,
+    /// The operation goes on after its response, which is in this link of its log.
+    FetchResponse(RecordId),
     Refuse(Refusal),
-    /// It depends on whether a lease has run out, which only the store's clock can say.
+    /// It depends on the record's remaining lifetime, which only the store's clock can say.
     AskClock,
 }
 
 /// `remaining` is the record's remaining lifetime, if the store has said.
-pub(crate) fn claim(
-    task: &Task,
-    claimant: Token,
-    found: Record,
-    remaining: Option<Duration>,
-) -> Decision {
-    if found.fingerprint != task.fingerprint && found.state != State::Vacant(Vacancy::Open) {
+pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) -> Decision {
+    let is_open = matches!(found.state, State::Vacant { vacancy: Vacancy::Open, .. });
+    if found.fingerprint != task.fingerprint && !is_open {
         // A request that is running may yet fail, and open the key to this one.
         let waits = task.policy.correction == Correction::Allow && !task.policy.wait.is_zero();
-        return match (found.state, remaining) {
+        return match (&found.state, remaining) {
             (State::Running { .. }, None) if waits => Decision::AskClock,
-            (State::Running { ttl, .. }, Some(left)) if waits && is_leased(ttl, left) => {
+            (State::Running { ttl, .. }, Some(left)) if waits && is_leased(*ttl, left) => {
                 Decision::Refuse(Refusal::InProgress)
             }
             _ => Decision::Refuse(Refusal::KeyReused),
         };
     }
-    let vacancy = match (found.state, remaining) {
-        (State::Answered(answer), _) => return Decision::Replay(answer),
-        (State::Unstored(answer), _) => return Decision::Refuse(not_stored(&answer)),
-        (State::Running { owner, .. }, _) if owner == claimant => return Decision::Own,
+    if let Some(status) = found.progress.status() {
+        match (status.response, status.parked, status.phase) {
+            (Some(link), ..) => return Decision::FetchResponse(link),
+            (None, Some(_), _) => return Decision::Refuse(Refusal::Parked),
+            // Only a handler with steps can go on from the recorded ones.
+            (None, None, Phase::Forward) if task.mode == Mode::Steps => {}
+            (None, None, _) => return Decision::Refuse(Refusal::InProgress),
+        }
+    }
+    let vacancy = match (&found.state, remaining) {
+        (State::Answered(_), _) => return Decision::Replay,
+        (State::Unstored(answer), _) => return Decision::Refuse(not_stored(answer)),
         (State::Running { .. }, None) => return Decision::AskClock,
-        (State::Running { ttl, .. }, Some(remaining)) if is_leased(ttl, remaining) => {
+        (State::Running { ttl, .. }, Some(remaining)) if is_leased(*ttl, remaining) => {
             return Decision::Refuse(Refusal::InProgress);
         }
         (State::Running { .. }, Some(_)) => Vacancy::Crashed,
-        (State::Vacant(vacancy), _) => vacancy,
+        // The remaining lifetime gives the operation's age.
+        (State::Vacant { .. }, None) if found.progress.status().is_some() => {
+            return Decision::AskClock;
+        }
+        (State::Vacant { vacancy, .. }, _) => *vacancy,
     };
     match (vacancy, task.policy.on_crash) {
         (Vacancy::Crashed, OnCrash::Refuse) => Decision::Refuse(Refusal::OutcomeUnknown),
-        _ => Decision::TakeOver(vacancy),
+        _ => Decision::TakeOver,
     }
 }
 
-/// What a request that cannot claim the key is told about the record that a read found.
+/// What a read justifies that may have come from a standby that lags.
 ///
-/// The read may have come from a standby that lags, so only a finished record gives a final answer.
-/// `None` means that it would take a write to know.
-pub(crate) fn from_read(task: &Task, found: Record, remaining: Duration) -> Option<Decision> {
-    let is_same = found.fingerprint == task.fingerprint;
-    match found.state {
-        State::Answered(answer) if is_same => Some(Decision::Replay(answer)),
-        State::Unstored(answer) if is_same => Some(Decision::Refuse(not_stored(&answer))),
-        State::Answered(_) | State::Unstored(_) => Some(Decision::Refuse(Refusal::KeyReused)),
-        State::Running { ttl, .. } if is_same && is_leased(ttl, remaining) => {
-            Some(Decision::Refuse(Refusal::InProgress))
-        }
-        State::Running { .. } | State::Vacant(_) => None,
-    }
+/// Only a record that can no longer change gives a final answer. `None` means that it would take
+/// the primary to know.
+pub(crate) fn from_read(
+    task: &Task,
+    found: &Record,
+    remaining: Option<Duration>,
+) -> Option<Decision> {
+    let is_finished = matches!(found.state, State::Answered(_) | State::Unstored(_));
+    Some(claim(task, found, remaining)).filter(|decision| {
+        is_finished
+            || matches!(
+                decision,
+                Decision::FetchResponse(_) | Decision::Refuse(Refusal::InProgress)
+            )
+    })
 }
 
 /// What an owner leaves behind when its output is not stored. No other place opens a key to
@@ -105,7 +115,7 @@ pub(crate) fn is_leased(ttl: Duration, remaining: Duration) -> bool {
     remaining > ttl
 }
 
-fn not_stored(answer: &Answer) -> Refusal {
+pub(super) fn not_stored(answer: &Answer) -> Refusal {
     let location = answer.headers.get(LOCATION);
     let location = location.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
     Refusal::ResponseNotStored { status: answer.status, location }

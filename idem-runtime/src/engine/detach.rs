@@ -32,7 +32,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{Instrument, Span};
 
 use super::{Engine, task_locals::Captured};
-use crate::{background::Ticket, telemetry::DetachedGauge};
+use crate::{background::Ticket, identity::Caller, telemetry::DetachedGauge};
 
 tokio::task_local! {
     /// The request whose [`KeepRunning`] is being polled.
@@ -55,6 +55,7 @@ struct Request {
 #[derive(Clone)]
 struct Allowance {
     engine: Arc<Engine>,
+    caller: Caller,
     span: Span,
     limit: Duration,
     /// Held from the start, since `drain` may be called just before the server drops the future.
@@ -172,12 +173,14 @@ impl<F: Future + Send + 'static> fmt::Debug for KeepRunning<F> {
 /// plus `extra`.
 pub(crate) fn detachable<F: Future + Send + 'static>(
     engine: &Arc<Engine>,
+    caller: Caller,
     span: Span,
     extra: Duration,
     future: Pin<Box<F>>,
 ) -> impl Future<Output = F::Output> + use<F> {
     let allowance = Allowance {
         engine: Arc::clone(engine),
+        caller,
         span,
         limit: engine.detached_timeout + extra,
         _in_flight: engine.jobs.in_flight.token(),
@@ -261,7 +264,8 @@ fn detach<F: Future + Send + 'static>(
     }
     let (ticket, gauge) = allowance.span.in_scope(|| {
         let request = &mut *request.lock();
-        let admit = || allowance.engine.jobs.detached_handlers.admit();
+        let admit =
+            || allowance.engine.jobs.detached_handlers.admit().charged_to(allowance.caller.0);
         (shared(&mut request.ticket, admit), shared(&mut request.gauge, DetachedGauge::start))
     });
     let go_on = async move {

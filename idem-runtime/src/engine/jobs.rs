@@ -6,18 +6,28 @@
 //! | A pending write, by count | No new key is claimed. |
 //! | A pending write, by bytes | A note that the handler ran takes the answer's place. |
 //! | A withdrawal | The claim is left in doubt. |
-//! | A removal from the index | The next survey removes the entry. |
-//! | A recovery | The operation waits for its turn. |
+//! | Tidying up after an operation | Recovery does it, once the operation's entry is due. |
+//! | A recovery, for each route | The operation waits for its turn. |
 //!
 //! A handler that has started is never dropped, and neither is its outcome. So the first two counts
-//! can pass their caps, by the handlers that were running when the cap was reached.
+//! can pass their caps, by the handlers that were running when the cap was reached. At those
+//! two caps, only the callers who hold more than their share are refused.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use tokio::{sync::Semaphore, time::timeout};
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-use crate::background::{Budget, Load};
+use crate::{
+    background::{Budget, Load},
+    identity::Caller,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Caps {
@@ -37,7 +47,7 @@ impl Caps {
 
 /// How many withdrawals call the store at once, so that the end of an outage does not flood it.
 const WITHDRAWALS_AT_ONCE: usize = 64;
-const MAX_UNLISTINGS: usize = 1024;
+const MAX_CLEANUPS: usize = 1024;
 
 /// Clones share their accounts.
 #[derive(Clone)]
@@ -48,12 +58,13 @@ pub(crate) struct Jobs {
     pub(super) pending_writes: Budget,
     pub(super) withdrawals: Budget,
     pub(super) withdrawal_turns: Arc<Semaphore>,
-    pub(super) unlistings: Budget,
+    pub(super) cleanups: Budget,
     pub(super) recoveries: Budget,
     /// Responses that are recorded while their clients read them. Open requests bound these.
     pub(crate) recordings: Budget,
     /// What `drain` waits for.
     pub(super) in_flight: TaskTracker,
+    is_draining: Arc<AtomicBool>,
 }
 
 impl Jobs {
@@ -69,28 +80,35 @@ impl Jobs {
             pending_writes: budget("pending_write", usize::MAX, caps.pending_writes.bytes),
             withdrawals: budget("withdrawal", caps.withdrawals, 0),
             withdrawal_turns: Arc::new(Semaphore::new(WITHDRAWALS_AT_ONCE)),
-            unlistings: budget("unlisting", MAX_UNLISTINGS, 0),
+            cleanups: budget("cleanup", MAX_CLEANUPS, 0),
             recoveries: budget("recovery", usize::MAX, 0),
             recordings: budget("recording", usize::MAX, 0),
             in_flight,
+            is_draining: Arc::default(),
         }
     }
 
-    /// Why no handler may start now, for the log.
-    pub(super) fn too_many_detached(&self) -> Option<&'static str> {
-        (self.detached_handlers.used().jobs >= self.max_detached_handlers)
+    /// Why no handler of this caller may start now, for the log.
+    pub(super) fn too_many_detached(&self, caller: Caller) -> Option<&'static str> {
+        (self.detached_handlers.is_spent_for(caller.0, self.max_detached_handlers))
             .then_some("as many handlers run without a client as `max_detached_handlers` allows")
     }
 
-    /// Why no key may be claimed now, for the log.
-    pub(super) fn overload(&self) -> Option<&'static str> {
-        self.too_many_detached().or_else(|| {
-            (self.pending_writes.used().jobs >= self.max_pending_writes)
+    /// Why this caller may claim no key now, for the log.
+    pub(super) fn overload(&self, caller: Caller) -> Option<&'static str> {
+        self.too_many_detached(caller).or_else(|| {
+            (self.pending_writes.is_spent_for(caller.0, self.max_pending_writes))
                 .then_some("too many outcomes wait for the store")
         })
     }
 
+    /// Lets a recovery start, which `drain` then waits for. None starts once that has been called.
+    pub(super) fn admit_recovery(&self) -> Option<TaskTrackerToken> {
+        Some(self.in_flight.token()).filter(|_| !self.is_draining.load(SeqCst))
+    }
+
     pub(super) async fn drain(&self, limit: Duration) {
+        self.is_draining.store(true, SeqCst);
         if timeout(limit, self.in_flight.wait()).await.is_err() {
             tracing::warn!(unfinished = self.in_flight.len(), "stopped waiting for handlers");
         }

@@ -1,102 +1,269 @@
-//! Renews an owner's hold on its key.
+//! An owner's hold on its key: the running record, its renewals, and what it says of the steps.
+//!
+//! A renewal writes the whole record, and may land late. So each change to what the record says
+//! takes a new revision, and a renewal replaces only its own revision.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Engine, Task};
+use super::{
+    Engine, Mode, Task,
+    claim::Vacant,
+    pending_write::{LastRecord, Lifetime},
+};
 use crate::{
     background::Backoff,
-    record::{self, Token},
-    store::{Priority, Put, StoreError, Write},
+    record::{Generation, OwnerPrefix, Progress, Token, Vacancy, status::Status},
+    store::{Condition, Priority, Put, StoreError, Write},
     telemetry,
 };
 
-/// How many slow renewals in a row make a claim give up.
+/// How many slow renewals in a row make an owner give up.
 const CONFIRMATIONS: usize = 3;
 
-#[derive(Clone, Copy)]
-pub(super) struct Lease {
-    pub(super) token: Token,
+/// An inherited key may stand for an unfinished operation of format 1, whatever its `ttl` is.
+const INHERITED_TTL: Duration = Duration::from_hours(24);
+
+pub(crate) struct Lease {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) task: Task,
+    /// What its claim replaced.
+    pub(crate) took_over: Option<Vacancy>,
+    token: Token,
+    state: Mutex<State>,
+}
+
+struct State {
+    revision: u32,
     renewals: u32,
     /// This clock only paces renewals. Whether the lease holds is for the store to say.
-    pub(super) renew_at: Instant,
-    /// A renewal found another record in the way, so no more are sent.
+    renew_at: Instant,
+    /// After a renewal that failed, the next one waits until then.
+    retry_at: Instant,
+    progress: Progress,
+    /// The operation's age, and when it was that old.
+    age: (Duration, Instant),
+    /// How long the key lives without a status.
+    ttl: Duration,
+    /// A write found another record in the way, so no more renewals are sent.
     is_over: bool,
-    loss_reported: bool,
+    is_loss_reported: bool,
 }
 
 impl Lease {
-    /// The lease of a claim that was sent at `sent`.
-    pub(super) fn new(task: &Task, token: Token, sent: Instant) -> Self {
-        let renew_at = sent + task.policy.renewal_interval();
-        Self { token, renewals: 0, renew_at, is_over: false, loss_reported: false }
-    }
-
-    /// A copy that can renew beside this one, and never writes the same bytes.
-    pub(super) fn fork(self) -> Self {
-        Self { renewals: self.renewals ^ 1 << 31, ..self }
-    }
-
-    pub(super) fn is_due(&self) -> bool {
-        Instant::now() >= self.renew_at
-    }
-
-    /// Makes sure that most of the lease is left, and says whether the key is still ours. A slow
-    /// reply or a frozen process may have used the lease up, and that holds for a renewal too.
-    pub(super) async fn confirm(
-        &mut self,
-        engine: &Engine,
+    /// The lease of a claim that is about to be sent.
+    pub(super) fn new(
+        engine: &Arc<Engine>,
         task: &Task,
-    ) -> Result<bool, StoreError> {
-        if !self.is_due() {
-            return Ok(true);
+        token: Token,
+        revision: u32,
+        replaces: Option<&Vacant>,
+    ) -> Self {
+        let earlier = replaces.filter(|vacant| vacant.vacancy != Vacancy::Open);
+        let progress = match (task.mode, earlier) {
+            (Mode::Steps, None) => {
+                Progress::Unbegun { generation: Generation(rand::random()), is_inherited: false }
+            }
+            (Mode::Steps, Some(Vacant { progress: Progress::Plain, last_owner, .. })) => {
+                Progress::Unbegun { generation: last_owner.generation(), is_inherited: true }
+            }
+            (Mode::Steps, Some(vacant)) => vacant.progress.clone(),
+            _ => Progress::Plain,
+        };
+        let is_inherited = matches!(progress, Progress::Unbegun { is_inherited: true, .. });
+        let now = Instant::now();
+        let state = State {
+            revision,
+            renewals: 0,
+            renew_at: now + task.policy.renewal_interval(),
+            retry_at: now,
+            progress,
+            age: (replaces.map_or(Duration::ZERO, |vacant| vacant.age), now),
+            ttl: if is_inherited { task.policy.ttl.max(INHERITED_TTL) } else { task.policy.ttl },
+            is_over: false,
+            is_loss_reported: false,
+        };
+        let took_over = replaces.map(|vacant| vacant.vacancy);
+        Self { engine: Arc::clone(engine), task: *task, took_over, token, state: Mutex::new(state) }
+    }
+
+    pub(super) fn prefix(&self) -> OwnerPrefix {
+        self.engine.writer(&self.task).prefix(self.token, self.state.lock().revision)
+    }
+
+    pub(super) fn renew_at(&self) -> Instant {
+        self.state.lock().renew_at
+    }
+
+    /// The time since the operation's first step.
+    pub(crate) fn age(&self) -> Duration {
+        self.state.lock().age()
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        self.state.lock().progress.clone()
+    }
+
+    /// The record that holds the key, and its lifetime.
+    pub(super) fn running(&self) -> (Arc<[u8]>, Duration) {
+        let state = &mut *self.state.lock();
+        let (revision, progress) = (state.revision, state.progress.clone());
+        self.running_with(state, revision, progress)
+    }
+
+    fn running_with(
+        &self,
+        state: &mut State,
+        revision: u32,
+        mut progress: Progress,
+    ) -> (Arc<[u8]>, Duration) {
+        let (writer, lease) = (self.engine.writer(&self.task), self.task.policy.lease);
+        let ttl = match &mut progress {
+            Progress::Begun(status) => {
+                status.touched = state.age();
+                status.span.saturating_sub(status.touched + lease).max(lease)
+            }
+            _ => state.ttl,
+        };
+        state.renewals = state.renewals.wrapping_add(1);
+        (
+            writer.running(&writer.prefix(self.token, revision), ttl, state.renewals, &progress),
+            ttl + lease,
+        )
+    }
+
+    /// The record that gives the key up, and says of the steps what the running one does.
+    pub(super) fn vacant(&self, why: Vacancy) -> LastRecord {
+        let (progress, ttl) = {
+            let state = self.state.lock();
+            (state.progress.clone(), state.ttl)
+        };
+        self.vacant_with(why, progress, ttl)
+    }
+
+    /// `ttl` counts only if `progress` has no status.
+    pub(crate) fn vacant_with(
+        &self,
+        why: Vacancy,
+        mut progress: Progress,
+        ttl: Duration,
+    ) -> LastRecord {
+        let lifetime = match &mut progress {
+            Progress::Begun(status) => {
+                status.touched = self.age();
+                Lifetime::Until(Instant::now() + status.span.saturating_sub(status.touched))
+            }
+            _ => Lifetime::For(ttl),
+        };
+        LastRecord {
+            bytes: self.engine.writer(&self.task).vacant(why, self.token, &progress),
+            lifetime,
         }
+    }
+
+    /// Starts the operation's clock at `age`.
+    pub(crate) fn set_age(&self, age: Duration) {
+        self.state.lock().age = (age, Instant::now());
+    }
+
+    /// Writes `status` into the running record, and says whether the key is still ours. After an
+    /// error the owner must stop: its last record says `status`, but its renewals may fail.
+    pub(crate) async fn save(
+        &self,
+        status: Status,
+        priority: Priority,
+    ) -> Result<bool, StoreError> {
+        let (old, progress, sent) =
+            (self.prefix(), Progress::Begun(Box::new(status)), Instant::now());
+        let (revision, (record, lifetime)) = {
+            let state = &mut *self.state.lock();
+            state.progress = progress.clone();
+            let revision = state.revision + 1;
+            (revision, self.running_with(state, revision, progress))
+        };
+        let put = Put::new(self.task.id(), &record, lifetime)
+            .condition(Condition::Prefix(old.this_revision()));
+        let is_ours = match self.engine.calls(priority, self.task.caller()).write(put).await? {
+            Write::Done => true,
+            Write::Blocked(found) => *found == *record,
+            Write::Missing => false,
+        };
+        let state = &mut *self.state.lock();
+        (state.revision, state.is_over) = (revision, !is_ours);
+        state.renew_at = state.renew_at.max(sent + self.task.policy.renewal_interval());
+        Ok(is_ours)
+    }
+
+    /// Makes sure that much of the lease is left, and says whether the key is still ours. A slow
+    /// reply or a frozen process may have used the lease up, and that holds for a renewal too.
+    pub(crate) async fn confirm(&self) -> Result<bool, StoreError> {
+        let mut margin = Duration::ZERO;
         for _ in 0..CONFIRMATIONS {
-            let sent = Instant::now();
-            if !self.renew(engine, task).await? {
-                return Ok(false);
+            let (renew_at, is_over) = {
+                let state = self.state.lock();
+                (state.renew_at, state.is_over)
+            };
+            if is_over || Instant::now() < renew_at + margin {
+                return Ok(!is_over);
             }
-            if sent.elapsed() < task.policy.lease - task.policy.renewal_interval() {
-                return Ok(true);
-            }
+            self.renew().await?;
+            margin = self.task.policy.renewal_interval();
         }
         Err(StoreError::Interrupted("its replies take most of the lease".into()))
     }
 
-    /// Starts the lease anew, and says whether the key is still ours.
-    pub(super) async fn renew(&mut self, engine: &Engine, task: &Task) -> Result<bool, StoreError> {
-        let Task { id, fingerprint, policy, .. } = *task;
-        self.renewals = self.renewals.wrapping_add(1);
-        let running = record::running(self.token, fingerprint, policy.ttl, self.renewals);
-        let sent = Instant::now();
-        let (put, claim) = (Put::new(id, &running, policy.ttl + policy.lease), self.token.prefix());
-        let put = put.condition(task.owned_by(&claim)).priority(Priority::Renewal);
-        let written = engine.write(put).await?;
-        self.renew_at = sent + policy.renewal_interval();
-        Ok(written == Write::Done)
+    async fn renew(&self) -> Result<(), StoreError> {
+        let Self { engine, task, .. } = self;
+        let (prefix, (record, lifetime), sent) = (self.prefix(), self.running(), Instant::now());
+        let put =
+            Put::new(task.id(), &record, lifetime).condition(task.owned_by(prefix.this_revision()));
+        let written = engine.calls(Priority::Renewal, task.caller()).write(put).await?;
+        let state = &mut *self.state.lock();
+        match written {
+            Write::Done => {
+                state.renew_at = state.renew_at.max(sent + task.policy.renewal_interval())
+            }
+            // It has met the next revision, whose own write has renewed the lease.
+            Write::Blocked(found) if found.starts_with(prefix.any_revision()) => {
+                return Err(StoreError::Failed("a renewal was overtaken by its own owner".into()));
+            }
+            _ => state.is_over = true,
+        }
+        Ok(())
     }
 
     /// Renews until another record is in the way. It may be dropped and called again.
-    pub(super) async fn keep_alive(&mut self, engine: &Engine, task: &Task) {
+    pub(super) async fn keep_alive(&self) {
         // The pauses stay far below the lease, so that little of it is lost once the store is back.
-        let retries = Backoff::new(Duration::from_millis(50), task.policy.lease / 10);
+        let retries = Backoff::new(Duration::from_millis(50), self.task.policy.lease / 10);
         let mut backoff = retries;
-        while !self.is_over {
-            sleep_until(self.renew_at).await;
-            match Box::pin(self.renew(engine, task)).await {
-                Ok(is_ours) => (self.is_over, backoff) = (!is_ours, retries),
+        while !self.state.lock().is_over {
+            let not_before = self.state.lock().retry_at;
+            sleep_until(self.renew_at().max(not_before)).await;
+            if Instant::now() < self.renew_at() {
+                continue;
+            }
+            match Box::pin(self.renew()).await {
+                Ok(()) => backoff = retries,
                 Err(error) => {
-                    tracing::warn!(id = %task.id, %error, "could not renew the lease; trying again");
-                    self.renew_at = Instant::now() + backoff.pause();
+                    tracing::warn!(id = %self.task.id(), %error, "could not renew the lease; trying again");
+                    self.state.lock().retry_at = Instant::now() + backoff.pause();
                 }
             }
         }
     }
 
-    pub(super) fn report_loss(&mut self, task: &Task) {
-        if !std::mem::replace(&mut self.loss_reported, true) {
-            telemetry::lease_lost(task.id);
+    pub(super) fn report_loss(&self) {
+        if !std::mem::replace(&mut self.state.lock().is_loss_reported, true) {
+            telemetry::lease_lost(self.task.id());
         }
+    }
+}
+
+impl State {
+    fn age(&self) -> Duration {
+        self.age.0 + self.age.1.elapsed()
     }
 }

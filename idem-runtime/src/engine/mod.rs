@@ -1,10 +1,10 @@
 //! Claim, run, settle. The attribute, the router layer and `once` all come through [`execute`].
 //!
-//! Nothing here knows axum, and [`decide`] does no I/O either.
+//! Nothing here knows axum. [`decide`], `claim::state` and `steps::schedule` do no I/O either.
 
 pub(crate) mod attempt;
-mod calls;
-mod claim;
+pub(crate) mod calls;
+pub(crate) mod claim;
 pub(crate) mod decide;
 pub(crate) mod detach;
 pub(crate) mod jobs;
@@ -26,45 +26,43 @@ mod simulation;
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::Either;
 use tracing::{Instrument, Span};
 
 use self::{
-    claim::{Claim, Means},
-    decide::{Decision, Ending},
+    attempt::Start,
+    claim::Claim,
+    decide::Ending,
     detach::detachable,
     jobs::{Caps, Jobs},
     policy::{KeepRule, OnStoreError, Policy},
-    steps::Stepped,
+    steps::{conclusion::Remarks, functions::Functions, slot::StepsSlot, watch::Watch},
     task_locals::TaskLocals,
     transaction::slot::TransactionSlot,
 };
 use crate::{
-    background::Singleton,
-    engine::attempt::Start,
-    identity::{Fingerprint, RecordId, Secrets},
-    record::Answer,
+    identity::{Caller, Fingerprint, Identity, RecordId, Secrets},
+    record::{Answer, Writer, envelope::Codec},
     refusal::Refusal,
-    store::{Condition, ErasedStore, Source, Store},
+    store::{Condition, ErasedStore, Store},
     telemetry::{self, Observer},
 };
 
 /// A store, the settings that apply to all of its keys, and the work in flight.
 #[derive(Clone)]
 pub(crate) struct Engine {
-    store: Arc<dyn ErasedStore>,
+    pub(crate) store: Arc<dyn ErasedStore>,
     pub(crate) namespace: String,
     pub(crate) max_response_bytes: usize,
     pub(crate) store_timeout: Duration,
     pub(crate) detached_timeout: Duration,
-    #[cfg(feature = "encryption")]
-    pub(crate) keyring: Option<crate::record::seal::Keyring>,
+    pub(crate) codec: Codec,
     pub(crate) secrets: Secrets,
     pub(crate) task_locals: TaskLocals,
     pub(crate) jobs: Jobs,
     lines: Arc<waiting::Lines>,
-    /// Surveys the unfinished operations, with the settings of this very value.
-    surveyor: Arc<Singleton>,
+    pub(crate) functions: Functions,
+    /// Looks after unfinished operations, with the settings of this very value.
+    watch: Arc<Watch>,
 }
 
 impl Engine {
@@ -75,61 +73,105 @@ impl Engine {
             max_response_bytes: 1 << 20,
             store_timeout: Duration::from_secs(2),
             detached_timeout: Duration::from_secs(5 * 60),
-            #[cfg(feature = "encryption")]
-            keyring: None,
+            codec: Codec::default(),
             secrets: Secrets::default(),
             task_locals: TaskLocals::default(),
             jobs: Jobs::new(Caps::DEFAULT),
             lines: Arc::default(),
-            surveyor: Arc::new(Singleton::new("surveyor")),
+            functions: Functions::default(),
+            watch: Arc::default(),
         }
     }
 
     /// Changes settings. Other holders of the engine keep the old ones.
     pub(crate) fn change(self: &mut Arc<Self>, change: impl FnOnce(&mut Self)) {
         let engine = Arc::make_mut(self);
-        engine.surveyor = Arc::new(Singleton::new("surveyor"));
+        engine.watch = Arc::default();
         change(engine);
     }
 
     pub(crate) async fn drain(&self) {
         self.jobs.drain(self.detached_timeout).await;
     }
+
+    pub(crate) fn writer(&self, task: &Task) -> Writer<'_> {
+        let Task { identity, fingerprint, .. } = *task;
+        Writer { codec: &self.codec, identity, fingerprint, limit: self.max_response_bytes }
+    }
 }
 
 /// One copy of an operation.
 #[derive(Clone, Copy)]
 pub(crate) struct Task {
-    pub(crate) id: RecordId,
-    /// As records hold it: keyed, if the app has a secret.
+    pub(crate) identity: Identity,
+    /// As records hold it: salted, and keyed if the app has a secret.
     pub(crate) fingerprint: Fingerprint,
-    /// The same before it was keyed. Downstream keys come from this, and so outlast a secret.
+    /// The same as the request gave it. Downstream keys come from this, and so outlast a secret.
     pub(crate) plain_fingerprint: Fingerprint,
     pub(crate) policy: Policy,
-    /// The key is the fingerprint, so the same id will later stand for another operation.
+    /// The key was not chosen by a client, so the same id may soon stand for another operation.
     pub(crate) derived: bool,
-    /// Its owner's token leads to recorded steps, which outlast the key.
-    pub(crate) has_steps: bool,
+    pub(crate) mode: Mode,
+}
+
+/// What holds a key while its handler runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// A running record, which its owner renews.
+    Plain,
+    /// The same, and the record leads to the operation's steps.
+    Steps,
+    /// An open transaction, which leaves no trace if it rolls back.
+    Transaction {
+        /// The handler may call another service, so a record first binds the key to its request.
+        binds: bool,
+    },
 }
 
 impl Task {
-    pub(crate) fn new(secrets: &Secrets, id: RecordId, plain: Fingerprint, policy: Policy) -> Self {
-        let fingerprint = secrets.stored(id, plain);
-        Self { id, fingerprint, plain_fingerprint: plain, policy, derived: false, has_steps: false }
+    pub(crate) fn new(
+        secrets: &Secrets,
+        identity: Identity,
+        plain: Fingerprint,
+        policy: Policy,
+    ) -> Self {
+        let fingerprint = secrets.stored(identity, plain);
+        Self {
+            identity,
+            fingerprint,
+            plain_fingerprint: plain,
+            policy,
+            derived: false,
+            mode: Mode::Plain,
+        }
     }
 
-    /// The condition of a write that replaces the key's record, which starts with `prefix`.
+    pub(crate) fn id(&self) -> RecordId {
+        self.identity.id
+    }
+
+    pub(crate) fn caller(&self) -> Caller {
+        self.identity.caller
+    }
+
+    /// The condition of an owner's write, whose running record starts with `prefix`.
     ///
     /// A plain owner may write its record again if the store has lost it. An owner of steps may
     /// not: if a successor's answer has expired, that would bring the finished operation back.
     fn owned_by<'a>(&self, prefix: &'a [u8]) -> Condition<'a> {
-        if self.has_steps { Condition::Prefix(prefix) } else { Condition::AbsentOrPrefix(prefix) }
+        match self.mode {
+            Mode::Steps => Condition::Prefix(prefix),
+            _ => Condition::AbsentOrPrefix(prefix),
+        }
     }
 }
 
 /// What must run once. It is dropped unstarted on a replay or a refusal.
 pub(crate) trait Work: Send + 'static {
     type Output: Output;
+
+    /// Whether it goes on to its end, however long after its caller has left.
+    const OUTLASTS_DETACHED_TIMEOUT: bool = false;
 
     fn run(self, start: Start) -> impl Future<Output = Self::Output> + Send;
 
@@ -139,7 +181,7 @@ pub(crate) trait Work: Send + 'static {
     }
 
     /// What joins the work to its `Steps`, if it has them.
-    fn steps(&self) -> Option<Stepped<Self::Output>> {
+    fn steps(&self) -> Option<Arc<StepsSlot>> {
         None
     }
 
@@ -158,18 +200,19 @@ pub(crate) trait Output: Send + Sized + 'static {
         false
     }
 
+    /// What else decides the end of an operation that has steps. It is asked before `ending`.
+    fn remarks(&mut self) -> Remarks;
+
     /// Makes the record to store, and leaves the output whole for its first caller.
-    fn capture(
-        &mut self,
-        fingerprint: Fingerprint,
-        limit: usize,
-    ) -> impl Future<Output = Arc<[u8]>> + Send;
+    fn capture(&mut self, writer: Writer<'_>) -> impl Future<Output = Arc<[u8]>> + Send;
 }
 
 pub(crate) enum Outcome<P> {
     Ran(P),
     /// The store failed, and the policy was to run anyway.
     Unprotected(P),
+    /// The recovery function has run in place of the work, and gave this.
+    Recovered(Answer),
     Replayed(Answer),
     Refused(Refusal),
 }
@@ -187,9 +230,9 @@ pub(crate) async fn execute<W: Work>(
     work: W,
     observer: &Observer,
 ) -> Outcome<W::Output> {
-    observer.identified(task.id);
-    let task = match steps::admit(engine, *task, &work) {
-        Ok(task) => task,
+    observer.identified(task.id());
+    let task = match mode_of(engine, &task.policy, &work) {
+        Ok(mode) => Task { mode, ..*task },
         Err(refusal) => {
             observer.refused(&refusal);
             return Outcome::Refused(refusal);
@@ -203,7 +246,7 @@ pub(crate) async fn execute<W: Work>(
         }
     };
     match &outcome {
-        Outcome::Ran(_) => observer.ended("ran"),
+        Outcome::Ran(_) | Outcome::Recovered(_) => observer.ended("ran"),
         Outcome::Unprotected(_) => observer.ended("unprotected"),
         Outcome::Replayed(_) => observer.ended("replayed"),
         Outcome::Refused(refusal) => observer.refused(refusal),
@@ -211,16 +254,30 @@ pub(crate) async fn execute<W: Work>(
     outcome
 }
 
+/// Fails if the store or the options rule out what the work takes.
+fn mode_of(engine: &Engine, policy: &Policy, work: &impl Work) -> Result<Mode, Refusal> {
+    match (work.steps(), work.transaction()) {
+        (None, None) => Ok(Mode::Plain),
+        (None, Some(_)) => transaction::check_setup(engine, policy)
+            .map(|()| Mode::Transaction { binds: work.takes_attempt() }),
+        (Some(_), None) => steps::check_setup(engine, policy).map(|()| Mode::Steps),
+        (Some(_), Some(_)) => Err(telemetry::misconfigured(
+            "a handler takes `Steps` and `Tx`: remove `Tx`, and write through `Steps::commit`",
+        )),
+    }
+}
+
 /// Runs work that has no key. Like keyed work, it goes on to its end if its caller leaves.
 pub(crate) async fn execute_keyless<T: Send + 'static>(
     engine: &Arc<Engine>,
+    caller: Caller,
     work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
     observer: &Observer,
 ) -> Result<T, Refusal> {
-    if let Some(cause) = engine.jobs.too_many_detached() {
+    if let Some(cause) = engine.jobs.too_many_detached(caller) {
         return Err(telemetry::overloaded(cause));
     }
-    detachable(engine, observer.span(), Duration::ZERO, Box::pin(work)).await
+    detachable(engine, caller, observer.span(), Duration::ZERO, Box::pin(work)).await
 }
 
 /// One try at a key, which goes on to its end even if the caller leaves.
@@ -230,40 +287,27 @@ fn try_key<W: Work>(
     work: W,
     span: Span,
 ) -> impl Future<Output = Tried<W>> {
-    if let Some(cause) = engine.jobs.overload() {
-        return Either::Left(Box::pin(replay_only(engine, task, work, cause).instrument(span)));
-    }
-    let owned = Arc::clone(engine);
-    let trying = Box::pin(async move { claim_and_run(&owned, &task, work).await });
-    Either::Right(detachable(engine, span, task.policy.stream.unwrap_or_default(), trying))
-}
-
-/// Answers from a read alone, and so adds nothing to the background work.
-async fn replay_only<W: Work>(engine: &Engine, task: Task, work: W, cause: &str) -> Tried<W> {
-    let found = engine.read(task.id, Source::Any).await.ok().flatten();
-    Tried::Ended(match found.and_then(|entry| claim::judge_read(engine, &task, entry)) {
-        Some(Decision::Replay(answer)) => Outcome::Replayed(answer),
-        Some(Decision::Refuse(Refusal::InProgress)) => return Tried::Busy(work),
-        Some(Decision::Refuse(refusal)) => Outcome::Refused(refusal),
-        _ => Outcome::Refused(telemetry::overloaded(cause)),
-    })
-}
-
-async fn claim_and_run<W: Work>(engine: &Arc<Engine>, task: &Task, work: W) -> Tried<W> {
-    let slot = work.transaction();
-    let means = match slot.as_ref().map(|slot| (slot, transaction::store_for(engine, &task.policy)))
-    {
-        None if work.steps().is_some() => Means::Steps,
-        None => Means::Lease,
-        Some((slot, Ok(store))) => Means::Transaction { store, slot, binds: work.takes_attempt() },
-        Some((_, Err(refusal))) => return Tried::Ended(Outcome::Refused(refusal)),
+    let (owned, overload) = (Arc::clone(engine), engine.jobs.overload(task.caller()));
+    let extra = if W::OUTLASTS_DETACHED_TIMEOUT {
+        policy::LONGEST
+    } else {
+        task.policy.stream.unwrap_or_default()
     };
-    Tried::Ended(match claim::claim(engine, task, means).await {
+    let trying = Box::pin(async move { claim_and_run(&owned, &task, work, overload).await });
+    detachable(engine, task.caller(), span, extra, trying)
+}
+
+async fn claim_and_run<W: Work>(
+    engine: &Arc<Engine>,
+    task: &Task,
+    work: W,
+    overload: Option<&'static str>,
+) -> Tried<W> {
+    Tried::Ended(match claim::claim(engine, task, overload).await {
         Claim::Won(owner) => match work.steps() {
-            None => owner.run(work).await,
-            Some(stepped) => Box::pin(steps::run(owner, stepped, work)).await,
-        }
-        .map_or_else(Outcome::Refused, Outcome::Ran),
+            None => owner.run(work).await.map_or_else(Outcome::Refused, Outcome::Ran),
+            Some(slot) => Box::pin(steps::run(owner, slot, work)).await,
+        },
         Claim::Held(held) => {
             Box::pin(held.run(engine, task, work)).await.map_or_else(Outcome::Refused, Outcome::Ran)
         }
@@ -271,7 +315,7 @@ async fn claim_and_run<W: Work>(engine: &Arc<Engine>, task: &Task, work: W) -> T
         Claim::Refused(Refusal::InProgress) => return Tried::Busy(work),
         Claim::Refused(refusal) => Outcome::Refused(refusal),
         Claim::StoreDown if task.policy.on_store_error == OnStoreError::Run => {
-            tracing::warn!(id = %task.id, "the store is down, so the handler runs unprotected");
+            tracing::warn!(id = %task.id(), "the store is down, so the handler runs unprotected");
             Outcome::Unprotected(Box::pin(work.run(Start::keyed(task, false))).await)
         }
         Claim::StoreDown => Outcome::Refused(Refusal::StoreUnavailable),

@@ -4,39 +4,26 @@ use std::{
     convert::Infallible,
     panic::{AssertUnwindSafe, resume_unwind},
     sync::Arc,
+    thread,
+    time::Duration,
 };
 
 use futures_util::{FutureExt, future::poll_immediate};
 use tokio::task::coop::unconstrained;
 
 use super::{
-    Engine, Output, Task, Work, decide,
+    Output, Work,
+    attempt::Start,
+    decide,
     lease::Lease,
-    pending_write::{self, PendingWrite},
+    pending_write::{self, LastRecord, Lifetime, PendingWrite},
 };
-use crate::{
-    engine::attempt::Start,
-    record::{self, Vacancy},
-    refusal::Refusal,
-    store::Write,
-    telemetry,
-};
+use crate::{record::Vacancy, refusal::Refusal, store::Write, telemetry};
 
 /// The right to run the handler. If it is dropped early, it settles the key in the background.
-pub(super) struct Owner<'a> {
-    pub(super) engine: &'a Arc<Engine>,
-    pub(super) task: &'a Task,
-    pub(super) lease: Lease,
-    /// What its claim replaced.
-    took_over: Option<Vacancy>,
+pub(crate) struct Owner {
+    pub(crate) lease: Arc<Lease>,
     phase: Phase,
-}
-
-pub(super) struct Settled<O> {
-    pub(super) output: O,
-    pub(super) is_kept: bool,
-    /// The store is known to have the key's last record.
-    pub(super) is_written: bool,
 }
 
 enum Phase {
@@ -45,103 +32,94 @@ enum Phase {
     Settled,
 }
 
-impl<'a> Owner<'a> {
-    pub(super) fn new(
-        engine: &'a Arc<Engine>,
-        task: &'a Task,
-        lease: Lease,
-        took_over: Option<Vacancy>,
-    ) -> Self {
-        Self { engine, task, lease, took_over, phase: Phase::Running }
+impl Owner {
+    pub(super) fn new(lease: Arc<Lease>) -> Self {
+        Self { lease, phase: Phase::Running }
     }
 
-    /// The error is for an output that the store withholds until it has been written.
-    pub(super) fn run<W: Work>(self, work: W) -> impl Future<Output = Result<W::Output, Refusal>> {
-        let Self { engine, task, .. } = self;
-        self.run_and_settle(work).map(move |Settled { output, is_kept, is_written }| {
-            if is_kept && !is_written && engine.store.withholds_unstored_responses() {
-                return Err(telemetry::unavailable(
-                    task.id,
-                    "the response is withheld until stored",
-                ));
-            }
-            Ok(output)
-        })
-    }
-
-    pub(super) async fn run_and_settle<W: Work>(mut self, work: W) -> Settled<W::Output> {
-        let Self { engine, task, took_over, .. } = self;
-        let token = self.lease.token;
+    /// Runs a plain handler. The error is for an output that the store withholds until it has
+    /// been written.
+    pub(super) async fn run<W: Work>(mut self, work: W) -> Result<W::Output, Refusal> {
+        let lease = &*self.lease;
+        let Lease { engine, task, took_over, .. } = lease;
         let finish = async {
             let mut output = work.run(Start::keyed(task, took_over.is_some())).await;
             let is_kept = output.ending(task.policy.keep).is_stored();
-            let record = if is_kept {
-                let plain = output.capture(task.fingerprint, engine.max_response_bytes).await;
-                engine.seal(task.id, plain)
+            let last = if is_kept {
+                let bytes = output.capture(engine.writer(task)).await;
+                LastRecord { bytes, lifetime: Lifetime::For(task.policy.ttl) }
             } else {
-                let vacancy = decide::release(task, took_over, output.may_have_effects());
-                record::vacant(vacancy, token, task.fingerprint)
+                lease.vacant(decide::release(task, *took_over, output.may_have_effects()))
             };
-            (output, is_kept, record)
+            (output, is_kept, last)
         };
-        let finished = tokio::select! {
-            biased;
-            finished = AssertUnwindSafe(finish).catch_unwind() => finished,
-            // Opt out of tokio's cooperative budget, or a busy handler would starve its own
-            // lease renewal.
-            never = unconstrained(self.hold()) => match never {},
+        let (output, is_kept, last) = match hold_while(lease, finish).await {
+            Ok((output, is_kept, last)) => (Ok(output), is_kept, last),
+            Err(panic) => (Err(panic), false, lease.vacant(Vacancy::Crashed)),
         };
-        let (output, is_kept, record) = match finished {
-            Ok((output, is_kept, record)) => (Ok(output), is_kept, record),
-            Err(panic) => (Err(panic), false, self.crashed()),
-        };
-        let is_written = self.settle(record).await;
-        Settled { output: output.unwrap_or_else(|panic| resume_unwind(panic)), is_kept, is_written }
-    }
-
-    async fn hold(&mut self) -> Infallible {
-        self.lease.keep_alive(self.engine, self.task).await;
-        self.lease.report_loss(self.task);
-        std::future::pending().await
+        let is_written = self.settle(last, Duration::ZERO).await;
+        let output = output.unwrap_or_else(|panic| resume_unwind(panic));
+        if is_kept && !is_written && self.lease.engine.store.withholds_unstored_responses() {
+            return Err(withheld(&self.lease));
+        }
+        Ok(output)
     }
 
     /// Replaces the running record with the last one, and says whether that is known to be done.
-    async fn settle(&mut self, record: Arc<[u8]>) -> bool {
-        let mut first = pending_write::send(self.engine, self.task, self.lease.token, &record);
+    /// If not, the write goes on in the background once the owner is dropped.
+    pub(crate) async fn settle(&mut self, last: LastRecord, patience: Duration) -> bool {
+        let mut first = pending_write::send(&self.lease, &last);
         // A store that answers at once costs no timer.
-        let sending = Some(match poll_immediate(&mut first).await {
+        let sending = match poll_immediate(&mut first).await {
             Some(Ok(Write::Done)) => {
                 self.phase = Phase::Settled;
                 return true;
             }
             Some(reply) => Box::pin(std::future::ready(reply)),
             None => first,
-        });
-        let write = PendingWrite::new(self.engine, self.task, self.lease, record);
-        self.phase = Phase::Writing(Box::new(write.sent(sending)));
+        };
+        self.phase = Phase::Writing(Box::new(PendingWrite::new(&self.lease, last, Some(sending))));
         let Phase::Writing(write) = &mut self.phase else { return false };
-        match write.in_foreground().await {
+        match write.in_foreground(patience).await {
             Ok(is_written) => {
                 self.phase = Phase::Settled;
                 is_written
             }
             Err(error) => {
-                telemetry::write_delayed(self.task.id, &error);
+                telemetry::write_delayed(self.lease.task.id(), &error);
                 false
             }
         }
     }
+}
 
-    fn crashed(&self) -> Arc<[u8]> {
-        record::vacant(Vacancy::Crashed, self.lease.token, self.task.fingerprint)
+/// Renews the lease until `work` has ended or panicked.
+pub(super) async fn hold_while<T>(
+    lease: &Lease,
+    work: impl Future<Output = T>,
+) -> thread::Result<T> {
+    let hold = async {
+        lease.keep_alive().await;
+        lease.report_loss();
+        std::future::pending::<Infallible>().await
+    };
+    tokio::select! {
+        biased;
+        finished = AssertUnwindSafe(work).catch_unwind() => finished,
+        // Opt out of tokio's cooperative budget, or a busy handler would starve its own renewal.
+        never = unconstrained(hold) => match never {},
     }
 }
 
-impl Drop for Owner<'_> {
+pub(super) fn withheld(lease: &Lease) -> Refusal {
+    telemetry::unavailable(lease.task.id(), "the response is withheld until stored")
+}
+
+impl Drop for Owner {
     fn drop(&mut self) {
         match std::mem::replace(&mut self.phase, Phase::Settled) {
             Phase::Running => {
-                PendingWrite::new(self.engine, self.task, self.lease, self.crashed()).detach();
+                PendingWrite::new(&self.lease, self.lease.vacant(Vacancy::Crashed), None).detach();
             }
             Phase::Writing(write) => write.detach(),
             Phase::Settled => {}

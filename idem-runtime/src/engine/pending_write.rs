@@ -15,14 +15,13 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::header::LOCATION;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tracing::Instrument;
 
-use super::{Engine, Task, calls::is_transient, lease::Lease};
+use super::{Engine, calls::is_transient, lease::Lease};
 use crate::{
     background::Backoff,
-    record::{self, State, Token},
+    record::{Record, State},
     store::{Priority, Put, StoreError, Write},
     telemetry::{self, StoreTimer},
 };
@@ -37,24 +36,50 @@ const MAX_WEIGHT: usize = 16;
 /// One send of an outcome. It borrows nothing, so it can move to another task while in flight.
 pub(super) type Sending = BoxFuture<'static, Reply>;
 
-/// Replaces the running record of `owner`, unless the key has a new one.
-pub(super) fn send(engine: &Engine, task: &Task, owner: Token, record: &Arc<[u8]>) -> Sending {
-    let is_answer = record::owner(record).is_none();
-    let ttl = if is_answer { task.policy.answer_ttl() } else { task.policy.ttl };
-    let (store, task, record) = (Arc::clone(&engine.store), *task, Arc::clone(record));
+/// The record that an owner leaves under its key.
+#[derive(Clone)]
+pub(crate) struct LastRecord {
+    pub(crate) bytes: Arc<[u8]>,
+    pub(crate) lifetime: Lifetime,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Lifetime {
+    /// From whenever the write lands.
+    For(Duration),
+    /// An unfinished operation's expiry is its clock, so a late write must not move it.
+    Until(Instant),
+}
+
+impl Lifetime {
+    pub(super) fn left(self) -> Duration {
+        match self {
+            Self::For(lifetime) => lifetime,
+            Self::Until(expiry) => expiry.saturating_duration_since(Instant::now()),
+        }
+    }
+}
+
+/// Replaces the owner's running record, unless the key has a new one.
+pub(super) fn send(lease: &Arc<Lease>, last: &LastRecord) -> Sending {
+    let (lease, last) = (Arc::clone(lease), last.clone());
     Box::pin(async move {
-        let (_timer, claim) = (StoreTimer::start("write"), owner.prefix());
-        let put = Put::new(task.id, &record, ttl).priority(Priority::Outcome);
-        store.write(put.condition(task.owned_by(&claim))).await
+        let Lease { engine, task, .. } = &*lease;
+        let calls = engine.calls(Priority::Outcome, task.caller());
+        let _place = calls.place().await?;
+        let (_timer, prefix) = (StoreTimer::start("write"), lease.prefix());
+        let put =
+            Put::new(task.id(), &last.bytes, last.lifetime.left()).priority(Priority::Outcome);
+        let reply = engine.store.write(put.condition(task.owned_by(prefix.any_revision()))).await;
+        calls.note(&reply);
+        reply
     })
 }
 
 /// An outcome that the store is not yet known to have. Its futures may be dropped at any `await`:
 /// the next one picks up the same send.
 pub(super) struct PendingWrite {
-    engine: Arc<Engine>,
-    task: Task,
-    lease: Lease,
+    lease: Arc<Lease>,
     sender: Sender,
     /// Once the record is a note, the hash of the answer that it replaced.
     replaced: Option<u64>,
@@ -62,7 +87,7 @@ pub(super) struct PendingWrite {
 
 /// Sends one record, with growing pauses after errors and growing deadlines after silence.
 struct Sender {
-    record: Arc<[u8]>,
+    record: LastRecord,
     sending: Option<(Sending, Instant)>,
     not_before: Instant,
     pauses: Backoff,
@@ -72,8 +97,8 @@ struct Sender {
 }
 
 impl Sender {
-    fn new(engine: &Engine, record: Arc<[u8]>) -> Self {
-        let weight = (1 + record.len() / BYTES_PER_WEIGHT).min(MAX_WEIGHT) as u32;
+    fn new(engine: &Engine, record: LastRecord) -> Self {
+        let weight = (1 + record.bytes.len() / BYTES_PER_WEIGHT).min(MAX_WEIGHT) as u32;
         let first_limit = engine.store_timeout * (1 + weight);
         let mut deadlines = Backoff::new(first_limit, first_limit * 8);
         Self {
@@ -86,7 +111,7 @@ impl Sender {
         }
     }
 
-    async fn next_reply(&mut self, send: impl FnOnce(&Arc<[u8]>) -> Sending) -> Reply {
+    async fn next_reply(&mut self, send: impl FnOnce(&LastRecord) -> Sending) -> Reply {
         if self.sending.is_none() && Instant::now() < self.not_before {
             sleep_until(self.not_before).await;
         }
@@ -105,64 +130,72 @@ impl Sender {
 type Reply = Result<Write, StoreError>;
 
 impl PendingWrite {
-    pub(super) fn new(engine: &Arc<Engine>, task: &Task, lease: Lease, record: Arc<[u8]>) -> Self {
-        let sender = Sender::new(engine, record);
-        Self { engine: Arc::clone(engine), task: *task, lease, sender, replaced: None }
+    /// `sending` is a first send, if one is under way.
+    pub(super) fn new(lease: &Arc<Lease>, record: LastRecord, sending: Option<Sending>) -> Self {
+        let mut sender = Sender::new(&lease.engine, record);
+        sender.sending = sending.map(|it| (it, Instant::now() + sender.limit));
+        Self { lease: Arc::clone(lease), sender, replaced: None }
     }
 
-    /// Takes over a first send, if one is under way.
-    pub(super) fn sent(mut self, sending: Option<Sending>) -> Self {
-        self.sender.sending = sending.map(|it| (it, Instant::now() + self.sender.limit));
-        self
-    }
-
-    /// Tries for `store_timeout` at most. `Ok(false)` means that the key has a new owner.
-    pub(super) async fn in_foreground(&mut self) -> Result<bool, StoreError> {
-        let deadline = Instant::now() + self.engine.store_timeout;
+    /// Tries for `store_timeout`, and for `patience` more while the store says that it is busy.
+    /// `Ok(false)` means that the key has a new owner.
+    pub(super) async fn in_foreground(&mut self, patience: Duration) -> Result<bool, StoreError> {
+        let deadline = Instant::now() + self.lease.engine.store_timeout;
         // Nearly every write ends with the send that is under way, and then needs just this timer.
         if let Some((sending, _)) = &mut self.sender.sending {
-            match timeout_at(deadline.min(self.lease.renew_at), &mut *sending).await {
+            match timeout_at(deadline.min(self.lease.renew_at()), &mut *sending).await {
                 Ok(Ok(Write::Done)) => return Ok(true),
                 Ok(reply) => *sending = Box::pin(ready(reply)),
                 Err(_) => {}
             }
         }
-        Box::pin(self.write_until(deadline)).await
+        Box::pin(self.write_until(deadline, deadline + patience)).await
     }
 
-    async fn write_until(&mut self, deadline: Instant) -> Result<bool, StoreError> {
+    async fn write_until(
+        &mut self,
+        mut deadline: Instant,
+        latest: Instant,
+    ) -> Result<bool, StoreError> {
         loop {
-            match timeout_at(deadline, self.try_write()).await {
+            let reply = timeout_at(deadline, self.try_write()).await;
+            if let Ok(Err(StoreError::Busy(_))) = reply {
+                deadline = latest
+                    .min(self.sender.not_before + self.lease.engine.store_timeout)
+                    .max(deadline);
+            }
+            match reply {
                 Ok(Err(error)) if is_transient(&error) && self.sender.not_before < deadline => {}
                 Ok(result) => return result,
-                Err(_) => return Err(self.engine.timed_out()),
+                Err(_) => return Err(self.lease.engine.timed_out()),
             }
         }
     }
 
     /// Goes on in the background, for `detached_timeout` at most.
     pub(super) fn detach(mut self) {
-        let engine = Arc::clone(&self.engine);
+        let (engine, caller) = (Arc::clone(&self.lease.engine), self.lease.task.caller());
         let budget = &engine.jobs.pending_writes;
         let is_answer = self.note().is_some();
-        let held = is_answer.then(|| budget.try_admit(self.sender.record.len())).flatten();
+        let held = is_answer.then(|| budget.try_admit(self.sender.record.bytes.len())).flatten();
         let ticket = held.unwrap_or_else(|| {
             self.fall_back_to_note("too many bytes of responses wait for the store");
             budget.admit()
         });
-        ticket.spawn(engine.jobs.in_flight.track_future(self.retry_write().in_current_span()));
+        let job = engine.jobs.in_flight.track_future(self.retry_write().in_current_span());
+        ticket.charged_to(caller.0).spawn(job);
     }
 
     async fn retry_write(mut self) {
-        let limit = self.engine.detached_timeout;
+        let limit = self.lease.engine.detached_timeout;
         if timeout(limit, async { while self.try_write().await.is_err() {} }).await.is_ok() {
             return;
         }
         // A store that never takes a large answer may still take the note.
         if !self.fall_back_to_note("`detached_timeout` has passed")
-            || self.in_foreground().await.is_err()
+            || self.in_foreground(Duration::ZERO).await.is_err()
         {
-            telemetry::write_abandoned(self.task.id, false);
+            telemetry::write_abandoned(self.lease.task.id(), false);
         }
     }
 
@@ -182,49 +215,50 @@ impl PendingWrite {
                 return Ok(true);
             }
             // The same bytes in the way are an earlier send of this write.
-            Write::Blocked(found) => *found == *self.sender.record,
+            Write::Blocked(found) => *found == *self.sender.record.bytes,
         };
         if !is_written {
-            self.lease.report_loss(&self.task);
+            self.lease.report_loss();
         } else if self.replaced.is_some() {
-            telemetry::write_abandoned(self.task.id, true);
+            telemetry::write_abandoned(self.lease.task.id(), true);
         }
         Ok(is_written)
     }
 
     async fn next_reply(&mut self) -> Reply {
-        let Self { engine, task, lease, sender, .. } = self;
-        let owner = lease.token;
+        let Self { lease, sender, .. } = self;
         // A renewal that is blocked may have met this very write, so only the write's own reply
         // can tell that the lease was lost.
         let renew = async {
-            lease.keep_alive(engine, task).await;
+            lease.keep_alive().await;
             std::future::pending().await
         };
         tokio::select! {
             biased;
-            reply = sender.next_reply(|record| send(engine, task, owner, record)) => reply,
+            reply = sender.next_reply(|record| send(lease, record)) => reply,
             never = renew => never,
         }
     }
 
     /// Says whether there was an answer to give up.
     fn fall_back_to_note(&mut self, cause: impl std::fmt::Display) -> bool {
-        let Some(note) = self.note() else { return false };
-        tracing::warn!(id = %self.task.id, %cause, "storing only a note that the handler ran");
-        self.replaced = Some(hash(&self.sender.record));
-        self.sender = Sender::new(&self.engine, note);
+        let Some(bytes) = self.note() else { return false };
+        tracing::warn!(id = %self.lease.task.id(), %cause, "storing only a note that the handler ran");
+        self.replaced = Some(hash(&self.sender.record.bytes));
+        self.sender = Sender::new(&self.lease.engine, LastRecord { bytes, ..self.sender.record });
         true
     }
 
     /// The record without its body and headers, if it is an answer.
     fn note(&self) -> Option<Arc<[u8]>> {
-        let Self { engine, task, sender, .. } = self;
-        let record = engine.open(task.id, Bytes::from_owner(Arc::clone(&sender.record))).ok()?;
-        let State::Answered(answer) = record.state else { return None };
-        let location = answer.headers.iter().filter(|(name, _)| *name == LOCATION);
-        let note = record::finished(task.fingerprint, answer.status, location, None);
-        Some(engine.seal(task.id, note))
+        let Lease { engine, task, .. } = &*self.lease;
+        let stored = Bytes::from_owner(Arc::clone(&self.sender.record.bytes));
+        let State::Answered(answer) =
+            Record::open(&engine.codec, task.identity, stored).ok()?.state
+        else {
+            return None;
+        };
+        Some(engine.writer(task).finished(answer.status, answer.headers.iter(), None))
     }
 }
 

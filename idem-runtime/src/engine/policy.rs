@@ -10,8 +10,8 @@ pub(crate) const LONGEST: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Policy {
     pub(crate) ttl: Duration,
-    /// How long an answer lives, if an unfinished key is to live longer than that.
-    pub(crate) answer_ttl: Option<Duration>,
+    /// How long after its first step an operation may still go forward.
+    pub(crate) deadline: Duration,
     pub(crate) lease: Duration,
     pub(crate) wait: Duration,
     /// How long an output is recorded while it flows to its caller, if it may.
@@ -25,7 +25,7 @@ pub(crate) struct Policy {
 impl Policy {
     pub(crate) const DEFAULT: Self = Self {
         ttl: Duration::from_secs(24 * 60 * 60),
-        answer_ttl: None,
+        deadline: Duration::from_secs(20 * 60 * 60),
         lease: Duration::from_secs(30),
         wait: Duration::ZERO,
         stream: None,
@@ -34,14 +34,6 @@ impl Policy {
         on_crash: OnCrash::Retry,
         on_store_error: OnStoreError::Refuse,
     };
-
-    pub(crate) fn answer_ttl(&self) -> Duration {
-        self.answer_ttl.unwrap_or(self.ttl)
-    }
-
-    pub(crate) fn keep_unfinished_for(self, least: Duration) -> Self {
-        Self { ttl: self.ttl.max(least).min(LONGEST), answer_ttl: Some(self.answer_ttl()), ..self }
-    }
 
     /// Leaves two thirds of the lease for a renewal and its resends.
     pub(crate) fn renewal_interval(&self) -> Duration {

@@ -1,12 +1,13 @@
 //! Proves that the store would take a new key.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::timeout;
 
 use super::Engine;
 use crate::{
-    identity::{Fingerprint, RecordId},
-    record::{self, Token},
-    store::{Put, StoreError},
+    identity::{Caller, RecordId},
+    store::{Priority, Put, StoreError},
 };
 
 /// Nothing reads the probe, so it only has to last until it is written.
@@ -15,10 +16,11 @@ const LIFETIME: Duration = Duration::from_secs(1);
 impl Engine {
     /// Writes a record of a claim's size, which then expires as any other does.
     pub(crate) async fn probe(&self) -> Result<(), StoreError> {
-        let claim = record::running(Token::random(), Fingerprint::NONE, LIFETIME, 0);
+        let record = Arc::from([0; 64]);
         // A resend takes a new id, since meeting its own first copy would not prove a write.
-        let send =
-            || self.store.write(Put::new(RecordId::from_bytes(rand::random()), &claim, LIFETIME));
-        self.call("write", send).await.map(drop)
+        let send = || self.store.write(Put::new(RecordId::random(), &record, LIFETIME));
+        // It goes ahead of a flood, which says nothing against the store.
+        let written = self.calls(Priority::Begun, Caller::NOBODY).send("write", send);
+        timeout(self.store_timeout, written).await.map_err(|_| self.timed_out())?.map(drop)
     }
 }

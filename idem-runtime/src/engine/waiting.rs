@@ -70,7 +70,7 @@ pub(super) async fn wait<W: Work>(
     // Another copy is known to exist, so a failing store is no reason to run.
     task.policy.on_store_error = OnStoreError::Refuse;
     let deadline = Instant::now() + task.policy.wait;
-    let line = Line::join(&engine.lines, (task.id, task.fingerprint));
+    let line = Line::join(&engine.lines, (task.id(), task.fingerprint));
     let Ok(mut shared) = timeout_at(deadline, line.answer.lock()).await else {
         return Outcome::Refused(Refusal::InProgress);
     };

@@ -26,7 +26,20 @@ impl Digest {
 
     /// The first 128 bits of the hash.
     pub(crate) fn finish(self) -> [u8; 16] {
-        let hash = self.0.finalize();
-        std::array::from_fn(|at| hash[at])
+        self.halves()[0]
+    }
+
+    /// The first 64 bits of the hash.
+    pub(crate) fn short(self) -> u64 {
+        (u128::from_be_bytes(self.finish()) >> 64) as u64
+    }
+
+    pub(crate) fn halves(self) -> [[u8; 16]; 2] {
+        let hash = self.whole();
+        [0, 16].map(|start| std::array::from_fn(|at| hash[start + at]))
+    }
+
+    pub(crate) fn whole(self) -> [u8; 32] {
+        self.0.finalize().into()
     }
 }

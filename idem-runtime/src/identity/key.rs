@@ -9,6 +9,7 @@ use super::{
 };
 use crate::refusal::Refusal;
 
+/// For a header. Only a hash is stored, so any other key may be of any length.
 const LONGEST: usize = 255;
 
 const EMPTY: Refusal = invalid("it is empty");
@@ -44,11 +45,7 @@ impl Key {
         if value::is_missing(&json) {
             return Err(Refusal::KeyMissing { header: None });
         }
-        // Text and bytes count as they are, without what JSON adds to them.
-        let fits = json.len() <= LONGEST
-            || serde_json::from_slice::<String>(&json).is_ok_and(|text| text.len() <= LONGEST)
-            || serde_json::from_slice::<Vec<u8>>(&json).is_ok_and(|bytes| bytes.len() <= LONGEST);
-        if fits { Ok(Self(json)) } else { Err(TOO_LONG) }
+        Ok(Self(json))
     }
 
     /// No JSON starts with `#`, so no client can choose a key that equals a derived one.
@@ -67,7 +64,11 @@ fn text_of(line: &[u8]) -> Result<Cow<'_, str>, Refusal> {
         return Err(NOT_PRINTABLE);
     }
     let text = if line.starts_with('"') { Cow::Owned(unquote(line)?) } else { unjoin(line).into() };
-    if text.is_empty() { Err(EMPTY) } else { Ok(text) }
+    match text.len() {
+        0 => Err(EMPTY),
+        1..=LONGEST => Ok(text),
+        _ => Err(TOO_LONG),
+    }
 }
 
 /// Reads an RFC 9651 string. It is parsed as a list, since a proxy may join repeated lines.

@@ -14,10 +14,15 @@ mod value;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::{digest::Digest, record_id::Target, scope::Caller, secret::Secrets};
+pub(crate) use self::{
+    digest::Digest,
+    record_id::{Identity, KeySecret, Target},
+    scope::Caller,
+    secret::{Masked, Secrets},
+};
 pub use self::{
     fingerprint::Fingerprint,
     key::Key,
-    record_id::RecordId,
+    record_id::{ParseIdError, RecordId},
     scope::{Scope, TenantScope, UserScope},
 };

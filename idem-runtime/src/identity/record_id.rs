@@ -1,15 +1,37 @@
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, str::FromStr};
 
 use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
+use uuid::Uuid;
 
-use super::{Digest, Key, Scope};
+use super::{Caller, Digest, Key, Scope};
 use crate::refusal::Refusal;
 
 /// The name of a record in a store: 128 bits of a hash over the caller, the route and the key.
 ///
-/// It prints as hexadecimal, as it does in logs.
+/// It prints as hexadecimal, as it does in logs, and parses from that or from the UUID that
+/// PostgreSQL shows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RecordId([u8; 16]);
+
+/// The text is no [`RecordId`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a record's id is 32 hexadecimal digits")]
+#[non_exhaustive]
+pub struct ParseIdError;
+
+/// All that follows from who uses which key on what.
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    pub(crate) id: RecordId,
+    pub(crate) caller: Caller,
+    pub(crate) secret: KeySecret,
+}
+
+/// The other half of the hash that gives a record's id. The store never sees it, and it takes the
+/// client's key to compute.
+#[derive(Clone, Copy)]
+pub(crate) struct KeySecret(pub(crate) [u8; 16]);
 
 /// What a key is used on.
 #[derive(Clone, Copy)]
@@ -29,6 +51,17 @@ impl RecordId {
         &self.0
     }
 
+    pub(crate) fn random() -> Self {
+        Self(rand::random())
+    }
+}
+
+impl Identity {
+    /// For work whose key is not known here, or that has none.
+    pub(crate) fn keyless(id: RecordId, caller: Caller) -> Self {
+        Self { id, caller, secret: KeySecret(rand::random()) }
+    }
+
     pub(crate) fn new(
         namespace: &str,
         scope: &Scope,
@@ -43,7 +76,12 @@ impl RecordId {
             Target::Once { name } => digest.part("").part(name),
         };
         digest.part(key.as_bytes());
-        Ok(Self(digest.finish()))
+        let [id, secret] = digest.halves();
+        Ok(Self {
+            id: RecordId(id),
+            caller: Caller::new(namespace, scope)?,
+            secret: KeySecret(secret),
+        })
     }
 }
 
@@ -76,5 +114,25 @@ impl fmt::Display for RecordId {
 impl fmt::Debug for RecordId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "RecordId({self})")
+    }
+}
+
+impl FromStr for RecordId {
+    type Err = ParseIdError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIdError> {
+        Uuid::try_parse(text.trim()).map(|id| Self(id.into_bytes())).map_err(|_| ParseIdError)
+    }
+}
+
+impl Serialize for RecordId {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for RecordId {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
     }
 }

@@ -118,4 +118,10 @@ pub(crate) struct Caller(pub(crate) [u8; 8]);
 impl Caller {
     /// For work that belongs to no scope.
     pub(crate) const NOBODY: Self = Self([0; 8]);
+
+    pub(crate) fn new(namespace: &str, scope: &Scope) -> Result<Self, Refusal> {
+        let mut digest = Digest::new();
+        scope.add_to(digest.part("caller").part(namespace))?;
+        Ok(Self(digest.short().to_be_bytes()))
+    }
 }

@@ -1,7 +1,10 @@
 //! The same protection for work that is not an HTTP request.
 
+mod steps;
+
 use std::{fmt, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use http::StatusCode;
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -11,10 +14,11 @@ use crate::{
         attempt::{Attempt, Start},
         decide::Ending,
         policy::{self, KeepRule, OnCrash, OnStoreError, Policy},
+        steps::{conclusion::Remarks, slot::StepsSlot},
         transaction::slot::{AnyTx, TransactionSlot},
     },
-    identity::{Fingerprint, Key, RecordId, Scope, Target},
-    record,
+    identity::{Fingerprint, Identity, Key, Scope, Target},
+    record::Writer,
     refusal::Refusal,
     telemetry::Observer,
     web::idempotency::Idempotency,
@@ -23,7 +27,8 @@ use crate::{
 impl Idempotency {
     /// Runs a future once for each `key`, and gives later callers the value that it returned.
     ///
-    /// `name` says what the work is, as a route does for a request. It labels logs and metrics.
+    /// `name` says what the work is, as a route does for a request. It labels logs and metrics. Only
+    /// a hash of `key` is stored, so it may be of any length.
     ///
     /// ```
     /// # use std::time::Duration;
@@ -70,6 +75,8 @@ pub enum OnceError<E> {
     #[error(transparent)]
     Failed(E),
     /// The future did not run, or its value is withheld until a store that asks for that has it.
+    ///
+    /// [`Refusal::ResponseNotStored`] means that an earlier call has done the work.
     #[error(transparent)]
     Refused(#[from] Refusal),
 }
@@ -121,10 +128,11 @@ impl Once {
 
     /// Runs `future`, or replays the value that it gave before. An `Ok` value is stored as JSON;
     /// if it is too large, or no longer reads as a `T`, later calls get
-    /// [`Refusal::ResponseNotStored`].
+    /// [`Refusal::ResponseNotStored`], which says that the work is done.
     ///
-    /// Once started, the future goes on to its end even if this call is dropped. So it must own
-    /// what it uses, as one given to `tokio::spawn` does.
+    /// Once started, the future goes on to its end even if this call is dropped, and
+    /// `detached_timeout` does not cut it short. So it must own what it uses, as one given to
+    /// `tokio::spawn` does.
     pub async fn run<T, E>(
         self,
         future: impl Future<Output = Result<T, E>> + Send + 'static,
@@ -149,9 +157,9 @@ impl Once {
         let start = |at| {
             let attempt = Attempt::pending();
             attempt.begin(at);
-            start(attempt)
+            start(attempt).map(Value::of)
         };
-        self.execute(Job { start, slot: None }).await
+        self.execute(Job { start, transaction: None, steps: None }).await
     }
 
     /// As [`run`](Self::run), for work that writes through the store's `Tx`. Its writes commit
@@ -169,32 +177,47 @@ impl Once {
         E: Send + 'static,
     {
         let (slot, tx) = TransactionSlot::with_tx::<X>();
-        self.execute(Job { start: |_| start(tx), slot: Some(slot) }).await
+        self.execute(Job {
+            start: |_| start(tx).map(Value::of),
+            transaction: Some(slot),
+            steps: None,
+        })
+        .await
     }
 
     async fn execute<T: DeserializeOwned, E>(
         self,
-        work: impl Work<Output = Result<T, E>>,
+        work: impl Work<Output = Value<T, E>>,
     ) -> Result<T, OnceError<E>> {
+        self.engine.watch();
         let observer = Observer::new(|| self.name);
         let task = self.task().inspect_err(|refusal| observer.refused(refusal))?;
         match engine::execute(&self.engine, &task, work, &observer).await {
-            Outcome::Ran(result) | Outcome::Unprotected(result) => {
-                result.map_err(OnceError::Failed)
+            Outcome::Ran(value) | Outcome::Unprotected(value) => {
+                value.result.map_err(OnceError::Failed)
             }
-            Outcome::Replayed(answer) => serde_json::from_slice(&answer.body).map_err(|_| {
-                let expected = std::any::type_name::<T>();
-                tracing::error!(id = %task.id, expected, "the stored value has another type");
-                Refusal::ResponseNotStored { status: answer.status, location: None }.into()
-            }),
+            Outcome::Recovered(answer) if answer.status.is_server_error() => {
+                Err(Refusal::InProgress.into())
+            }
+            Outcome::Replayed(answer) if answer.status.as_u16() >= 400 => {
+                Err(Refusal::Undone.into())
+            }
+            Outcome::Replayed(answer) | Outcome::Recovered(answer) => {
+                serde_json::from_slice(&answer.body).map_err(|_| {
+                    let expected = std::any::type_name::<T>();
+                    tracing::error!(id = %task.id(), expected, "the stored value has another type");
+                    Refusal::ResponseNotStored { status: answer.status, location: None }.into()
+                })
+            }
             Outcome::Refused(refusal) => Err(refusal.into()),
         }
     }
 
     fn task(&self) -> Result<Task, Refusal> {
         let target = Target::Once { name: self.name };
-        let id = RecordId::new(&self.engine.namespace, &self.scope, target, &self.key.clone()?)?;
-        Ok(Task::new(&self.engine.secrets, id, self.fingerprint.clone()?, self.policy))
+        let identity =
+            Identity::new(&self.engine.namespace, &self.scope, target, &self.key.clone()?)?;
+        Ok(Task::new(&self.engine.secrets, identity, self.fingerprint.clone()?, self.policy))
     }
 }
 
@@ -206,7 +229,8 @@ impl fmt::Debug for Once {
 
 struct Job<S> {
     start: S,
-    slot: Option<Arc<TransactionSlot>>,
+    transaction: Option<Arc<TransactionSlot>>,
+    steps: Option<Arc<StepsSlot>>,
 }
 
 impl<S, F> Work for Job<S>
@@ -216,23 +240,52 @@ where
 {
     type Output = F::Output;
 
+    const OUTLASTS_DETACHED_TIMEOUT: bool = true;
+
     async fn run(self, start: Start) -> F::Output {
         (self.start)(start).await
     }
 
     fn transaction(&self) -> Option<Arc<TransactionSlot>> {
-        self.slot.clone()
+        self.transaction.clone()
+    }
+
+    fn steps(&self) -> Option<Arc<StepsSlot>> {
+        self.steps.clone()
     }
 }
 
-impl<T: Serialize + Send + 'static, E: Send + 'static> Output for Result<T, E> {
+/// What the work has returned.
+struct Value<T, E> {
+    result: Result<T, E>,
+    /// The text of its error, for an operator.
+    message: Option<String>,
+}
+
+impl<T, E> Value<T, E> {
+    fn of(result: Result<T, E>) -> Self {
+        Self { result, message: None }
+    }
+}
+
+impl<T: Serialize, E> Value<T, E> {
+    fn json(&self) -> Option<Vec<u8>> {
+        serde_json::to_vec(self.result.as_ref().ok()?).ok()
+    }
+}
+
+impl<T: Serialize + Send + 'static, E: Send + 'static> Output for Value<T, E> {
     fn ending(&mut self, _: KeepRule) -> Ending {
-        if self.is_ok() { Ending::Effective } else { Ending::Failed }
+        if self.result.is_ok() { Ending::Effective } else { Ending::Failed }
     }
 
-    async fn capture(&mut self, fingerprint: Fingerprint, limit: usize) -> Arc<[u8]> {
-        let json = self.as_ref().ok().and_then(|value| serde_json::to_vec(value).ok());
-        let json = json.filter(|json| json.len() <= limit);
-        record::finished(fingerprint, StatusCode::OK, std::iter::empty(), json.as_deref())
+    fn remarks(&mut self) -> Remarks {
+        let status =
+            if self.result.is_ok() { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR };
+        Remarks { message: self.message.take(), ..Remarks::of(status) }
+    }
+
+    async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {
+        writer.finished(StatusCode::OK, std::iter::empty(), self.json().as_deref())
     }
 }

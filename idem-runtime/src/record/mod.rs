@@ -1,19 +1,27 @@
-//! The stored format, version 1. `docs/format.md` lays it out; released bytes never change meaning.
+//! The stored format. Version 2 is written, and version 1 is still read. `docs/format.md` lays both
+//! out, and released bytes never change meaning.
 
-#[cfg(feature = "encryption")]
+mod answer;
+pub(crate) mod envelope;
+pub(crate) mod link;
+pub(crate) mod listing;
 pub(crate) mod seal;
-pub(crate) mod step;
+pub(crate) mod status;
 #[cfg(test)]
 mod tests;
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::{Buf, BufMut, Bytes};
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header::CONTENT_TYPE};
+use bytes::{Buf, Bytes};
+use http::{HeaderName, HeaderValue, StatusCode};
+use serde::{Deserialize, Serialize};
 
-use crate::identity::Fingerprint;
-
-const VERSION: u8 = 1;
+pub(crate) use self::answer::Answer;
+use self::{
+    envelope::{Codec, Envelope, HEAD},
+    status::Status,
+};
+use crate::identity::{Caller, Fingerprint, Identity};
 
 const RUNNING: u8 = b'r';
 const RELEASED: u8 = b'f';
@@ -21,24 +29,6 @@ const OPEN: u8 = b'o';
 const CRASHED: u8 = b'c';
 const ANSWERED: u8 = b'a';
 const UNSTORED: u8 = b'u';
-const SEALED: u8 = b's';
-
-/// How every encrypted record starts.
-#[cfg(feature = "encryption")]
-pub(crate) const SEALED_PREFIX: [u8; 2] = [VERSION, SEALED];
-
-// The word that holds a status has six bits to spare. They name a common content type and say
-// whether other headers follow, so that a plain JSON response costs 20 bytes beyond its body.
-const STATUS_MASK: u16 = 0x03FF;
-const TYPE_SHIFT: u16 = 10;
-const HAS_HEADERS: u16 = 0x8000;
-const COMMON_TYPES: [&str; 5] = [
-    "application/json",
-    "text/plain; charset=utf-8",
-    "text/html; charset=utf-8",
-    "application/octet-stream",
-    "application/problem+json",
-];
 
 /// Tells one claim of a key from every other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,29 +39,39 @@ impl Token {
         Self(rand::random::<u128>().to_ne_bytes())
     }
 
-    /// How this owner's running record starts, and no other record does.
-    pub(crate) fn prefix(self) -> [u8; 18] {
-        let mut prefix = [VERSION; 18];
-        prefix[1] = RUNNING;
-        prefix[2..].copy_from_slice(&self.0);
-        prefix
+    /// In format 1, the first half of a token is its generation.
+    pub(crate) fn generation(self) -> Generation {
+        Generation((u128::from_be_bytes(self.0) >> 64) as u64)
     }
 }
 
+/// Tells one use of a key from the uses before and after it. Each successor inherits it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Generation(pub(crate) u64);
+
+/// What is stored under a key's own id.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Record {
+    pub(crate) caller: Caller,
     pub(crate) fingerprint: Fingerprint,
     pub(crate) state: State,
+    pub(crate) progress: Progress,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum State {
-    /// Written to live for `ttl` plus a lease, so the lease is over once `ttl` or less remains.
+    /// The lease is over once `ttl` or less of the record's lifetime remains. `revision` changes
+    /// whenever the owner changes more than its lease.
     Running {
         owner: Token,
+        revision: u32,
         ttl: Duration,
     },
-    Vacant(Vacancy),
+    /// The last owner's token stays, so that a late copy of an earlier takeover cannot match.
+    Vacant {
+        owner: Token,
+        vacancy: Vacancy,
+    },
     Answered(Answer),
     /// The handler ran, but only the status and `Location` of its response are known.
     Unstored(Answer),
@@ -86,11 +86,37 @@ pub(crate) enum Vacancy {
     Crashed,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Answer {
-    pub(crate) status: StatusCode,
-    pub(crate) headers: HeaderMap,
-    pub(crate) body: Bytes,
+/// How far an unfinished key has got with its steps.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Progress {
+    /// Its handler takes no `Steps`, or the record is of format 1 and does not say.
+    #[default]
+    Plain,
+    /// Its handler takes `Steps`, and has begun none in format 2.
+    Unbegun {
+        generation: Generation,
+        /// The key comes from a plain handler or from format 1. It keeps their downstream keys,
+        /// and may have steps of format 1.
+        is_inherited: bool,
+    },
+    Begun(Box<Status>),
+}
+
+impl Progress {
+    pub(crate) fn status(&self) -> Option<&Status> {
+        match self {
+            Self::Begun(status) => Some(status),
+            Self::Plain | Self::Unbegun { .. } => None,
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Plain => Vec::new(),
+            _ => json(self),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -103,138 +129,147 @@ pub(crate) enum Unreadable {
     Sealed,
 }
 
-/// `renewals` changes the bytes on each renewal, which voids a takeover that was about to happen.
-pub(crate) fn running(
-    owner: Token,
-    fingerprint: Fingerprint,
-    ttl: Duration,
-    renewals: u32,
-) -> Arc<[u8]> {
-    let mut record = [0; 46];
-    let mut free = &mut record[..];
-    free.put_slice(&owner.prefix());
-    free.put_slice(&fingerprint.0);
-    free.put_i64(millis(ttl));
-    free.put_u32(renewals);
-    Arc::new(record)
+/// Makes the records of one key.
+#[derive(Clone, Copy)]
+pub(crate) struct Writer<'a> {
+    pub(crate) codec: &'a Codec,
+    pub(crate) identity: Identity,
+    pub(crate) fingerprint: Fingerprint,
+    /// The most that a stored response's headers and body may take.
+    pub(crate) limit: usize,
 }
 
-/// The last owner's token stays, so that a late copy of an earlier takeover cannot match.
-pub(crate) fn vacant(why: Vacancy, owner: Token, fingerprint: Fingerprint) -> Arc<[u8]> {
-    let kind = match why {
-        Vacancy::Released => RELEASED,
-        Vacancy::Open => OPEN,
-        Vacancy::Crashed => CRASHED,
-    };
-    join(&[&[VERSION, kind], &owner.0, &fingerprint.0])
+/// How one owner's running records start.
+pub(crate) struct OwnerPrefix([u8; HEAD + 20]);
+
+impl OwnerPrefix {
+    pub(crate) fn any_revision(&self) -> &[u8] {
+        &self.0[..HEAD + 16]
+    }
+
+    pub(crate) fn this_revision(&self) -> &[u8] {
+        &self.0
+    }
 }
 
-/// Without a `body`, the record says that the handler ran and its response was not stored.
-pub(crate) fn finished<'a>(
-    fingerprint: Fingerprint,
-    status: StatusCode,
-    headers: impl Iterator<Item = (&'a HeaderName, &'a HeaderValue)>,
-    body: Option<&[u8]>,
-) -> Arc<[u8]> {
-    let mut word = status.as_u16();
-    let mut listed = Vec::new();
-    let mut first_type = true;
-    for (name, value) in headers {
-        if name == CONTENT_TYPE
-            && std::mem::take(&mut first_type)
-            && let Some(at) = COMMON_TYPES.iter().position(|common| value == common)
-        {
-            word |= (at as u16 + 1) << TYPE_SHIFT;
-            continue;
+impl Writer<'_> {
+    pub(crate) fn prefix(self, owner: Token, revision: u32) -> OwnerPrefix {
+        let mut prefix = [0; HEAD + 20];
+        prefix[..HEAD].copy_from_slice(&self.codec.head(RUNNING, self.identity.caller));
+        prefix[HEAD..HEAD + 16].copy_from_slice(&owner.0);
+        prefix[HEAD + 16..].copy_from_slice(&revision.to_be_bytes());
+        OwnerPrefix(prefix)
+    }
+
+    /// `renewals` changes the bytes on each renewal, which voids a takeover that was about to happen.
+    pub(crate) fn running(
+        self,
+        prefix: &OwnerPrefix,
+        ttl: Duration,
+        renewals: u32,
+        progress: &Progress,
+    ) -> Arc<[u8]> {
+        let (ttl, renewals) = (millis(ttl).to_be_bytes(), renewals.to_be_bytes());
+        let body = [&self.fingerprint.0[..], &ttl, &renewals, &progress.encode()];
+        self.codec.wrap(self.identity.id, &prefix.0, &body)
+    }
+
+    pub(crate) fn vacant(self, why: Vacancy, owner: Token, progress: &Progress) -> Arc<[u8]> {
+        let kind = match why {
+            Vacancy::Released => RELEASED,
+            Vacancy::Open => OPEN,
+            Vacancy::Crashed => CRASHED,
+        };
+        let clear = [&self.codec.head(kind, self.identity.caller)[..], &owner.0].concat();
+        self.codec.wrap(self.identity.id, &clear, &[&self.fingerprint.0, &progress.encode()])
+    }
+
+    /// Without a `body`, or past the limit, the record is a note that the handler ran.
+    pub(crate) fn finished<'a>(
+        self,
+        status: StatusCode,
+        headers: impl Iterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+        body: Option<&[u8]>,
+    ) -> Arc<[u8]> {
+        let head = answer::Head::new(self, status, headers, body.map(<[u8]>::len));
+        let (kind, body) = match body.filter(|_| head.is_whole) {
+            Some(body) => (ANSWERED, body),
+            None => (UNSTORED, &[][..]),
+        };
+        let body = [&self.fingerprint.0[..], &head.word.to_be_bytes(), &head.listed, body];
+        self.codec.wrap(self.identity.id, &self.codec.head(kind, self.identity.caller), &body)
+    }
+}
+
+impl Record {
+    /// A response's cookies open only with the `identity` that the client's own key gives. With any
+    /// other they are left out.
+    pub(crate) fn open(
+        codec: &Codec,
+        identity: Identity,
+        stored: Bytes,
+    ) -> Result<Self, Unreadable> {
+        let clear_bytes = |kind| match kind {
+            RUNNING => 20,
+            RELEASED | OPEN | CRASHED => 16,
+            _ => 0,
+        };
+        let envelope = codec.unwrap(identity.id, stored, clear_bytes)?;
+        Self::decode(envelope, identity).ok_or(Unreadable::Damaged)
+    }
+
+    fn decode(envelope: Envelope, identity: Identity) -> Option<Self> {
+        let Envelope { is_version_1, kind, caller, mut clear, mut body } = envelope;
+        if let ANSWERED | UNSTORED = kind {
+            let fingerprint = Fingerprint(sixteen(&mut body)?);
+            let answer = Answer::decode(body, (!is_version_1).then_some(identity.secret))?;
+            let state = match kind {
+                ANSWERED => State::Answered(answer),
+                _ => answer.body.is_empty().then_some(State::Unstored(answer))?,
+            };
+            return Some(Self { caller, fingerprint, state, progress: Progress::Plain });
         }
-        // `http` keeps a name under 64 KiB.
-        listed.put_u16(name.as_str().len() as u16);
-        listed.put_slice(name.as_ref());
-        listed.put_u32(value.len() as u32);
-        listed.put_slice(value.as_bytes());
+        let owner = Token(sixteen(if is_version_1 { &mut body } else { &mut clear })?);
+        let fingerprint = Fingerprint(sixteen(&mut body)?);
+        let state = match kind {
+            RUNNING => {
+                let ttl = Duration::from_millis(body.try_get_u64().ok()?);
+                let _renewals = body.try_get_u32().ok()?;
+                State::Running { owner, revision: clear.try_get_u32().unwrap_or(0), ttl }
+            }
+            RELEASED => State::Vacant { owner, vacancy: Vacancy::Released },
+            OPEN => State::Vacant { owner, vacancy: Vacancy::Open },
+            CRASHED => State::Vacant { owner, vacancy: Vacancy::Crashed },
+            _ => return None,
+        };
+        let progress = match body.is_empty() {
+            true => Progress::Plain,
+            false => serde_json::from_slice(&body).ok().filter(|_| !is_version_1)?,
+        };
+        Some(Self { caller, fingerprint, state, progress })
     }
-    if !listed.is_empty() {
-        word |= HAS_HEADERS;
-        listed.put_u16(0);
-    }
-    let kind = if body.is_some() { ANSWERED } else { UNSTORED };
-    let body = body.unwrap_or_default();
-    join(&[&[VERSION, kind], &fingerprint.0, &word.to_be_bytes(), &listed, body])
 }
 
-/// Makes the one allocation that the memory store keeps, and that its replays share.
-fn join(parts: &[&[u8]]) -> Arc<[u8]> {
-    let length = parts.iter().map(|part| part.len()).sum();
-    let mut record: Arc<[u8]> = std::iter::repeat_n(0, length).collect();
-    let mut free = Arc::make_mut(&mut record);
-    for part in parts {
-        free.put_slice(part);
-    }
-    record
-}
-
-/// The token in a running or vacant record.
-pub(crate) fn owner(record: &[u8]) -> Option<Token> {
-    match record {
-        [VERSION, RUNNING | RELEASED | CRASHED, rest @ ..] => {
-            rest.first_chunk().copied().map(Token)
-        }
+/// Whose key a record belongs to, given its start. It is `None` for format 1 and for steps.
+pub(crate) fn caller_of(head: &[u8]) -> Option<Caller> {
+    match head {
+        [
+            envelope::VERSION,
+            RUNNING | RELEASED | OPEN | CRASHED | ANSWERED | UNSTORED,
+            rest @ ..,
+        ] => rest.first_chunk().copied().map(Caller),
         _ => None,
     }
 }
 
-pub(crate) fn decode(bytes: Bytes) -> Result<Record, Unreadable> {
-    decode_with(bytes, decode_fields)
+/// Whether a key's record is its last, going by its start. Format 1 sealed no other.
+pub(crate) fn is_finished(head: &[u8]) -> bool {
+    matches!(head, [_, ANSWERED | UNSTORED, ..] | [1, b's', ..])
 }
 
-fn decode_with<T>(mut bytes: Bytes, fields: impl Fn(Bytes) -> Option<T>) -> Result<T, Unreadable> {
-    match bytes.try_get_u8() {
-        Ok(VERSION) if bytes.first() == Some(&SEALED) => Err(Unreadable::Sealed),
-        Ok(VERSION) => fields(bytes).ok_or(Unreadable::Damaged),
-        Ok(other) => Err(Unreadable::Version(other)),
-        Err(_) => Err(Unreadable::Damaged),
-    }
-}
-
-fn decode_fields(mut bytes: Bytes) -> Option<Record> {
-    let kind = bytes.try_get_u8().ok()?;
-    if let ANSWERED | UNSTORED = kind {
-        let fingerprint = Fingerprint(sixteen(&mut bytes)?);
-        let answer = decode_answer(bytes)?;
-        let state = match kind {
-            ANSWERED => State::Answered(answer),
-            _ => answer.body.is_empty().then_some(State::Unstored(answer))?,
-        };
-        return Some(Record { fingerprint, state });
-    }
-    let owner = Token(sixteen(&mut bytes)?);
-    let fingerprint = Fingerprint(sixteen(&mut bytes)?);
-    let state = match (kind, bytes.len()) {
-        (RUNNING, 12) => State::Running { owner, ttl: Duration::from_millis(bytes.get_u64()) },
-        (RELEASED, 0) => State::Vacant(Vacancy::Released),
-        (OPEN, 0) => State::Vacant(Vacancy::Open),
-        (CRASHED, 0) => State::Vacant(Vacancy::Crashed),
-        _ => return None,
-    };
-    Some(Record { fingerprint, state })
-}
-
-fn decode_answer(mut bytes: Bytes) -> Option<Answer> {
-    let word = bytes.try_get_u16().ok()?;
-    let status = StatusCode::from_u16(word & STATUS_MASK).ok()?;
-    let mut headers = HeaderMap::new();
-    if let Some(at) = usize::from((word & !HAS_HEADERS) >> TYPE_SHIFT).checked_sub(1) {
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static(COMMON_TYPES.get(at)?));
-    }
-    if word & HAS_HEADERS != 0 {
-        while let length @ 1.. = bytes.try_get_u16().ok()? {
-            let name = HeaderName::from_bytes(&take(&mut bytes, length.into())?).ok()?;
-            let length = bytes.try_get_u32().ok()?.try_into().ok()?;
-            let value = HeaderValue::from_maybe_shared(take(&mut bytes, length)?).ok()?;
-            headers.try_append(name, value).ok()?;
-        }
-    }
-    Some(Answer { status, headers, body: bytes })
+/// The types here have only string keys and finite numbers, so this cannot fail.
+fn json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).unwrap_or_default()
 }
 
 fn sixteen(bytes: &mut Bytes) -> Option<[u8; 16]> {

@@ -1,6 +1,4 @@
-//! Encrypts finished records.
-
-use std::{fmt, sync::Arc};
+//! Encryption: of cookies under the client's key, and of whole records under the app's.
 
 use bytes::Bytes;
 use chacha20poly1305::{
@@ -8,14 +6,38 @@ use chacha20poly1305::{
     aead::{Aead, Payload},
 };
 
-use super::{SEALED_PREFIX, join};
-use crate::identity::{Digest, RecordId};
+#[cfg(feature = "encryption")]
+use crate::identity::RecordId;
+use crate::identity::{Digest, KeySecret};
 
-/// The prefix, 16 bytes that name the key, and two zeros. The zeros stand where a plain record has
-/// its status, so a sealed record whose kind was altered does not read as a plain one.
-type Header = [u8; 20];
+/// A random nonce, and then the ciphertext with its tag.
+fn encrypt(cipher: &XChaCha20Poly1305, plain: &[u8], aad: &[u8]) -> Vec<u8> {
+    let nonce: [u8; 24] = rand::random();
+    // This fails past 256 GiB only. What is stored then opens for nobody, which gives 503.
+    let sealed = cipher.encrypt(&nonce.into(), Payload { msg: plain, aad }).unwrap_or_default();
+    [&nonce[..], &sealed].concat()
+}
 
-/// The keys that encrypt stored responses, with XChaCha20-Poly1305.
+fn decrypt(cipher: &XChaCha20Poly1305, sealed: &[u8], aad: &[u8]) -> Option<Bytes> {
+    let (nonce, msg) = sealed.split_first_chunk::<24>()?;
+    cipher.decrypt(nonce.into(), Payload { msg, aad }).ok().map(Bytes::from)
+}
+
+fn cookie_cipher(secret: KeySecret) -> XChaCha20Poly1305 {
+    let mut key = Digest::new();
+    key.part("cookies").part(secret.0);
+    XChaCha20Poly1305::new(&key.whole().into())
+}
+
+pub(super) fn cookie(secret: KeySecret, value: &[u8]) -> Vec<u8> {
+    encrypt(&cookie_cipher(secret), value, &[])
+}
+
+pub(super) fn open_cookie(secret: KeySecret, sealed: &[u8]) -> Option<Bytes> {
+    decrypt(&cookie_cipher(secret), sealed, &[])
+}
+
+/// The keys that encrypt what Idem stores, with XChaCha20-Poly1305.
 ///
 /// A sealed record is bound to its id. One that was altered, moved or sealed with a key that is
 /// not in the ring gives 503, and its handler does not run again. Records from before encryption
@@ -30,66 +52,57 @@ type Header = [u8; 20];
 /// Keyring::new(new).also_open(old); // then seals with it
 /// Keyring::new(new); // and drops the old one, once the longest `ttl` has passed
 /// ```
+#[cfg(feature = "encryption")]
 #[derive(Clone)]
 pub struct Keyring {
-    sealing: SealingKey,
-    others: Vec<SealingKey>,
+    /// The first one seals. Each has a hash for a name, which its records carry.
+    keys: Vec<([u8; 16], XChaCha20Poly1305)>,
 }
 
-#[derive(Clone)]
-struct SealingKey {
-    header: Header,
-    cipher: XChaCha20Poly1305,
-}
-
-impl SealingKey {
-    fn new(key: [u8; 32]) -> Self {
-        let mut name = Digest::new();
-        name.part("key name").part(key);
-        let mut header = Header::default();
-        header[..2].copy_from_slice(&SEALED_PREFIX);
-        header[2..18].copy_from_slice(&name.finish());
-        Self { header, cipher: XChaCha20Poly1305::new(&key.into()) }
-    }
-
-    fn associated_data(&self, id: RecordId) -> Vec<u8> {
-        [self.header.as_slice(), id.as_bytes()].concat()
-    }
-}
-
+#[cfg(feature = "encryption")]
 impl Keyring {
     /// Seals new records with `key`: 32 random bytes, never a password.
     pub fn new(key: [u8; 32]) -> Self {
-        Self { sealing: SealingKey::new(key), others: Vec::new() }
+        Self { keys: Vec::new() }.also_open(key)
     }
 
     /// Opens records that were sealed with `key`, too.
     #[must_use]
     pub fn also_open(mut self, key: [u8; 32]) -> Self {
-        self.others.push(SealingKey::new(key));
+        let mut name = Digest::new();
+        name.part("key name").part(key);
+        self.keys.push((name.finish(), XChaCha20Poly1305::new(&key.into())));
         self
     }
 
-    pub(crate) fn seal(&self, id: RecordId, plain: &[u8]) -> Arc<[u8]> {
-        let key = &self.sealing;
-        let nonce: [u8; 24] = rand::random();
-        let payload = Payload { msg: plain, aad: &key.associated_data(id) };
-        // This fails past 256 GiB only. What is stored then opens for nobody, which gives 503.
-        let sealed = key.cipher.encrypt(&nonce.into(), payload).unwrap_or_default();
-        join(&[&key.header, &nonce, &sealed])
+    pub(super) fn seal(&self, id: RecordId, clear: &[u8], plain: &[u8]) -> Vec<u8> {
+        let (name, cipher) = &self.keys[0];
+        [&name[..], &encrypt(cipher, plain, &[clear, id.as_bytes()].concat())].concat()
     }
 
-    pub(crate) fn open(&self, id: RecordId, record: &[u8]) -> Option<Bytes> {
-        let (header, rest): (&Header, _) = record.split_first_chunk()?;
-        let (nonce, sealed) = rest.split_first_chunk::<24>()?;
-        let key = self.others.iter().chain([&self.sealing]).find(|key| key.header == *header)?;
-        let payload = Payload { msg: sealed, aad: &key.associated_data(id) };
-        key.cipher.decrypt(nonce.into(), payload).ok().map(Bytes::from)
+    pub(super) fn is_current(&self, sealed: &[u8]) -> bool {
+        sealed.starts_with(&self.keys[0].0)
+    }
+
+    pub(super) fn open(&self, id: RecordId, clear: &[u8], sealed: &[u8]) -> Option<Bytes> {
+        let (name, sealed) = sealed.split_at_checked(16)?;
+        decrypt(self.cipher(name)?, sealed, &[clear, id.as_bytes()].concat())
+    }
+
+    /// Format 1 seals a whole record, behind two bytes, the key's name and two zeros.
+    pub(super) fn open_version_1(&self, id: RecordId, record: &[u8]) -> Option<Bytes> {
+        let (header, sealed) = record.split_at_checked(20)?;
+        decrypt(self.cipher(&header[2..18])?, sealed, &[header, id.as_bytes()].concat())
+    }
+
+    fn cipher(&self, name: &[u8]) -> Option<&XChaCha20Poly1305> {
+        self.keys.iter().find(|(known, _)| known == name).map(|(_, cipher)| cipher)
     }
 }
 
-impl fmt::Debug for Keyring {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+#[cfg(feature = "encryption")]
+impl std::fmt::Debug for Keyring {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Keyring").finish_non_exhaustive()
     }
 }

@@ -27,7 +27,7 @@ pub use self::{
     transaction::{Begun, Commit, Hold, Transaction, TransactionalStore},
     write::{Condition, Priority, Put, Write},
 };
-pub use crate::identity::RecordId;
+pub use crate::identity::{ParseIdError, RecordId};
 use crate::record::millis;
 
 /// Storage for idempotency records.

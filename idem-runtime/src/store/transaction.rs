@@ -30,6 +30,12 @@ pub trait TransactionalStore: Send + Sync {
         hold: Option<Hold>,
         lease: Duration,
     ) -> BoxFuture<'_, Result<Begun, StoreError>>;
+
+    /// Whether a transaction holds `id` now, so that `inspect` can show it as running. It must not
+    /// wait for that transaction or for the app's pool.
+    fn is_held(&self, _id: RecordId) -> BoxFuture<'_, Result<bool, StoreError>> {
+        Box::pin(async { Ok(false) })
+    }
 }
 
 /// The id that a transaction is to hold.

@@ -19,6 +19,8 @@ use crate::engine::steps::slot::{Moment, Saboteur};
 /// and a last time with no crash. It returns the number of points.
 ///
 /// There are two for each step: when its closure has returned, and when its checkpoint is written.
+/// The steps of an undo, and of the work that `Continue` leaves, count too. That work runs before
+/// the response is returned, and again at once if it was crashed, so the test can check its end.
 /// Give each call of `test` a new app, or at least a new key.
 ///
 /// ```
@@ -81,7 +83,11 @@ impl Crash {
         let request = Request::from_parts(parts, body);
         match self.interrupt(router, request.clone()).await {
             Some(response) => response,
-            None => call(router, request.map(Body::from)).await,
+            None => {
+                let mut retry = request.map(Body::from);
+                retry.extensions_mut().insert(Saboteur(Arc::new(|_, _| false)));
+                call(router, retry).await
+            }
         }
     }
 

@@ -9,6 +9,7 @@ mod contract;
 mod crash;
 mod index_contract;
 mod standby_contract;
+mod steps;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod transaction;
 mod transaction_contract;
@@ -23,5 +24,6 @@ pub use self::{
     contract::check_store,
     crash::{Crash, crash_at_each_point},
     standby_contract::check_standby,
+    steps::{TestSteps, pass_deadline},
     transaction_contract::check_transactions,
 };

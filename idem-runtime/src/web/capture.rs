@@ -11,11 +11,11 @@ use std::{
 
 use axum::{
     body::Body,
-    response::{IntoResponseParts, Response, ResponseParts},
+    response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
 use bytes::Bytes;
 use futures_util::future::poll_immediate;
-use http::{HeaderMap, HeaderName, header};
+use http::{HeaderMap, HeaderName, HeaderValue, header};
 use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use tokio::{
@@ -23,15 +23,21 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{REPLAYED, early::Handoff, rules::Cookies};
+use super::{
+    REPLAYED,
+    early::Handoff,
+    rules::Cookies,
+    steps::{Continue, FailureMessage},
+};
 use crate::{
     engine::{
         Output,
         decide::Ending,
         policy::{Keep, KeepRule},
+        steps::{conclusion::Remarks, functions::Returned},
     },
-    identity::Fingerprint,
-    record,
+    record::{Answer, Writer},
+    telemetry,
 };
 
 /// How long the first client waits for a streamed body to end, unless `stream` is set.
@@ -45,6 +51,10 @@ impl IntoResponseParts for Keep {
         Ok(parts)
     }
 }
+
+/// Marks a refusal of Idem's own that a handler has passed on, and that a retry can overcome.
+#[derive(Clone)]
+pub(super) struct AsksForRetry;
 
 /// A handler's response, on its way through the engine.
 pub(super) struct Handled {
@@ -86,6 +96,12 @@ impl Output for Handled {
     fn ending(&mut self, rule: KeepRule) -> Ending {
         // A handler that relays another service's replay has still run.
         self.response.headers_mut().remove(REPLAYED);
+        // `remarks` has taken it out, if the handler has steps.
+        if self.response.extensions().get::<Continue>().is_some() {
+            let fix = "`Continue` leaves work for a recovery function: take `Steps` in the handler";
+            self.response = telemetry::misconfigured(fix).into_response();
+            return Ending::Failed;
+        }
         Ending::of(self.response.status(), rule, self.response.extensions_mut().remove())
     }
 
@@ -94,22 +110,53 @@ impl Output for Handled {
         self.took_attempt && self.response.status().is_server_error()
     }
 
-    async fn capture(&mut self, fingerprint: Fingerprint, limit: usize) -> Arc<[u8]> {
-        let body = match self.early.take() {
+    fn remarks(&mut self) -> Remarks {
+        let (remarks, parts) =
+            (Remarks::of(self.response.status()), self.response.extensions_mut());
+        Remarks {
+            continues: parts.remove::<Continue>().is_some(),
+            asks_for_retry: remarks.asks_for_retry || parts.get::<AsksForRetry>().is_some(),
+            message: parts.remove().map(|FailureMessage(message)| message),
+            ..remarks
+        }
+    }
+
+    async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {
+        let body = self.read_body(writer.limit).await;
+        writer.finished(self.response.status(), self.stored_headers(), body.as_deref())
+    }
+}
+
+impl Handled {
+    async fn read_body(&mut self, limit: usize) -> Option<Bytes> {
+        match self.early.take() {
             Some(early) => Box::pin(early.read(&mut self.response, limit)).await,
             None => {
                 let body = self.response.body_mut();
                 read_at_once(body, limit).await.finish(body, limit).await
             }
-        };
-        let headers = self.response.headers();
-        let stored = headers.iter().filter(|(name, _)| match body {
-            Some(_) if *name == header::SET_COOKIE => self.cookies == Cookies::Replay,
-            Some(_) => is_stored(name, headers),
-            None => *name == header::LOCATION,
-        });
-        record::finished(fingerprint, self.response.status(), stored, body.as_deref())
+        }
     }
+
+    fn stored_headers(&self) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+        let (headers, cookies) = (self.response.headers(), self.cookies);
+        headers.iter().filter(move |(name, _)| match *name == header::SET_COOKIE {
+            true => cookies == Cookies::Replay,
+            false => is_stored(name, headers),
+        })
+    }
+}
+
+/// Reads the response of a recovery or undo function.
+pub(super) async fn returned(response: Response, limit: usize) -> Returned {
+    let mut handled =
+        Handled { response, took_attempt: false, cookies: Cookies::Drop, early: None };
+    let (remarks, ending) = (handled.remarks(), handled.ending(KeepRule::Final));
+    let body = handled.read_body(limit).await;
+    let headers =
+        handled.stored_headers().map(|(name, value)| (name.clone(), value.clone())).collect();
+    let (is_whole, body) = (body.is_some(), body.unwrap_or_default());
+    Returned { answer: Answer { status: remarks.status, headers, body }, is_whole, ending, remarks }
 }
 
 /// Leaves out the headers that belong to one connection.

@@ -66,6 +66,8 @@ values! {
     WaitComputed: wait = Time::Computed;
     Stream<MILLIS>: stream = Time::Fixed(Duration::from_millis(MILLIS));
     StreamComputed: stream = Time::Computed;
+    Deadline<MILLIS>: deadline = Time::Fixed(Duration::from_millis(MILLIS));
+    DeadlineComputed: deadline = Time::Computed;
     ScopeUser: scope = Sharing::PerCaller;
     ScopeTenant: scope = Sharing::PerCaller;
     ScopeComputed: scope = Sharing::PerCaller;

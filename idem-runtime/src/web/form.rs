@@ -16,7 +16,13 @@ use super::{
     problem::Audience,
     serve,
 };
-use crate::{engine::Engine, identity::RecordId, record::State, refusal::Refusal, store::Source};
+use crate::{
+    engine::Engine,
+    identity::Identity,
+    record::{Record, State},
+    refusal::Refusal,
+    store::{Priority, Source},
+};
 
 /// The HTML of a hidden field called `name`, which holds a new random key.
 ///
@@ -89,13 +95,14 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
         return serve::serve(plan, handler);
     };
     let exchange = exchange.clone();
-    let id = if let Action::Protect(task) = &plan.action { Some(task.id) } else { None };
+    let identity =
+        if let Action::Protect(task) = &plan.action { Some(task.identity) } else { None };
     let serving = serve::serve(plan, handler);
     Box::pin(async move {
         let mut response = serving.await;
         if let Some(mut page) = response.extensions_mut().remove::<Page>() {
-            if let (Refusal::KeyReused, Some(id)) = (&page.refusal, id) {
-                page.went_through = has_succeeded(&exchange.idempotency.engine, id).await;
+            if let (Refusal::KeyReused, Some(identity)) = (&page.refusal, identity) {
+                page.went_through = has_succeeded(&exchange.idempotency.engine, identity).await;
             }
             page.source = exchange.form_source.get().cloned();
             *response.body_mut() = page.html().into();
@@ -105,9 +112,10 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
 }
 
 /// False if in doubt: a key is also bound by a request that crashed, or failed after some steps.
-async fn has_succeeded(engine: &Engine, id: RecordId) -> bool {
-    let Ok(Some(entry)) = engine.read(id, Source::Any).await else { return false };
-    match engine.open(id, entry.record).map(|record| record.state) {
+async fn has_succeeded(engine: &Engine, identity: Identity) -> bool {
+    let calls = engine.calls(Priority::New, identity.caller);
+    let Ok(Some(entry)) = calls.read(identity.id, Source::Any).await else { return false };
+    match Record::open(&engine.codec, identity, entry.record).map(|record| record.state) {
         Ok(State::Answered(answer) | State::Unstored(answer)) => answer.status.as_u16() < 400,
         _ => false,
     }
@@ -169,6 +177,17 @@ impl Page {
                 "This form was interrupted",
                 "It may or may not have been processed. Find out which before you send a new one.",
                 WayOn::Home,
+            ),
+            Refusal::Parked => (
+                "This form could not be finished",
+                "Part of it may have gone through, and it has been passed on to be put right. Do \
+                 not send a new one.",
+                WayOn::Home,
+            ),
+            Refusal::Undone => (
+                "This form did not go through",
+                "It could not be finished in time, and all of it was undone. Fill in a new one.",
+                WayOn::NewForm,
             ),
             // An earlier click, or this very one, may have run before the fault.
             _ => (

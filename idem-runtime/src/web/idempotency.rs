@@ -2,9 +2,9 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::task::LocalKey;
 
-use super::{capture::Handled, settings::Settings};
+use super::settings::Settings;
 use crate::{
-    engine::{Engine, policy, steps::recovery::Recoveries},
+    engine::{Engine, policy},
     store::{Store, StoreError, memory::MemoryStore},
 };
 
@@ -26,13 +26,12 @@ pub struct Idempotency {
     pub(crate) engine: Arc<Engine>,
     /// `None` for the defaults, which spares each request a reference count.
     pub(super) settings: Option<Arc<Settings>>,
-    pub(super) recoveries: Option<Arc<Recoveries<Handled>>>,
 }
 
 impl Idempotency {
     /// Keeps records in `store`.
     pub fn new(store: impl Store) -> Self {
-        Self { engine: Arc::new(Engine::new(store)), settings: None, recoveries: None }
+        Self { engine: Arc::new(Engine::new(store)), settings: None }
     }
 
     /// Keeps apps that share a store apart. It is empty by default.
@@ -43,8 +42,8 @@ impl Idempotency {
         self.with(|engine| engine.namespace = namespace.into())
     }
 
-    /// The largest body that is stored: 1 MiB by default. A larger one is delivered whole, once,
-    /// and a retry gets 410.
+    /// The most that is stored of one response, in its body and headers together: 1 MiB by default.
+    /// A larger one is delivered whole, once, and a retry gets 410.
     #[must_use]
     pub fn max_response_bytes(self, bytes: usize) -> Self {
         self.with(|engine| engine.max_response_bytes = bytes)
@@ -73,9 +72,9 @@ impl Idempotency {
     /// How many handlers may run without a client before new work is refused: 1,024 by default.
     ///
     /// A concurrency limit stops counting a request when its client leaves, although its handler
-    /// goes on. While this many do, new keys and requests without a key get
-    /// [`Refusal::Overloaded`](crate::Refusal::Overloaded). Replays go on, and no handler that has started is dropped, so the
-    /// count can pass the cap by the handlers that still had a client when it was reached.
+    /// goes on. While this many do, a caller who has an even share of them or more gets
+    /// [`Refusal::Overloaded`](crate::Refusal::Overloaded) for new work. Other callers are served,
+    /// replays go on, and no handler that has started is dropped, so the count can pass the cap.
     ///
     /// # Panics
     ///
@@ -103,17 +102,18 @@ impl Idempotency {
         self.with(|engine| engine.task_locals.keep(key))
     }
 
-    /// Encrypts the responses that are stored from now on.
+    /// Encrypts what is stored from now on: responses, fingerprints, steps and labels.
     #[cfg(feature = "encryption")]
     #[must_use]
     pub fn encryption(self, keyring: crate::record::seal::Keyring) -> Self {
-        self.with(|engine| engine.keyring = Some(keyring))
+        self.with(|engine| engine.codec.keyring = Some(keyring))
     }
 
     /// Keys the fingerprints that are stored from now on with `secret`: 32 random bytes.
     ///
-    /// A plain fingerprint is a SHA-256 hash of the request, so whoever reads the store can test
-    /// guesses at a password in it. Records from before the secret still match.
+    /// A stored fingerprint is salted with the client's key. If that key can be guessed, whoever
+    /// reads the store can test guesses at a password in the request. This secret prevents that, as
+    /// encryption does. Records from before the secret still match.
     ///
     /// An instance that lacks the secret answers 422 to a retry. So while instances overlap, first
     /// deploy it with [`also_match_fingerprint_secret`](Self::also_match_fingerprint_secret).
@@ -144,14 +144,18 @@ impl Idempotency {
     /// writes: `detached_timeout` at most.
     ///
     /// Call it once the server has stopped. A graceful shutdown alone waits only for handlers whose
-    /// clients are still connected.
+    /// clients are still connected. From this call on, no recovery or undo function starts, and it
+    /// waits for those that are running.
     pub async fn drain(&self) {
         self.engine.drain().await;
     }
 
-    pub(super) fn with(mut self, change: impl FnOnce(&mut Engine)) -> Self {
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut Engine)) -> Self {
         self.engine.change(change);
-        self.start_recovering();
+        // A worker that only recovers may never serve a request.
+        if !self.engine.functions.is_empty() {
+            self.engine.watch();
+        }
         self
     }
 }

@@ -30,7 +30,7 @@ use crate::{
         Task,
         policy::{self, Policy},
     },
-    identity::{Fingerprint, Key, RecordId, Scope, Target},
+    identity::{Caller, Fingerprint, Identity, Key, Scope, Target},
     refusal::Refusal,
     telemetry::{self, Observer},
 };
@@ -76,7 +76,7 @@ pub struct Plan {
 pub(super) enum Action {
     Protect(Task),
     /// The policy still decides how a `Tx` ends.
-    Bypass(Policy),
+    Bypass(Policy, Caller),
     Refuse(Refusal),
 }
 
@@ -167,6 +167,11 @@ impl Intake {
         self
     }
 
+    pub fn deadline(mut self, deadline: Duration) -> Self {
+        self.0.rules.durations.deadline = self.positive("deadline", deadline);
+        self
+    }
+
     pub fn path(mut self, path: String) -> Self {
         if let Ok(Some(found)) = &mut self.0.found {
             found.path = Some(path);
@@ -194,14 +199,20 @@ impl Intake {
         let idempotency = exchange.as_ref().map(|exchange| &exchange.idempotency);
         let app = idempotency.map_or(&Durations::NONE, |app| &app.settings().durations);
         let mut policy = rules.durations.over(app.over(rules.policy));
+        let bypass = |policy| {
+            let caller = idempotency
+                .filter(|_| !is_safe)
+                .and_then(|app| Caller::new(&app.engine.namespace, &scope).ok());
+            Action::Bypass(policy, caller.unwrap_or(Caller::NOBODY))
+        };
         let action = found.and_then(|found| {
             let Some((found, idempotency)) = found.zip(idempotency) else {
-                return Ok(Action::Bypass(policy));
+                return Ok(bypass(policy));
             };
             if rules.on_missing_key == OnMissingKey::Run
                 && let Some(Err(Refusal::KeyMissing { .. })) = key
             {
-                return Ok(Action::Bypass(policy));
+                return Ok(bypass(policy));
             }
             let fingerprint = fingerprint.transpose()?.unwrap_or(found.fingerprint);
             let key = key.transpose()?.or(found.key);
@@ -216,10 +227,10 @@ impl Intake {
             let path = found.path.as_deref().unwrap_or(found.uri.path());
             let target = Target::Request { method: found.method.as_str(), path };
             let engine = &idempotency.engine;
-            let id = RecordId::new(&engine.namespace, &scope, target, &key)?;
+            let identity = Identity::new(&engine.namespace, &scope, target, &key)?;
             Ok(Action::Protect(Task {
                 derived,
-                ..Task::new(&engine.secrets, id, fingerprint, policy)
+                ..Task::new(&engine.secrets, identity, fingerprint, policy)
             }))
         });
         let action = action.unwrap_or_else(Action::Refuse);

@@ -34,7 +34,8 @@ impl<S: Service<Request<B>, Future: Send + 'static>, B> Service<Request<B>>
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        self.idempotency.start_recovering();
+        // The value may have been built outside a runtime.
+        self.idempotency.engine.watch();
         request.extensions_mut().insert(Exchange::new(self.idempotency.clone()));
         KeepRunning::new(self.inner.call(request))
     }

@@ -23,7 +23,7 @@ mod serve;
 mod settings;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 pub(crate) mod sqlx_tx;
-mod steps;
+pub(crate) mod steps;
 mod tx;
 mod upload;
 

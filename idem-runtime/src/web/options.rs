@@ -56,6 +56,7 @@ written! {
     lease: Time,
     wait: Time,
     stream: Time,
+    deadline: Time,
     keep: KeepRule,
     correction: Correction,
     on_missing_key: OnMissingKey,
@@ -147,6 +148,7 @@ impl Written {
                 lease: fixed(self.lease),
                 wait: fixed(self.wait),
                 stream: fixed(self.stream),
+                deadline: fixed(self.deadline),
             },
             policy: Policy {
                 wait: if self.derives_keys() { DERIVED_WAIT } else { default.wait },

@@ -1,13 +1,18 @@
 //! Refusals on the wire: RFC 9457 problems, or what a preset's callers need instead.
 
-use axum::response::{IntoResponse, Response};
+use axum::{
+    Extension,
+    response::{IntoResponse, Response},
+};
 use http::{
     HeaderMap, HeaderValue, StatusCode,
     header::{CONTENT_TYPE, LINK, RETRY_AFTER, WWW_AUTHENTICATE},
 };
 use serde_json::json;
 
-use super::{REPLAYED, form, idempotency::Idempotency, rules::Preset, settings};
+use super::{
+    REPLAYED, capture::AsksForRetry, form, idempotency::Idempotency, rules::Preset, settings,
+};
 use crate::{engine::policy::Keep, refusal::Refusal};
 
 /// RFC 9110 requires a challenge with every 401. Idem cannot know the app's scheme, and this one
@@ -100,7 +105,7 @@ fn problem(refusal: &Refusal, status: StatusCode, link: Option<&str>) -> Respons
         }
     }
     // A handler may pass on a refusal from `once`, which must not become its answer for good.
-    let keep = refusal.is_temporary().then_some(Keep::Never);
+    let keep = refusal.is_temporary().then_some((Keep::Never, Extension(AsksForRetry)));
     let headers = [(CONTENT_TYPE, "application/problem+json")];
     (status, keep, headers, problem.to_string()).into_response()
 }

@@ -26,11 +26,12 @@ pub(crate) struct Durations {
     pub(crate) lease: Option<Duration>,
     pub(crate) wait: Option<Duration>,
     pub(crate) stream: Option<Duration>,
+    pub(crate) deadline: Option<Duration>,
 }
 
 impl Durations {
     pub(crate) const NONE: Self =
-        Self { ttl: None, window: None, lease: None, wait: None, stream: None };
+        Self { ttl: None, window: None, lease: None, wait: None, stream: None, deadline: None };
 
     /// `policy` with those of its durations replaced that are set here.
     pub(crate) fn over(&self, policy: Policy) -> Policy {
@@ -39,6 +40,7 @@ impl Durations {
             lease: self.lease.unwrap_or(policy.lease),
             wait: self.wait.unwrap_or(policy.wait),
             stream: self.stream.or(policy.stream),
+            deadline: self.deadline.unwrap_or(policy.deadline),
             ..policy
         }
     }

@@ -20,10 +20,10 @@ use super::{
 };
 use crate::{
     engine::{
-        self, Outcome, Task, Work, attempt::Start, policy::Policy, steps::Stepped,
+        self, Outcome, Task, Work, attempt::Start, policy::Policy, steps::slot::StepsSlot,
         transaction::slot::TransactionSlot,
     },
-    identity::{Fingerprint, RecordId},
+    identity::{Caller, Fingerprint, Identity, RecordId},
     record::Answer,
     refusal::Refusal,
     telemetry::{self, Observer},
@@ -38,10 +38,11 @@ struct Call {
 
 impl Call {
     /// The policy still decides how a `Tx` ends.
-    async fn run_keyless(self, policy: Policy) -> Result<Handled, Refusal> {
+    async fn run_keyless(self, policy: Policy, caller: Caller) -> Result<Handled, Refusal> {
         if let Some((slot, exchange)) = self.transaction().zip(self.exchange.clone()) {
             let engine = &exchange.idempotency.engine;
-            return Box::pin(engine::transaction::run_keyless(engine, &policy, self, slot)).await;
+            return Box::pin(engine::transaction::run_keyless(engine, &policy, caller, self, slot))
+                .await;
         }
         Ok(self.run(Start::KEYLESS).await)
     }
@@ -68,8 +69,8 @@ impl Work for Call {
         self.exchange.as_ref()?.transaction.get().cloned()
     }
 
-    fn steps(&self) -> Option<Stepped<Handled>> {
-        self.exchange.as_ref()?.stepped()
+    fn steps(&self) -> Option<Arc<StepsSlot>> {
+        self.exchange.as_ref()?.steps.get().cloned()
     }
 
     fn takes_attempt(&self) -> bool {
@@ -84,10 +85,11 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
         let call = Call { exchange: exchange.clone(), handler, cookies, early: None };
         let action = match (action, idempotency) {
             // Steps need a key, and one that nobody else has still lets them be recovered.
-            (Action::Bypass(policy), Some(idempotency)) if call.steps().is_some() => {
-                let (secrets, id) =
-                    (&idempotency.engine.secrets, RecordId::from_bytes(rand::random()));
-                Action::Protect(Task::new(secrets, id, Fingerprint::NONE, policy))
+            (Action::Bypass(policy, caller), Some(idempotency)) if call.steps().is_some() => {
+                let identity = Identity::keyless(RecordId::random(), caller);
+                let task =
+                    Task::new(&idempotency.engine.secrets, identity, Fingerprint::NONE, policy);
+                Action::Protect(Task { derived: true, ..task })
             }
             (action, _) => action,
         };
@@ -119,11 +121,12 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
             }
             (Action::Protect(_), None) => Err(super::exchange::missing_layer()),
             (Action::Refuse(refusal), _) => Err(refusal.clone()),
-            (Action::Bypass(policy), Some(idempotency)) if !is_safe => {
-                let work = call.run_keyless(*policy);
-                Box::pin(engine::execute_keyless(&idempotency.engine, work, &observer)).await
+            (Action::Bypass(policy, caller), Some(idempotency)) if !is_safe => {
+                let work = call.run_keyless(*policy, *caller);
+                Box::pin(engine::execute_keyless(&idempotency.engine, *caller, work, &observer))
+                    .await
             }
-            (Action::Bypass(policy), _) => call.run_keyless(*policy).await,
+            (Action::Bypass(policy, caller), _) => call.run_keyless(*policy, *caller).await,
         };
         match result {
             Ok(handled) => {
@@ -165,6 +168,7 @@ fn respond(idempotency: &Idempotency, audience: Audience, outcome: Outcome<Handl
         Outcome::Ran(handled) | Outcome::Unprotected(handled) => {
             Settled::Answered(handled.response)
         }
+        Outcome::Recovered(answer) => Settled::Answered(response_of(answer)),
         Outcome::Replayed(answer) => Settled::Answered(replay(answer)),
         Outcome::Refused(refusal) => {
             Settled::Refused(problem::render(Some(idempotency), audience, &refusal))
@@ -172,10 +176,15 @@ fn respond(idempotency: &Idempotency, audience: Audience, outcome: Outcome<Handl
     }
 }
 
-fn replay(answer: Answer) -> Response {
+fn response_of(answer: Answer) -> Response {
     let mut response = Response::new(answer.body.into());
     *response.status_mut() = answer.status;
     *response.headers_mut() = answer.headers;
+    response
+}
+
+fn replay(answer: Answer) -> Response {
+    let mut response = response_of(answer);
     // Only a map with tens of thousands of names has no room, and then the replay goes unmarked.
     let _ = response.headers_mut().try_insert(REPLAYED, HeaderValue::from_static("true"));
     response

@@ -53,6 +53,16 @@ impl Idempotency {
         self
     }
 
+    /// As [`default_ttl`](Self::default_ttl), for `deadline`. Operations that an earlier release has
+    /// left unfinished get this too.
+    #[must_use]
+    #[track_caller]
+    pub fn default_deadline(mut self, deadline: Duration) -> Self {
+        let deadline = policy::checked("deadline", deadline);
+        self.settings_mut().durations.deadline = Some(deadline);
+        self.with(|engine| engine.functions.default_deadline = deadline)
+    }
+
     /// As [`default_ttl`](Self::default_ttl), for `wait`, which may be zero.
     #[must_use]
     pub fn default_wait(mut self, wait: Duration) -> Self {

@@ -109,7 +109,7 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
         return jar::serve(plan, handler);
     };
     let lease = match &plan.action {
-        Action::Protect(Task { policy, .. }) | Action::Bypass(policy) => policy.lease,
+        Action::Protect(Task { policy, .. }) | Action::Bypass(policy, _) => policy.lease,
         Action::Refuse(_) => Duration::ZERO,
     };
     let serving = jar::serve(plan, Box::pin(upload.clone().run(handler, lease)));

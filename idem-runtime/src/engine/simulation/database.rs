@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use bytes::Bytes;
 
-use super::Time;
+use super::{Time, history::is_final};
 use crate::{
     identity::RecordId,
     store::{Commit, Condition, Entry, Hold, StoreError, Write},
@@ -17,6 +17,11 @@ pub(super) enum Sabotage {
     IgnoresOwners,
     /// A renewal is acknowledged and changes nothing.
     IgnoresRenewals,
+    /// A renewal is acknowledged even if the key has a new owner, as if a slow claim or a late
+    /// owner went on without asking.
+    ConfirmsLostLeases,
+    /// A write that needs its owner's record also succeeds where there is none.
+    IgnoresAbsence,
     /// Nothing is ever removed.
     NeverRemoves,
     /// A commit keeps the handler's writes alone.
@@ -32,6 +37,8 @@ pub(super) struct Database {
     records: BTreeMap<[u8; 16], Vec<Version>>,
     /// While this is set, reads miss the writes of that long ago or less, as on a standby.
     pub(super) lag: Option<Time>,
+    /// An id whose answer has expired by the time that any former owner writes again.
+    pub(super) short_lived: Option<RecordId>,
     /// A transaction's number is its place here.
     transactions: Vec<Open>,
     /// Its keys are random, so it keeps them in the order of their first use.
@@ -89,13 +96,18 @@ impl Database {
         condition: Condition,
     ) -> Write {
         let replaces = condition.prefix();
-        if let Some(found) = self.in_the_way(now, id, replaces) {
-            return Write::Blocked(found.record);
-        }
-        if !condition.allows_absent() && self.read(now, id).is_none() {
-            return Write::Missing;
-        }
         let is_renewal = replaces.is_some_and(|owner| record.starts_with(owner));
+        let has_expired = |found: &Entry| {
+            self.short_lived == Some(id) && replaces.is_some() && is_final(found.record[1].into())
+        };
+        if self.read(now, id).is_none_or(|found| has_expired(&found)) {
+            if !condition.allows_absent() && self.sabotage != Some(Sabotage::IgnoresAbsence) {
+                return self.read(now, id).map_or(Write::Missing, |it| Write::Blocked(it.record));
+            }
+        } else if let Some(found) = self.in_the_way(now, id, replaces) {
+            let confirms = is_renewal && self.sabotage == Some(Sabotage::ConfirmsLostLeases);
+            return if confirms { Write::Done } else { Write::Blocked(found.record) };
+        }
         if !(is_renewal && self.sabotage == Some(Sabotage::IgnoresRenewals)) {
             self.put(id, record.clone(), now..now + lifetime.as_millis() as Time);
         }

@@ -109,8 +109,13 @@ pub(super) struct Written {
 
 impl Written {
     pub(super) fn is_final(&self) -> bool {
-        matches!(self.kind, 'a' | 'u' | 's')
+        is_final(self.kind)
     }
+}
+
+/// Whether a key's record of this kind is its last.
+pub(super) fn is_final(kind: char) -> bool {
+    matches!(kind, 'a' | 'u' | 's')
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

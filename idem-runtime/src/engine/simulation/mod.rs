@@ -131,6 +131,17 @@ fn it_catches_a_lease_that_is_not_renewed() {
 }
 
 #[test]
+fn it_catches_a_slow_claim_that_starts_on_a_spent_lease() {
+    assert_caught(Sabotage::ConfirmsLostLeases, Promise::RunsOnce);
+}
+
+#[test]
+fn it_catches_a_late_owner_of_steps_that_goes_on_unchecked() {
+    assert_caught(Sabotage::ConfirmsLostLeases, Promise::LateOwnersAreFenced);
+    assert_caught(Sabotage::IgnoresAbsence, Promise::LateOwnersAreFenced);
+}
+
+#[test]
 fn it_catches_a_claim_that_is_not_withdrawn() {
     assert_caught(Sabotage::NeverRemoves, Promise::RefusalsHaveACause);
 }

@@ -194,7 +194,7 @@ impl Process {
         let new = |life| Self {
             life,
             closes_connections: dice.percent(50),
-            freeze: if dice.percent(15) { span(dice) } else { 0..0 },
+            freeze: if dice.percent(25) { freeze(dice) } else { 0..0 },
             ttl: TTL * dice.pick(&[1, 1, 2]),
         };
         let inspector = Self { life: 0..NEVER, closes_connections: true, freeze: 0..0, ttl: TTL };
@@ -211,8 +211,7 @@ impl Outage {
 
 impl Client {
     fn new(dice: &mut Dice, keys: usize) -> Self {
-        // Clients come in bunches, so that their claims race.
-        let starts = dice.below(5) * BUSY_UNTIL / 5 + dice.below(4);
+        let starts = bunch(dice);
         Self {
             key: dice.index(keys),
             content: 1 + u8::from(dice.percent(15)),
@@ -220,6 +219,17 @@ impl Client {
             tries: dice.pick(&[1, 4, 4]),
         }
     }
+}
+
+/// Clients come in bunches, so that their claims race.
+fn bunch(dice: &mut Dice) -> Time {
+    dice.below(5) * BUSY_UNTIL / 5 + dice.below(4)
+}
+
+/// Some freezes begin among a bunch of clients, while their claims are on the way.
+fn freeze(dice: &mut Dice) -> Range<Time> {
+    let (span, start) = (span(dice), bunch(dice) + 1);
+    if dice.percent(60) { span } else { start..start + (span.end - span.start) }
 }
 
 fn span(dice: &mut Dice) -> Range<Time> {

@@ -79,6 +79,7 @@ pub(super) async fn play(plan: Plan, sabotage: Option<Sabotage>) -> History {
     let world = Arc::new(World { plan, epoch, state: Mutex::new(state), closed });
     let engines: Vec<_> = (0..world.plan.processes.len()).map(|it| world.engine(it)).collect();
     if let Handler::Steps { .. } = world.plan.keys[STEPPED_KEY].handler {
+        world.with(|state| state.database.short_lived = Some(id_of(STEPPED_KEY)));
         tokio::spawn(payment::watch(Arc::clone(&world), engines.clone()));
     }
     world.with(|state| state.engines = engines);

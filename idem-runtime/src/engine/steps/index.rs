@@ -1,42 +1,45 @@
-//! Keeps the index of unfinished operations.
+//! Keeps the index of unfinished operations, and tidies up after those that have ended.
 //!
-//! An operation is listed before its first step can have an effect. Its entry is removed only
-//! when it can never be needed again, so a removal may come late or twice. One that is lost is
-//! made up for by the next survey.
+//! - An operation is listed before its first step can have an effect. Each route has a list for
+//!   each stage, in which an entry is due when something is next to be done.
+//! - An entry that moves to another list takes a new key. So an entry is deleted only when it can
+//!   never be needed again, and a deletion may come late or twice.
+//! - An entry only leads to the operation. Whoever finds one that is out of date mends it.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tracing::Instrument;
+use futures_util::future::try_join;
 
+use super::log::Log;
 use crate::{
-    engine::{Engine, decide},
-    record::{self, State, Vacancy, step::Listing},
+    engine::{
+        Engine,
+        calls::{Calls, refusal},
+        policy::LONGEST,
+    },
+    identity::RecordId,
+    record::{
+        link::Pointer,
+        listing::{Listing, RouteEntry},
+        status::Status,
+    },
     refusal::Refusal,
-    store::{Index, Source},
+    store::{Condition, Index, Put, Source, StoreError},
     telemetry,
 };
 
-/// How many keys a survey reads at once.
-const AT_ONCE: usize = 16;
+/// For so long after a key has expired, its next operation gets other downstream keys.
+pub(crate) const MEMORY: Duration = Duration::from_hours(7 * 24);
 
-/// An operation that has begun its steps and has no answer.
-pub(crate) struct Sighting {
-    pub(crate) listing: Listing,
-    /// `None` while it has an owner.
-    pub(crate) idle: Option<Idle>,
-}
-
-pub(crate) struct Idle {
-    pub(crate) vacancy: Vacancy,
-    /// Since its last owner's last write of the key, by the store's clock.
-    pub(super) duration: Duration,
-    pub(super) record: Bytes,
+/// Where an entry is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct EntryKey {
+    pub(super) list: u64,
+    pub(super) key: u64,
 }
 
 impl Engine {
-    pub(super) fn index(&self) -> Result<&dyn Index, Refusal> {
+    pub(crate) fn index(&self) -> Result<&dyn Index, Refusal> {
         self.store.index().ok_or_else(|| {
             telemetry::misconfigured(
                 "the store has no index of unfinished operations: implement `Store::index`, or \
@@ -45,74 +48,136 @@ impl Engine {
         })
     }
 
-    pub(super) async fn list(&self, listing: &Listing, lifetime: Duration) -> Result<(), Refusal> {
-        let Some(index) = self.store.index() else { return Ok(()) };
-        let (list, entry) = (Listing::list(&self.namespace), listing.encode());
-        let put = || index.put(list, listing.origin.index_key, Arc::clone(&entry), lifetime);
-        self.call("index", put).await.map_err(|error| telemetry::unavailable(listing.id, error))
-    }
-
-    pub(super) async fn unlist(&self, key: u64) {
-        let Some(index) = self.store.index() else { return };
-        let list = Listing::list(&self.namespace);
-        if let Err(error) = self.call("index", || index.delete(list, key)).await {
-            tracing::debug!(%error, "could not remove an entry from the index");
+    pub(super) fn entry_of(&self, status: &Status) -> EntryKey {
+        EntryKey {
+            list: Listing::list(&self.namespace, &status.route, status.stage()),
+            key: status.entry,
         }
     }
 
-    pub(super) fn unlist_later(self: &Arc<Self>, key: u64) {
-        if let Some(ticket) = self.jobs.unlistings.try_admit(0) {
-            let engine = Arc::clone(self);
-            let job = async move { engine.unlist(key).await }.in_current_span();
-            ticket.spawn(self.jobs.in_flight.track_future(job));
+    /// How long spent links stay: as long as the key's answer, and then as long as an earlier
+    /// owner may go on.
+    pub(crate) fn spent_lifetime(&self, answer_left: Duration, lease: Duration) -> Duration {
+        (answer_left + 2 * (lease + self.detached_timeout)).min(2 * LONGEST)
+    }
+}
+
+impl Calls<'_> {
+    /// Puts the entry of an operation of this `age`.
+    pub(super) async fn list(
+        self,
+        id: RecordId,
+        status: &Status,
+        age: Duration,
+        due_in: Duration,
+    ) -> Result<(), Refusal> {
+        let (engine, due_in) = (self.engine, due_in.min(2 * LONGEST));
+        let (index, EntryKey { list, key }) = (engine.index()?, engine.entry_of(status));
+        let route = engine.watch.route(&status.route);
+        if !route.is_registered() {
+            self.register(&status.route).await?;
         }
+        let entry = Listing { id, due: age + due_in, status: status.clone() }.encode(&engine.codec);
+        let put = self.send("index", || index.put(list, key, Arc::clone(&entry), due_in)).await;
+        put.map_err(|error| refusal(id, error))?;
+        route.wake_in(due_in);
+        Ok(())
     }
 
-    /// The unfinished operations, oldest first. It removes the entries of all others.
-    ///
-    /// An operation whose first owner died before its first checkpoint may be there twice.
-    pub(crate) async fn survey(&self) -> Result<Vec<Sighting>, Refusal> {
-        let (index, list) = (self.index()?, Listing::list(&self.namespace));
-        let (mut sightings, mut seen, mut next) = (Vec::new(), HashSet::new(), Some(0));
+    /// Lets every instance find the route's lists, even after the route has gone.
+    pub(super) async fn register(self, route: &str) -> Result<(), Refusal> {
+        let (index, list, entry) = (
+            self.engine.index()?,
+            RouteEntry::list(&self.engine.namespace),
+            RouteEntry(route.into()),
+        );
+        let put =
+            self.send("index", || index.put(list, entry.key(), entry.encode(), LONGEST)).await;
+        put.map_err(|error| refusal("index", error))?;
+        self.engine.watch.route(route).note_registered(true);
+        Ok(())
+    }
+
+    pub(super) async fn unlist(self, EntryKey { list, key }: EntryKey) -> Result<(), Refusal> {
+        let index = self.engine.index()?;
+        self.send("index", || index.delete(list, key))
+            .await
+            .map_err(|error| refusal("index", error))
+    }
+
+    /// Every entry of a list. It is for those that stay short.
+    pub(crate) async fn scan_all(
+        self,
+        index: &dyn Index,
+        list: u64,
+    ) -> Result<Vec<bytes::Bytes>, StoreError> {
+        let (mut entries, mut next) = (Vec::new(), Some(0));
         while let Some(cursor) = next {
-            let page = self.call("index", || index.scan(list, cursor)).await;
-            let page = page.map_err(|error| telemetry::unavailable("index", error))?;
+            let page = self.send("index", || index.scan(list, cursor)).await?;
+            entries.extend(page.entries);
             next = page.next;
-            // An entry that does not read is left to the release that wrote it.
-            let listings = page.entries.into_iter().filter_map(|entry| Listing::decode(entry).ok());
-            let mut listings: Vec<_> = listings.collect();
-            listings.retain(|listing| seen.insert(listing.origin.index_key));
-            let sights = stream::iter(listings).map(|listing| self.sight(listing));
-            let found: Vec<_> = sights.buffered(AT_ONCE).try_collect().await?;
-            sightings.extend(found.into_iter().flatten());
         }
-        sightings.sort_by_key(|sighting| sighting.listing.origin.began_at);
-        Ok(sightings)
+        Ok(entries)
     }
 
-    /// `None` for an operation that has finished, has expired or was forgotten.
-    pub(super) async fn sight(&self, listing: Listing) -> Result<Option<Sighting>, Refusal> {
-        let found = self.read(listing.id, Source::Any).await;
-        let found = found.map_err(|error| telemetry::unavailable(listing.id, error))?;
-        let is_listed = |record: &[u8]| {
-            record::owner(record).is_some_and(|by| by.generation() == listing.generation)
-        };
-        let Some(entry) = found.filter(|entry| is_listed(&entry.record)) else {
-            // A standby may not have the key yet, and nothing would list it again.
-            let confirmed = self.read(listing.id, Source::Primary).await;
-            if confirmed.is_ok_and(|found| !found.is_some_and(|entry| is_listed(&entry.record))) {
-                self.unlist(listing.origin.index_key).await;
-            }
-            return Ok(None);
-        };
-        let (vacancy, lifetime) = match record::decode(entry.record.clone()).map(|r| r.state) {
-            Ok(State::Vacant(vacancy)) => (vacancy, listing.ttl),
-            Ok(State::Running { ttl, .. }) if !decide::is_leased(ttl, entry.remaining) => {
-                (Vacancy::Crashed, ttl + listing.lease)
-            }
-            _ => return Ok(Some(Sighting { listing, idle: None })),
-        };
-        let duration = lifetime.saturating_sub(entry.remaining);
-        Ok(Some(Sighting { listing, idle: Some(Idle { vacancy, duration, record: entry.record }) }))
+    /// The names of the routes that have had operations, in order.
+    pub(crate) async fn routes(self, index: &dyn Index) -> Result<Vec<String>, StoreError> {
+        let entries = self.scan_all(index, RouteEntry::list(&self.engine.namespace)).await?;
+        let mut routes: Vec<_> =
+            entries.iter().filter_map(|it| Some(RouteEntry::decode(it)?.0)).collect();
+        routes.sort();
+        routes.dedup();
+        Ok(routes)
     }
+
+    pub(crate) async fn pointer(
+        self,
+        id: RecordId,
+        source: Source,
+    ) -> Result<Option<(Pointer, Duration)>, Refusal> {
+        let entry =
+            self.read(Pointer::place(id), source).await.map_err(|error| refusal(id, error))?;
+        Ok(entry.and_then(|entry| Some((Pointer::decode(id, entry.record)?, entry.remaining))))
+    }
+
+    /// Writes the pointer that outlasts a key which has `key_left` to live.
+    pub(super) async fn point(
+        self,
+        id: RecordId,
+        status: &Status,
+        key_left: Duration,
+        condition: Condition<'_>,
+    ) -> Result<(), Refusal> {
+        let lifetime = key_left + if status.options.key_recurs { MEMORY } else { Duration::ZERO };
+        let pointer = pointer_to(status).encode();
+        let put = Put::new(Pointer::place(id), &pointer, lifetime).condition(condition);
+        self.write(put).await.map(drop).map_err(|error| refusal(id, error))
+    }
+
+    /// Tidies up after an operation that has ended. Its entry goes last, so that this is done again
+    /// if it is cut short. `key_left` is the remaining lifetime of its key, unless that has gone.
+    pub(super) async fn clean_up(
+        self,
+        id: RecordId,
+        status: &Status,
+        log: &Log,
+        key_left: Option<Duration>,
+        entries: &[EntryKey],
+    ) -> Result<(), Refusal> {
+        // A key that has gone may have been lost, and its pointer then keeps its downstream keys.
+        let own = pointer_to(status).encode();
+        let condition = key_left.map_or(Condition::Absent, |_| Condition::AbsentOrPrefix(&own));
+        let key_left = key_left.unwrap_or_default();
+        let spend =
+            log.spend(self, self.engine.spent_lifetime(key_left, status.options.lease), true);
+        try_join(spend, self.point(id, status, key_left, condition)).await?;
+        for entry in entries {
+            self.unlist(*entry).await?;
+        }
+        Ok(())
+    }
+}
+
+fn pointer_to(status: &Status) -> Pointer {
+    Pointer { log: status.log, epoch: status.epoch, is_forgotten: false }
 }

@@ -1,25 +1,23 @@
 //! An operation's checkpoints, as a linked list of ordinary records.
 //!
-//! - The first link's id follows from the key and its generation, and each link names a random id
-//!   for the next. So a key that expired or was forgotten starts with an empty log.
+//! - The key's record names the first link, and each link names a random id for the next.
 //! - A link is written only where none is. A successor first puts a fence at the end of the list,
 //!   which is the only place where an earlier owner could still write.
-//! - The first link expires before all others. A log is found whole or not at all.
+//! - Links outlast their unfinished key. Once the operation has ended they are spent: they lose
+//!   their values, and stay a little longer in the way of late owners.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::future::try_join_all;
 
 use crate::{
-    engine::{
-        Engine, Task,
-        policy::{LONGEST, Policy},
-    },
+    engine::calls::{Calls, refusal},
     identity::RecordId,
     record::{
-        Token, Unreadable,
-        step::{Content, Generation, Link, Origin, POINTER_PREFIX, Pointer},
+        Unreadable,
+        envelope::Codec,
+        link::{Content, Inherited, Link, Note, Step},
     },
     refusal::Refusal,
     store::{Condition, Priority, Put, Source, Write},
@@ -29,250 +27,302 @@ use crate::{
 pub(super) const MAX_STEPS: usize = 10_000;
 /// Fences in a row are merged, so a list that is longer than this is damaged.
 const MAX_LINKS: usize = 4 * MAX_STEPS;
-/// How many links are rewritten or removed at once.
+/// How many links are rewritten at once.
 const AT_ONCE: usize = 16;
 /// So much of a link's start holds its random `next`, or its nonce if it is sealed.
 const UNIQUE_PREFIX: usize = 44;
 
-/// What a log says.
-#[derive(Default)]
-pub(super) struct History {
-    /// `None` until the log has more than fences.
-    pub(super) origin: Option<Origin>,
-    pub(super) recoveries: u32,
-    pub(super) values: HashMap<String, Option<Bytes>>,
+pub(crate) struct Log {
+    /// The operation's key, for messages.
+    key: RecordId,
+    pub(super) first: RecordId,
+    /// Where the following link goes.
+    next: RecordId,
+    links: Vec<Stored>,
+    /// The place in `links` of each step's latest value.
+    by_name: HashMap<String, usize>,
+    /// Fences that the one before them is to lead past, so that retries do not make the list grow.
+    bypassed: Vec<Stored>,
+    pub(crate) inherited: Inherited,
 }
 
-impl History {
-    pub(super) fn add(&mut self, content: Content) {
-        match content {
-            Content::Fence { recoveries } => self.recoveries = recoveries,
-            Content::Begun(origin) => self.origin = Some(origin),
-            Content::Step { origin, name, value } => {
-                self.origin = Some(origin);
-                self.values.insert(name, value);
-            }
-        }
-    }
-}
-
-/// A link as the store has it, or is to have it.
-#[derive(Clone)]
+/// A link as the store has it, or is about to.
 pub(super) struct Stored {
     pub(super) id: RecordId,
     pub(super) bytes: Arc<[u8]>,
-    /// The start of what the store has under `id`, if it has anything.
-    replaces: Bytes,
-}
-
-impl Stored {
-    fn new(id: RecordId, bytes: Arc<[u8]>) -> Self {
-        let replaces = Bytes::copy_from_slice(&bytes[..bytes.len().min(UNIQUE_PREFIX)]);
-        Self { id, bytes, replaces }
-    }
-}
-
-/// An owner's access to the log.
-pub(super) struct Log {
-    pub(super) engine: Arc<Engine>,
-    pub(super) task: Task,
-    pub(super) owner: Token,
-}
-
-/// The log as a successor finds it, with its own fence at the end.
-pub(super) struct Resumed {
-    pub(super) history: History,
-    pub(super) links: Vec<Stored>,
-    pub(super) next: RecordId,
+    link: Link,
+    /// `link` now leads somewhere else than `bytes` do.
+    is_merged: bool,
 }
 
 impl Log {
-    pub(super) fn first(&self) -> RecordId {
-        self.owner.generation().first_link(self.task.id)
+    pub(crate) fn new(key: RecordId, first: RecordId) -> Self {
+        let (links, by_name, bypassed) = Default::default();
+        Self { key, first, next: first, links, by_name, bypassed, inherited: Inherited::default() }
     }
 
-    /// How often a running owner rewrites its links. An answer that is written late may extend the
-    /// key's life by as much again.
-    pub(super) fn refresh_interval(&self) -> Duration {
-        self.task.policy.lease + self.engine.detached_timeout
-    }
-
-    /// How long to keep the record under `id`, so that it outlasts the key. A stream holds the key
-    /// after its handler has returned, when nothing rewrites the links.
-    pub(super) fn lifetime(&self, id: RecordId) -> Duration {
-        let intervals = if id == self.first() { 2 } else { 4 };
-        let Policy { ttl, stream, .. } = self.task.policy;
-        (ttl + stream.unwrap_or_default() + self.refresh_interval() * intervals).min(LONGEST * 2)
-    }
-
-    pub(super) fn seal(&self, id: RecordId, link: &Link) -> Stored {
-        Stored::new(id, self.engine.seal(id, link.encode()))
-    }
-
-    /// Writes `link`, or returns the one that is in its place.
-    pub(super) async fn put(&self, link: &Stored) -> Result<Option<Bytes>, Refusal> {
-        self.write(link.id, &link.bytes, Condition::Absent, Priority::Outcome).await
-    }
-
-    async fn write(
-        &self,
-        id: RecordId,
-        bytes: &Arc<[u8]>,
-        condition: Condition<'_>,
-        priority: Priority,
-    ) -> Result<Option<Bytes>, Refusal> {
-        match self
-            .engine
-            .write(Put::new(id, bytes, self.lifetime(id)).condition(condition).priority(priority))
-            .await
+    /// Reads the log without taking it over. If a link does not open, the log ends before it and
+    /// the error says why.
+    pub(crate) async fn read(
+        &mut self,
+        calls: Calls<'_>,
+        source: Source,
+    ) -> Result<Result<(), Unreadable>, Refusal> {
+        while let Some(entry) =
+            calls.read(self.next, source).await.map_err(|error| refusal(self.key, error))?
         {
-            // The same bytes in the way are an earlier send of this write.
-            Ok(Write::Blocked(found)) if *found != **bytes => Ok(Some(found)),
-            Ok(_) => Ok(None),
-            Err(error) => Err(telemetry::unavailable(self.task.id, error)),
+            match self.open(&calls.engine.codec, &entry.record) {
+                Ok(stored) => self.push(stored),
+                Err(unreadable) => return Ok(Err(unreadable)),
+            }
         }
+        Ok(Ok(()))
     }
 
-    /// Learns the log by trying to put a fence in each place, since a read may be stale.
-    pub(super) async fn fence(&self, is_recovery: bool) -> Result<Resumed, Refusal> {
-        let mut resumed =
-            Resumed { history: History::default(), links: Vec::new(), next: self.first() };
-        let mut follows_fence = false;
-        for _ in 0..MAX_LINKS {
-            let Resumed { history, links, next: place } = &mut resumed;
-            let recovers = is_recovery && history.origin.is_some();
-            let recoveries = history.recoveries.saturating_add(recovers.into());
-            let mut link = Link { next: random_id(), content: Content::Fence { recoveries } };
-            let mut stored = self.seal(*place, &link);
-            // Each retry leaves a fence behind. Those that get nowhere must not overfill the store.
-            let found = match follows_fence && !is_recovery {
-                true => {
-                    self.write(stored.id, &stored.bytes, Condition::Absent, Priority::New).await?
-                }
-                false => self.put(&stored).await?,
+    /// Takes the log over. It learns the links by trying to put a fence in each place.
+    ///
+    /// Each retry leaves a fence behind. One that follows another fence is written with `if_idle`
+    /// as its priority, so that a full store can refuse retries that record nothing.
+    pub(super) async fn fence(
+        &mut self,
+        calls: Calls<'_>,
+        lifetime: Duration,
+        if_idle: Priority,
+    ) -> Result<(), Refusal> {
+        let (codec, store) = (&calls.engine.codec, &calls.engine.store);
+        loop {
+            let follows_fence = self.links.last().is_some_and(Stored::is_fence);
+            let fence = self.prepare(codec, Content::Fence);
+            let put = Put::new(fence.id, &fence.bytes, lifetime);
+            let put = put.priority(if follows_fence { if_idle } else { Priority::Begun });
+            let written = calls.send("write", || store.write(put)).await;
+            let (stored, is_own) = match written.map_err(|error| refusal(self.key, error))? {
+                // The same bytes in the way are an earlier send of this write.
+                Write::Blocked(found) if *found != *fence.bytes => (
+                    self.open(codec, &found)
+                        .map_err(|why| telemetry::unavailable(self.key, why))?,
+                    false,
+                ),
+                _ => (fence, true),
             };
-            if let Some(found) = &found {
-                stored = Stored::new(*place, Arc::from(&**found));
-                link = open(&self.engine, *place, Bytes::from_owner(Arc::clone(&stored.bytes)))
-                    .map_err(|unreadable| telemetry::unavailable(self.task.id, unreadable))?;
-                // An unfinished operation can outlive the encryption key that it began with.
-                stored.bytes = self.seal(*place, &link).bytes;
-            }
-            let is_fence = matches!(link.content, Content::Fence { .. });
-            match links.last_mut() {
-                // The earlier fence will lead past this one, so that retries do not make the list
-                // grow. This one stays in the store, in the way of the owner that it stops.
-                Some(last) if is_fence && follows_fence => {
-                    last.bytes = self.seal(last.id, &link).bytes;
+            match self.links.last_mut().filter(|_| follows_fence && stored.is_fence()) {
+                Some(last) => {
+                    (last.link.next, last.is_merged) = (stored.link.next, true);
+                    self.pass(&stored);
+                    self.bypassed.push(stored);
                 }
-                _ => links.push(stored),
+                None => self.push(stored),
             }
-            (*place, follows_fence) = (link.next, is_fence);
-            history.add(link.content);
-            if found.is_none() {
-                return Ok(resumed);
+            if is_own {
+                return Ok(());
             }
         }
-        Err(telemetry::unavailable(self.task.id, Unreadable::Damaged))
     }
 
-    /// Starts the lifetimes of `links` anew, that of the first one last.
-    pub(super) async fn refresh(&self, links: &mut [Stored]) -> Result<(), Refusal> {
-        let Some((first, rest)) = links.split_first() else { return Ok(()) };
-        let rewrites: Vec<_> = rest.iter().map(|link| self.rewrite(link)).collect();
-        stream::iter(rewrites).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-        self.rewrite(first).await?;
-        for link in links {
-            *link = Stored::new(link.id, Arc::clone(&link.bytes));
+    fn open(&self, codec: &Codec, found: &Bytes) -> Result<Stored, Unreadable> {
+        if self.links.len() + self.bypassed.len() >= MAX_LINKS {
+            return Err(Unreadable::Damaged);
+        }
+        let bytes = Arc::<[u8]>::from(&**found);
+        let link = Link::open(codec, self.next, Bytes::from_owner(Arc::clone(&bytes)))?;
+        Ok(Stored { id: self.next, bytes, link, is_merged: false })
+    }
+
+    fn pass(&mut self, stored: &Stored) {
+        let Inherited { began_at, recoveries } = stored.link.inherited;
+        self.inherited.began_at = self.inherited.began_at.or(began_at);
+        self.inherited.recoveries = self.inherited.recoveries.max(recoveries);
+        self.next = stored.link.next;
+    }
+
+    /// The link that would come next. The caller must stop unless it gets to [`push`](Self::push) it.
+    pub(super) fn prepare(&self, codec: &Codec, content: Content) -> Stored {
+        let link = Link::new(content);
+        Stored { id: self.next, bytes: link.encode(codec, self.next), link, is_merged: false }
+    }
+
+    /// Notes a link that the store has.
+    pub(super) fn push(&mut self, stored: Stored) {
+        self.pass(&stored);
+        if let Content::Step(step) = &stored.link.content {
+            self.by_name.insert(step.name.clone(), self.links.len());
+        }
+        self.links.push(stored);
+    }
+
+    /// Adds a link at the end, and gives its id.
+    pub(super) async fn append(
+        &mut self,
+        calls: Calls<'_>,
+        content: Content,
+        lifetime: Duration,
+    ) -> Result<RecordId, Refusal> {
+        let stored = self.prepare(&calls.engine.codec, content);
+        let id = stored.id;
+        self.write(calls, Put::new(id, &stored.bytes, lifetime)).await?;
+        self.push(stored);
+        Ok(id)
+    }
+
+    async fn write(&self, calls: Calls<'_>, put: Put<'_>) -> Result<(), Refusal> {
+        match calls.write(put).await.map_err(|error| refusal(self.key, error))? {
+            Write::Done => Ok(()),
+            Write::Blocked(found) if *found == **put.record => Ok(()),
+            _ => Err(superseded(self.key)),
+        }
+    }
+
+    /// Replaces a link, unless another owner or the operation's end has changed it since.
+    async fn rewrite(
+        &self,
+        calls: Calls<'_>,
+        old: &Stored,
+        new: Arc<[u8]>,
+        lifetime: Duration,
+    ) -> Result<(), Refusal> {
+        let unique = &old.bytes[..old.bytes.len().min(UNIQUE_PREFIX)];
+        self.write(calls, Put::new(old.id, &new, lifetime).condition(Condition::Prefix(unique)))
+            .await
+    }
+
+    /// Gives every link a new lifetime, and changes none.
+    pub(super) async fn extend(&self, calls: Calls<'_>, lifetime: Duration) -> Result<(), Refusal> {
+        for links in self.links.chunks(AT_ONCE).chain(self.bypassed.chunks(AT_ONCE)) {
+            try_join_all(
+                links.iter().map(|it| self.rewrite(calls, it, Arc::clone(&it.bytes), lifetime)),
+            )
+            .await?;
         }
         Ok(())
     }
 
-    async fn rewrite(&self, link: &Stored) -> Result<(), Refusal> {
-        match self
-            .write(
-                link.id,
-                &link.bytes,
-                Condition::AbsentOrPrefix(&link.replaces),
-                Priority::Outcome,
-            )
-            .await?
-        {
-            None => Ok(()),
-            Some(_) => Err(self.superseded()),
-        }
-    }
-
-    /// Lets `inspect` and `forget` find the log after the operation has finished.
-    pub(super) async fn point_here(&self) -> Result<(), Refusal> {
-        let (id, pointer) =
-            (Pointer::place(self.task.id), Pointer(self.owner.generation()).encode());
-        self.write(id, &pointer, Condition::AbsentOrPrefix(&POINTER_PREFIX), Priority::Outcome)
-            .await
-            .map(drop)
-    }
-
-    pub(super) fn superseded(&self) -> Refusal {
-        tracing::warn!(id = %self.task.id, "the key has a new owner, so this copy stops");
-        Refusal::StoreUnavailable
-    }
-}
-
-pub(super) fn random_id() -> RecordId {
-    RecordId::from_bytes(rand::random())
-}
-
-fn open(engine: &Engine, id: RecordId, stored: Bytes) -> Result<Link, Unreadable> {
-    Link::decode(engine.unseal(id, stored)?)
-}
-
-/// A log as reads show it, up to the first link that does not open.
-#[derive(Default)]
-pub(crate) struct Reading {
-    /// The names of the finished steps, in order.
-    pub(crate) steps: Vec<String>,
-    records: Vec<RecordId>,
-}
-
-impl Reading {
-    /// `owner` is the token in the key's record, if that has one.
-    pub(crate) async fn of(
-        engine: &Engine,
-        id: RecordId,
-        owner: Option<Token>,
-    ) -> Result<Self, Refusal> {
-        let failed = |error| telemetry::unavailable(id, error);
-        let pointer = engine.read(Pointer::place(id), Source::Any).await.map_err(failed)?;
-        let pointed = pointer.and_then(|entry| Pointer::decode(&entry.record));
-        let generation: Option<Generation> =
-            owner.map(Token::generation).or(pointed.map(|pointer| pointer.0));
-        let mut reading = Self::default();
-        let mut next = generation.map(|generation| generation.first_link(id));
-        while let Some(place) = next.take().filter(|_| reading.records.len() < MAX_LINKS) {
-            let Some(entry) = engine.read(place, Source::Any).await.map_err(failed)? else { break };
-            reading.records.push(place);
-            if let Ok(link) = open(engine, place, entry.record) {
-                next = Some(link.next);
-                if let Content::Step { name, .. } = link.content {
-                    reading.steps.push(name);
-                }
+    /// Merges fences, and rewrites the links of an older format or encryption key.
+    pub(super) async fn tidy(
+        &mut self,
+        calls: Calls<'_>,
+        lifetime: Duration,
+        spent_for: Duration,
+    ) -> Result<(), Refusal> {
+        let codec = &calls.engine.codec;
+        let outdated = self
+            .links
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.is_merged || !codec.is_current(&it.bytes));
+        let renewed: Vec<_> = outdated.map(|(at, it)| (at, it.link.encode(codec, it.id))).collect();
+        for chunk in renewed.chunks(AT_ONCE) {
+            let rewrite = |(at, new): &(usize, _)| {
+                self.rewrite(calls, &self.links[*at], Arc::clone(new), lifetime)
+            };
+            try_join_all(chunk.iter().map(rewrite).collect::<Vec<_>>()).await?;
+            for (at, new) in chunk {
+                (self.links[*at].bytes, self.links[*at].is_merged) = (Arc::clone(new), false);
             }
         }
-        reading.records.extend(pointed.map(|_| Pointer::place(id)));
-        Ok(reading)
+        self.spend_links(calls, self.bypassed.iter().collect(), spent_for, true).await?;
+        self.bypassed.clear();
+        Ok(())
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.records.is_empty()
+    /// Takes the values out of a log whose operation has ended, and lets it expire after `lifetime`.
+    pub(crate) async fn spend(
+        &self,
+        calls: Calls<'_>,
+        lifetime: Duration,
+        keeps_notes: bool,
+    ) -> Result<(), Refusal> {
+        // The last link goes first, so that the rest can still be found if this is cut short.
+        let links = self.links.iter().rev().chain(&self.bypassed).collect();
+        self.spend_links(calls, links, lifetime, keeps_notes).await
     }
 
-    /// Removes the log of a key that has been forgotten.
-    pub(crate) async fn erase(&self, engine: &Engine, id: RecordId) -> Result<(), Refusal> {
-        let Some((first, rest)) = self.records.split_first() else { return Ok(()) };
-        let failed = |error| telemetry::unavailable(id, error);
-        engine.remove(*first, &[]).await.map_err(failed)?;
-        let removals: Vec<_> = rest.iter().map(|place| engine.remove(*place, &[])).collect();
-        let removed = stream::iter(removals).buffer_unordered(AT_ONCE).map_ok(drop);
-        removed.try_collect().await.map_err(failed)
+    async fn spend_links(
+        &self,
+        calls: Calls<'_>,
+        links: Vec<&Stored>,
+        lifetime: Duration,
+        keeps_notes: bool,
+    ) -> Result<(), Refusal> {
+        let spent = |stored: &Stored| {
+            let content = match &stored.link.content {
+                Content::Spent(_) => return None,
+                Content::Note(note) if keeps_notes => Content::Note(note.clone()),
+                Content::Step(step) => Content::Spent(step.name.clone()),
+                Content::Fence | Content::Response(_) | Content::Note(_) => {
+                    Content::Spent(String::new())
+                }
+            };
+            let link = Link { next: stored.link.next, ..Link::new(content) };
+            Some((stored.id, link.encode(&calls.engine.codec, stored.id)))
+        };
+        let spent: Vec<_> = links.into_iter().filter_map(spent).collect();
+        for chunk in spent.chunks(AT_ONCE) {
+            let mut writes = Vec::new();
+            for (id, bytes) in chunk {
+                writes.push(
+                    calls.write(Put::new(*id, bytes, lifetime).condition(Condition::Prefix(&[]))),
+                );
+            }
+            try_join_all(writes).await.map_err(|error| refusal(self.key, error))?;
+        }
+        Ok(())
     }
+
+    pub(super) fn step(&self, name: &str) -> Option<&Step> {
+        self.step_at(*self.by_name.get(name)?)
+    }
+
+    fn step_at(&self, at: usize) -> Option<&Step> {
+        match &self.links[at].link.content {
+            Content::Step(step) => Some(step),
+            _ => None,
+        }
+    }
+
+    pub(super) fn count_of_steps(&self) -> usize {
+        self.by_name.len()
+    }
+
+    /// Each step with its latest value, in the order in which those were recorded.
+    pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
+        (0..self.links.len())
+            .filter_map(|at| self.step_at(at).filter(|step| self.by_name[&step.name] == at))
+    }
+
+    /// The names of the steps, also once the log is spent.
+    pub(crate) fn names(&self) -> Vec<String> {
+        let mut seen = std::collections::HashSet::new();
+        let names = self.links.iter().filter_map(|stored| match &stored.link.content {
+            Content::Step(Step { name, .. }) => Some(name),
+            Content::Spent(name) => Some(name).filter(|name| !name.is_empty()),
+            _ => None,
+        });
+        names.filter(|name| seen.insert(*name)).cloned().collect()
+    }
+
+    pub(crate) fn notes(&self) -> impl Iterator<Item = &Note> {
+        self.links.iter().filter_map(|stored| match &stored.link.content {
+            Content::Note(note) => Some(note),
+            _ => None,
+        })
+    }
+
+    /// The key's last record, which the link `id` holds.
+    pub(super) fn response(&self, id: RecordId) -> Option<Arc<[u8]>> {
+        match &self.links.iter().find(|stored| stored.id == id)?.link.content {
+            Content::Response(record) => Some(Arc::from(&**record)),
+            _ => None,
+        }
+    }
+}
+
+impl Stored {
+    fn is_fence(&self) -> bool {
+        self.link.content == Content::Fence
+    }
+}
+
+pub(super) fn superseded(key: RecordId) -> Refusal {
+    tracing::warn!(id = %key, "the key has a new owner, so this copy stops");
+    Refusal::StoreUnavailable
 }

@@ -1,188 +1,227 @@
-//! Runs a handler whose steps are recorded, so that a retry or a recovery goes on where it ended.
+//! Runs work whose steps are recorded, until it is finished, undone or parked.
 //!
-//! - The key is held by a lease, as for a plain handler. The checkpoints are in a [`log`].
-//! - A successor fences the log before its handler starts, so a late owner can add nothing.
+//! - The key is held by a lease, as for a plain handler. From the first step on, its record holds
+//!   the operation's status, which only its owner can change. The checkpoints are in a [`log`].
+//! - A client's try, recovery and an operator all take the key in the same way, and fence the log
+//!   before they act. So a late owner can add nothing.
 //! - When a step cannot go on, it never returns. The owner drops the handler and releases the key.
-//! - Once recovery has started, only the recovery function runs. It may have begun to undo what
-//!   the handler would finish.
+//! - [`conclusion`] says what a response means, and [`schedule`] what follows a release. [`watch`]
+//!   finds what is due, and [`recovery`] does it.
 
+pub(crate) mod conclusion;
+mod exit;
+pub(crate) mod functions;
 pub(crate) mod handle;
 pub(crate) mod index;
 pub(crate) mod log;
-pub(crate) mod recovery;
+pub(crate) mod mend;
+mod names;
+pub(crate) mod overview;
+mod recovery;
+mod schedule;
 mod session;
 pub(crate) mod slot;
+pub(crate) mod snapshot;
+mod values;
+pub(crate) mod watch;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::time::Instant;
+use http::StatusCode;
 
-use self::{log::Log, recovery::Recovery, session::Session, slot::StepsSlot};
-use super::{
-    Engine, Output, Task, Work,
-    attempt::{Attempt, Start},
-    decide::Ending,
-    lease::Lease,
-    owner::{Owner, Settled},
-    policy::{KeepRule, OnCrash, OnStoreError},
+pub(crate) use self::session::unix_millis;
+use self::{
+    conclusion::{Conclusion, Try},
+    exit::{Exit, hold_and_leave},
+    functions::{Function, Returned},
+    session::Session,
+    slot::{StepsSlot, Stop},
 };
-use crate::{identity::Fingerprint, refusal::Refusal, telemetry};
-
-/// What the engine needs of work that has steps.
-pub(crate) struct Stepped<O> {
-    pub(crate) slot: Arc<StepsSlot>,
-    pub(crate) recovery: Option<Arc<Recovery<O>>>,
-}
+use super::{
+    Engine, Outcome, Output, Work,
+    attempt::Start,
+    decide,
+    owner::{Owner, withheld},
+    policy::{KeepRule, OnCrash, OnStoreError, Policy},
+};
+use crate::{
+    record::{link::Content, status::Phase},
+    refusal::Refusal,
+    store::Priority,
+    telemetry,
+};
 
 type Handler<O> = Box<dyn FnOnce(Start) -> BoxFuture<'static, O> + Send>;
 
-/// The task as it is to be claimed, unless the set-up rules steps out.
-pub(super) fn admit(engine: &Engine, mut task: Task, work: &impl Work) -> Result<Task, Refusal> {
-    let Some(stepped) = work.steps() else { return Ok(task) };
-    let fault = if work.transaction().is_some() {
-        "a handler takes `Steps` and `Tx`: remove `Tx`, and write through `Steps::commit`"
-    } else if task.policy.on_crash == OnCrash::Refuse {
+/// Fails if the store or the options rule steps out.
+pub(super) fn check_setup(engine: &Engine, policy: &Policy) -> Result<(), Refusal> {
+    let fault = if policy.on_crash == OnCrash::Refuse {
         "`Steps` resumes after a crash: remove `on_crash = \"refuse\"`"
-    } else if task.policy.on_store_error == OnStoreError::Run {
+    } else if policy.on_store_error == OnStoreError::Run {
         "`Steps` cannot run without its store: remove `on_store_error = \"run\"`"
     } else {
-        if let Some(recovery) = stepped.recovery {
-            engine.index()?;
-            task.policy = recovery.extend(task.policy);
-        }
-        return Ok(Task { has_steps: true, ..task });
+        return engine.index().map(drop);
     };
     Err(telemetry::misconfigured(fault))
 }
 
-/// Runs a request's handler, or the recovery function if that has started.
+/// A client's try: it runs the handler, or the recovery function if that has begun a step.
 pub(super) async fn run<W: Work>(
-    owner: Owner<'_>,
-    stepped: Stepped<W::Output>,
+    owner: Owner,
+    slot: Arc<StepsSlot>,
     work: W,
-) -> Result<W::Output, Refusal> {
-    let id = owner.task.id;
-    let handler: Handler<_> = Box::new(|start| Box::pin(work.run(start)));
-    match drive(owner, stepped, Some(handler)).await {
-        // Recovery may yet come to another end, and the client must not have been told otherwise.
-        Settled { is_kept: true, is_written: false, .. } => {
-            Err(telemetry::unavailable(id, "the response is withheld until stored"))
-        }
-        Settled { output, .. } => output.result,
-    }
+) -> Outcome<W::Output> {
+    serve(owner, slot, Box::new(|start| Box::pin(work.run(start)))).await
 }
 
-/// Runs the recovery function, and says whether its response was stored.
-async fn recover<O: Output>(owner: Owner<'_>, stepped: Stepped<O>) -> bool {
-    let settled = drive(owner, stepped, None).await;
-    settled.is_kept && settled.is_written
-}
-
-async fn drive<O: Output>(
-    owner: Owner<'_>,
-    stepped: Stepped<O>,
-    handler: Option<Handler<O>>,
-) -> Settled<Stoppable<O>> {
-    let (engine, slot, lease) = (owner.engine, Arc::clone(&stepped.slot), owner.lease.fork());
-    let log = Log { engine: Arc::clone(engine), task: *owner.task, owner: lease.token };
-    let settled = owner.run_and_settle(Run { log, lease, stepped, handler }).await;
-    let session = slot.session();
-    if let Some(key) = session.index_key()
-        && (settled.is_kept && settled.is_written || !session.has_begun())
-    {
-        engine.unlist_later(key);
-    }
-    settled
-}
-
-/// One owner's turn at an operation. Without a `handler`, it is a recovery.
-struct Run<O> {
-    log: Log,
-    lease: Lease,
-    stepped: Stepped<O>,
-    handler: Option<Handler<O>>,
-}
-
-impl<O: Output> Work for Run<O> {
-    type Output = Stoppable<O>;
-
-    async fn run(self, start: Start) -> Stoppable<O> {
-        let slot = Arc::clone(&self.stepped.slot);
-        let result = self.until_stopped(start).await;
-        let session = slot.session();
-        Stoppable { result, has_begun: session.has_begun(), is_recovery: session.recoveries() > 0 }
-    }
-}
-
-impl<O> Run<O> {
-    async fn until_stopped(self, start: Start) -> Result<O, Refusal> {
-        let Self { log, lease, stepped, handler } = self;
-        let (slot, since) = (&*stepped.slot, Instant::now());
-        let start = start.in_generation(log.owner.generation());
-        let attempt = Attempt::pending();
-        attempt.begin(start);
-        let route = Arc::clone(&slot.route);
-        let session = slot.session.get_or_init(|| Session::new(log, lease, attempt, route));
-        if start.is_retry {
-            session.resume(handler.is_none()).await?;
-        }
-        let ended = tokio::select! {
-            biased;
-            refusal = slot.stop.wait() => Err(refusal.clone()),
-            output = stepped.call(handler, start) => output,
-            Err(refusal) = session.keep_fresh(since) => Err(refusal),
+async fn serve<O: Output>(owner: Owner, slot: Arc<StepsSlot>, handler: Handler<O>) -> Outcome<O> {
+    let session = slot
+        .session
+        .get_or_init(|| Session::new(&owner.lease, Arc::clone(&slot.route), Priority::Begun));
+    session.engine().watch();
+    let turn = async {
+        let (exit, outcome, is_binding) = match client_turn(&slot, handler).await {
+            Ok(turn) => turn,
+            Err(stop) => (Exit::RELEASE, Outcome::Refused(session.stopped(stop)), false),
         };
-        // This also stops a `Steps` that has moved to another task.
-        match slot.stop.set(Refusal::Misconfigured) {
-            Err(_) => Err(slot.stop.wait().await.clone()),
-            Ok(()) if ended.is_ok() && slot.is_lent() => Err(telemetry::misconfigured(
-                "`Steps` was kept past the handler's end: do not move it into a task or a response",
-            )),
-            Ok(()) => ended,
-        }
+        (exit, (outcome, is_binding))
+    };
+    let ((outcome, is_binding), is_written) = hold_and_leave(owner, &slot, turn).await;
+    if let Some(saboteur) = &slot.saboteur {
+        Box::pin(recovery::finish_under_test(session.engine(), session.id(), saboteur)).await;
     }
+    // Recovery may yet come to another end, and the client must not have been told otherwise.
+    if is_binding && !is_written { Outcome::Refused(withheld(&session.lease)) } else { outcome }
 }
 
-impl<O> Stepped<O> {
-    async fn call(&self, handler: Option<Handler<O>>, start: Start) -> Result<O, Refusal> {
-        let session = self.slot.session();
-        match handler {
-            Some(handler) if session.recoveries() == 0 => return Ok(handler(start).await),
-            // Nothing has happened, so the key is left for the client's retry.
-            None if !session.has_begun() => return Err(Refusal::StoreUnavailable),
-            unused => drop(unused),
-        }
-        match self.recovery.as_ref().zip(self.slot.lend()) {
-            Some((recovery, steps)) => Ok((recovery.function)(steps).await),
-            None => Err(telemetry::unavailable(
-                session.log.task.id,
-                "recovery has started on this key, and this instance has no recovery function",
-            )),
-        }
+/// The flag says that the outcome may leave only once the key's last record is stored.
+async fn client_turn<O: Output>(
+    slot: &Arc<StepsSlot>,
+    handler: Handler<O>,
+) -> Result<(Exit, Outcome<O>, bool), Stop> {
+    let session = slot.session();
+    session.take_over(true).await?;
+    if let Err(out_of_time) = session.check_time() {
+        let refusal = session.stopped(out_of_time);
+        let is_binding = !refusal.is_temporary();
+        return Ok((Exit::RELEASE, Outcome::Refused(refusal), is_binding));
     }
+    let Some(status) = session.status().filter(|status| status.is_recovering) else {
+        session.save().await?;
+        let start = Start::seeded(session.seed()?, session.lease.took_over.is_some());
+        let mut output = slot.until_stopped(handler(start)).await?;
+        let (exit, conclusion) =
+            conclude(session, &mut output, session.lease.task.policy.keep, true).await?;
+        return Ok((exit, Outcome::Ran(output), conclusion != Conclusion::Fail));
+    };
+    // Recovery may have begun to take another way than the handler would.
+    drop(handler);
+    let function = session.engine().functions.recover(&status.route).ok_or_else(|| {
+        telemetry::unavailable(
+            session.id(),
+            "recovery has started on this key, and this instance has no recovery function",
+        )
+    })?;
+    let (exit, Returned { answer, is_whole, .. }, conclusion) =
+        call_function(slot, function, true).await?;
+    let outcome = if is_whole {
+        Outcome::Recovered(answer)
+    } else {
+        Outcome::Refused(decide::not_stored(&answer))
+    };
+    Ok((exit, outcome, conclusion != Conclusion::Fail))
 }
 
-/// A handler's output, or why its steps were stopped.
-struct Stoppable<O> {
-    result: Result<O, Refusal>,
-    has_begun: bool,
-    is_recovery: bool,
+/// Runs a recovery or undo function.
+async fn call_function(
+    slot: &Arc<StepsSlot>,
+    function: &Function,
+    has_client: bool,
+) -> Result<(Exit, Returned, Conclusion), Stop> {
+    let session = slot.session();
+    session.seed()?;
+    session.state.lock().is_recovery = true;
+    session.save().await?;
+    let steps = slot.lend().ok_or(Refusal::Misconfigured)?;
+    let mut returned =
+        slot.until_stopped(function(steps, session.engine().max_response_bytes)).await?;
+    let (exit, conclusion) = conclude(session, &mut returned, KeepRule::Final, has_client).await?;
+    Ok((exit, returned, conclusion))
 }
 
-impl<O: Output> Output for Stoppable<O> {
-    fn ending(&mut self, keep: KeepRule) -> Ending {
-        // A late retry brings its route's `keep`, which must not make a failed recovery final.
-        let keep = if self.is_recovery { KeepRule::Final } else { keep };
-        self.result.as_mut().map_or(Ending::Failed, |output| output.ending(keep))
+/// Acts on what a handler or a function has returned.
+async fn conclude(
+    session: &Session,
+    output: &mut impl Output,
+    keep: KeepRule,
+    has_client: bool,
+) -> Result<(Exit, Conclusion), Refusal> {
+    let (mut remarks, status) = (output.remarks(), session.status());
+    if session.state.lock().refuses && remarks.status.is_success() {
+        remarks.status = StatusCode::CONFLICT;
+    }
+    let (phase, response) =
+        status.as_ref().map_or((Phase::Forward, None), |it| (it.phase, it.response));
+    let has_undo = status.is_some_and(|status| status.options.has_undo);
+    let is_kept = output.ending(keep).is_stored();
+    let conclusion =
+        Try { phase, has_effects: session.has_effects(), has_undo, has_client, is_kept }
+            .conclusion(&remarks);
+    let writer = session.engine().writer(&session.lease.task);
+    if phase == Phase::Forward && matches!(conclusion, Conclusion::Finish | Conclusion::GoOn(_)) {
+        session.report_unread_steps().await;
+    }
+    if remarks.status.as_u16() >= 400 && conclusion != Conclusion::Finish {
+        session.note_failure(Some(remarks.status.as_u16()), remarks.message);
+    }
+    let exit = match conclusion {
+        Conclusion::Finish => Exit::Answer(match response {
+            Some(link) => {
+                session.log.lock().await.response(link).ok_or(Refusal::StoreUnavailable)?
+            }
+            None => output.capture(writer).await,
+        }),
+        Conclusion::GoOn(phase) => {
+            session.begin().await?;
+            session.save().await?;
+            let response = Content::Response(Bytes::from_owner(output.capture(writer).await));
+            let link = session.append(response).await?;
+            session.enter(phase);
+            session.change(|status| status.response = Some(link));
+            Exit::RELEASE
+        }
+        Conclusion::AwaitClient | Conclusion::Fail => {
+            session.change(|status| status.awaits_client = conclusion == Conclusion::AwaitClient);
+            Exit::Release { may_have_effects: output.may_have_effects() }
+        }
+    };
+    Ok((exit, conclusion))
+}
+
+impl Session {
+    /// Notes why the steps could not go on, and gives what the client is told.
+    fn stopped(&self, stop: Stop) -> Refusal {
+        match stop {
+            Stop::OutOfTime => self.expire(),
+            Stop::Failed(refusal) => {
+                self.note_failure(Some(refusal.status().as_u16()), Some(refusal.to_string()));
+                refusal
+            }
+        }
     }
 
-    fn may_have_effects(&self) -> bool {
-        self.has_begun || self.result.as_ref().map_or(true, O::may_have_effects)
-    }
-
-    async fn capture(&mut self, fingerprint: Fingerprint, limit: usize) -> Arc<[u8]> {
-        let output = self.result.as_mut().expect("a stopped handler's output is not kept");
-        output.capture(fingerprint, limit).await
+    async fn report_unread_steps(&self) {
+        let log = self.log.lock().await;
+        let unread = self.state.lock().names.unread(&log);
+        if !unread.is_empty() {
+            tracing::error!(
+                id = %self.id(),
+                ?unread,
+                "the operation has ended without reading steps that it had recorded, so their effects \
+                 may have been repeated: if a deploy renamed one, say so with `Steps::renamed`"
+            );
+        }
     }
 }

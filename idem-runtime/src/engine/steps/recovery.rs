@@ -1,163 +1,271 @@
-//! Finishes the operations whose clients never came back.
+//! Attends to an entry that is due: recovers, undoes, parks, or tidies up.
 //!
-//! Every instance surveys the index. Recovery takes a key as a retry would, so only one instance
-//! gets it, and an earlier owner is fenced in the same way.
+//! Recovery takes a key as a retry would, so only one instance gets it, and an earlier owner is
+//! fenced in the same way.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::{Arc, Weak},
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
-use futures_util::future::BoxFuture;
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep, timeout, timeout_at},
-};
+use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::{Stepped, handle::Steps, index::Sighting, slot::StepsSlot};
+use super::{
+    call_function,
+    conclusion::Conclusion,
+    exit::{Exit, hold_and_leave},
+    index::EntryKey,
+    log::Log,
+    schedule::Duty,
+    session::{Session, unix_millis},
+    slot::{Saboteur, StepsSlot, Stop},
+    snapshot::{Loaded, Snapshot},
+};
 use crate::{
     engine::{
-        Engine, Output, Task,
-        claim::{self, Claim},
+        Engine, Task,
+        calls::{Calls, refusal},
+        claim::{self, Vacant},
         policy::Policy,
     },
-    record::step::Listing,
+    identity::{Caller, Fingerprint, Identity, RecordId},
+    record::{
+        Progress, State, Vacancy, Writer,
+        listing::{FirstListing, Listing},
+        status::{Phase, Status},
+    },
+    refusal::Refusal,
+    store::{Condition, Priority, Put, Source, Write},
     telemetry::{self, Observer},
 };
 
-/// How many recoveries an instance runs at once.
-const AT_ONCE: usize = 16;
-/// The pause between tries doubles up to this, or stays at `after` if that is longer.
-const LONGEST_PAUSE: Duration = Duration::from_secs(60 * 60);
-/// How long every instance may be down, beyond `after`, before an unfinished key expires.
-const OUTAGE: Duration = Duration::from_secs(24 * 60 * 60);
-const SHORTEST_SURVEY_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_SURVEY_PAUSE: Duration = Duration::from_secs(10);
-
-/// A route's recovery function.
-pub(crate) struct Recovery<O> {
-    pub(crate) after: Duration,
-    pub(crate) function: Box<dyn Fn(Steps) -> BoxFuture<'static, O> + Send + Sync>,
+fn background(engine: &Engine) -> Calls<'_> {
+    engine.calls(Priority::Recovery, Caller::NOBODY)
 }
 
-/// The recovery functions by route.
-pub(crate) type Recoveries<O> = HashMap<Arc<str>, Arc<Recovery<O>>>;
-
-impl<O> Recovery<O> {
-    /// Keeps an unfinished key until recovery has had its turn, however short `ttl` is.
-    pub(crate) fn extend(&self, policy: Policy) -> Policy {
-        policy.keep_unfinished_for(self.after + OUTAGE)
+/// An error has been logged, and leaves the entry due.
+pub(super) async fn attend(
+    engine: &Arc<Engine>,
+    Listing { id, due, status: listed }: Listing,
+) -> Result<(), Refusal> {
+    let (calls, entry) = (background(engine), engine.entry_of(&listed));
+    // A standby may not have the operation yet, and nothing would list it again.
+    let found = calls.load(id, Source::Primary).await?;
+    let own = found
+        .as_ref()
+        .and_then(|found| found.snapshot(engine))
+        .filter(|it| it.status.log == listed.log);
+    let (found, Snapshot { status, age, .. }) = match (found, own) {
+        (Some(found), Some(own)) => (found, own),
+        (found, _) => return tidy_up(calls, id, &listed, found).await,
+    };
+    if engine.entry_of(&status) != entry {
+        calls.list(id, &status, age, Duration::ZERO).await?;
+        return calls.unlist(entry).await;
     }
-
-    fn is_due(&self, sighting: &Sighting) -> bool {
-        let pause = self.after.saturating_mul(1 << sighting.listing.recoveries.min(31));
-        let pause = pause.min(LONGEST_PAUSE.max(self.after));
-        sighting.idle.as_ref().is_some_and(|idle| idle.duration >= pause)
+    if let Some(lease_left) = found.lease_left() {
+        return calls.list(id, &status, age, lease_left).await;
     }
+    let abilities = engine.functions.abilities(&status.route);
+    let (duty, at) = abilities.next(&status, age);
+    if at <= age {
+        return perform(engine, found, &status, duty, None).await;
+    }
+    if status.phase != Phase::Undoing
+        && status.parked.is_none()
+        && abilities.or_elsewhere(&status).after.is_none()
+    {
+        engine.watch.route(&status.route).warn_of_no_recovery();
+    }
+    if abilities.leaves_to_others(&status, age.saturating_sub(due)) {
+        return Ok(());
+    }
+    calls.list(id, &status, age, abilities.due_in(&status, age)).await
 }
 
-impl Engine {
-    /// Starts the surveys, unless they are running. They end when the engine is dropped.
-    pub(crate) fn watch<O: Output>(self: &Arc<Self>, recoveries: Option<&Arc<Recoveries<O>>>) {
-        if self.store.index().is_some() {
-            let recoveries = || recoveries.cloned().unwrap_or_default();
-            self.surveyor.ensure(|| keep_surveying(Arc::downgrade(self), recoveries()));
+/// The key does not name the entry's log. So the operation is over, or its first owner has yet to
+/// write its status.
+async fn tidy_up(
+    calls: Calls<'_>,
+    id: RecordId,
+    listed: &Status,
+    found: Option<Loaded>,
+) -> Result<(), Refusal> {
+    let engine = calls.engine;
+    if let Some(found) = &found
+        && let (State::Running { owner, .. }, progress @ Progress::Unbegun { .. }) =
+            (&found.record.state, &found.record.progress)
+    {
+        if let Some(lease_left) = found.lease_left() {
+            return calls.list(id, listed, Duration::ZERO, lease_left).await;
+        }
+        // That write must not land once the entry has gone.
+        let identity = Identity::keyless(id, found.record.caller);
+        let writer = Writer {
+            codec: &engine.codec,
+            identity,
+            fingerprint: found.record.fingerprint,
+            limit: 0,
+        };
+        let crashed = writer.vacant(Vacancy::Crashed, *owner, progress);
+        let put =
+            Put::new(id, &crashed, found.remaining).condition(Condition::Prefix(&found.bytes));
+        if calls.write(put).await.map_err(|error| refusal(id, error))? != Write::Done {
+            return Ok(());
         }
     }
-}
-
-async fn keep_surveying<O: Output>(engine: Weak<Engine>, recoveries: Arc<Recoveries<O>>) {
-    let soonest = recoveries.values().map(|recovery| recovery.after).min();
-    let interval = soonest.map_or(LONGEST_SURVEY_PAUSE, |after| after / 4);
-    let interval = interval.clamp(SHORTEST_SURVEY_PAUSE, LONGEST_SURVEY_PAUSE);
-    let turns = Arc::new(Semaphore::new(AT_ONCE));
-    let mut unclaimed_routes = HashSet::new();
-    let mut next = Instant::now() + interval;
-    loop {
-        sleep(next.saturating_duration_since(Instant::now())).await;
-        let Some(engine) = engine.upgrade() else { return };
-        let started = Instant::now();
-        let surveyed = engine.survey().await;
-        // However long the index grows, surveys take a fifth of the time at most.
-        next = Instant::now() + interval.max(started.elapsed() * 4);
-        let Ok(sightings) = surveyed else { continue };
-        report(&engine, &sightings);
-        for sighting in sightings.into_iter().filter(|sighting| sighting.idle.is_some()) {
-            let route = sighting.listing.route.as_str();
-            match recoveries.get(route) {
-                Some(recovery) if recovery.is_due(&sighting) => {
-                    let turn = timeout_at(next, Arc::clone(&turns).acquire_owned());
-                    let Ok(turn) = turn.await else { break };
-                    let job = recover(Arc::clone(&engine), Arc::clone(recovery), sighting.listing);
-                    let job = engine.jobs.in_flight.track_future(job);
-                    engine.jobs.recoveries.admit().spawn(async move {
-                        let _turn = turn;
-                        job.await;
-                    });
-                }
-                None if unclaimed_routes.insert(route.to_owned()) => {
-                    tracing::warn!(
-                        route,
-                        "an operation is unfinished, and has no recovery function"
-                    );
-                }
-                _ => {}
-            }
-        }
+    let outlived_its_key =
+        unix_millis().saturating_sub(listed.began_at) >= listed.span.as_millis() as u64;
+    if found.is_none() && (listed.parked.is_some() || outlived_its_key) {
+        telemetry::dropped(id, &listed.route);
     }
+    let mut log = Log::new(id, listed.log);
+    log.read(calls, Source::Primary)
+        .await?
+        .map_err(|unreadable| telemetry::unavailable(id, unreadable))?;
+    let key_left = found.map(|found| found.remaining.min(listed.options.ttl));
+    calls.clean_up(id, listed, &log, key_left, &[engine.entry_of(listed)]).await
 }
 
-fn report(engine: &Engine, sightings: &[Sighting]) {
-    let operations: HashSet<_> = sightings.iter().map(|sighting| sighting.listing.id).collect();
-    let oldest = sightings.first().map(|sighting| age(&sighting.listing));
-    telemetry::unfinished(&engine.namespace, operations.len(), oldest.unwrap_or_default());
-}
-
-pub(crate) fn age(listing: &Listing) -> Duration {
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    now.saturating_sub(Duration::from_millis(listing.origin.began_at))
-}
-
-async fn recover<O: Output>(engine: Arc<Engine>, recovery: Arc<Recovery<O>>, listing: Listing) {
-    // The survey may be old by now. A claim succeeds on an absent key, and must not bring back an
-    // operation that has finished and expired since.
-    let sighting = engine.sight(listing).await.ok().flatten();
-    let Some(Sighting { listing, idle: Some(idle) }) = sighting.filter(|s| recovery.is_due(s))
-    else {
-        return;
-    };
-    let Listing { id, fingerprint, masked_fingerprint, derived, origin, route, .. } = listing;
-    let Some(plain) = engine.secrets.unmask(id, fingerprint, masked_fingerprint) else {
-        return tracing::error!(%id, "cannot recover an operation without its `fingerprint_secret`");
-    };
-    let policy = Policy { ttl: listing.answer_ttl, lease: listing.lease, ..Policy::DEFAULT };
-    let task = Task::new(&engine.secrets, id, plain, recovery.extend(policy));
-    let task = Task { derived, has_steps: true, ..task };
-    let pattern = route.split_once(' ').map_or("", |(_, pattern)| pattern);
+/// Takes the key, and gives `turn` the slot of a session that has yet to take the log over.
+pub(super) async fn as_owner<T, F: Future<Output = (Exit, T)>>(
+    engine: &Arc<Engine>,
+    (task, vacant): (Task, Vacant),
+    slot: Arc<StepsSlot>,
+    priority: Priority,
+    turn: impl FnOnce(Arc<StepsSlot>) -> F,
+) -> Result<T, Refusal> {
+    let pattern = slot.route.split_once(' ').map_or("", |(_, pattern)| pattern);
     let observer = Observer::new(|| pattern);
-    observer.identified(id);
-    let slot = StepsSlot::new(route.as_str().into(), None);
-    let run = async {
-        let Claim::Won(owner) = claim::take_over(&engine, &task, idle.record, idle.vacancy).await
+    observer.identified(task.id());
+    let own = async {
+        let owner = claim::take_over(engine, &task, vacant, priority).await?;
+        slot.session.get_or_init(|| Session::new(&owner.lease, Arc::clone(&slot.route), priority));
+        let (value, is_written) = hold_and_leave(owner, &slot, turn(Arc::clone(&slot))).await;
+        is_written.then_some(value).ok_or(Refusal::StoreUnavailable)
+    };
+    let limit = engine.detached_timeout;
+    timeout(limit, own.instrument(observer.span())).await.unwrap_or_else(|_| {
+        tracing::error!(id = %task.id(), ?limit, "dropped a recovery or undo function that ran too long");
+        Err(Refusal::StoreUnavailable)
+    })
+}
+
+async fn perform(
+    engine: &Arc<Engine>,
+    found: Loaded,
+    status: &Status,
+    duty: Duty,
+    saboteur: Option<Saboteur>,
+) -> Result<(), Refusal> {
+    let Some(takeover) = found.for_takeover(status.policy(), !status.options.key_recurs) else {
+        return Ok(());
+    };
+    let slot = StepsSlot::new(status.route.as_str().into(), saboteur);
+    let turn = |slot: Arc<StepsSlot>| async move {
+        let session = slot.session();
+        let exit = carry_out(&slot, duty).await.unwrap_or_else(|stop| {
+            session.stopped(stop);
+            Exit::RELEASE
+        });
+        (exit, ())
+    };
+    as_owner(engine, takeover, slot, Priority::Recovery, turn).await
+}
+
+async fn carry_out(slot: &Arc<StepsSlot>, duty: Duty) -> Result<Exit, Stop> {
+    let (session, functions) = (slot.session(), &slot.session().engine().functions);
+    if let Duty::Recover | Duty::Undo = duty {
+        // It counts even if the log cannot be taken over, so that the next try backs off.
+        session.change(|status| status.tries = status.tries.saturating_add(1));
+    }
+    session.take_over(false).await?;
+    // Nothing has happened, so the key is left for the client's retry.
+    let Some(status) = session.status().filter(|_| session.has_effects()) else {
+        return Ok(Exit::RELEASE);
+    };
+    let function = match duty {
+        Duty::Recover => functions.recover(&status.route),
+        Duty::Undo => functions.undo(&status.route),
+        Duty::StartUndo | Duty::Park => return Err(Stop::OutOfTime),
+        Duty::Alert => return alert(session, status).await.map_err(Stop::from),
+        Duty::Drop => {
+            telemetry::dropped(session.id(), &status.route);
+            return Ok(Exit::Drop);
+        }
+    };
+    let mut counted = telemetry::RecoveryCounter::start(&status.route, duty == Duty::Undo);
+    let (exit, _, conclusion) =
+        call_function(slot, function.ok_or(Refusal::Misconfigured)?, false).await?;
+    counted.is_finished = conclusion != Conclusion::Fail;
+    Ok(exit)
+}
+
+async fn alert(session: &Session, status: Status) -> Result<Exit, Refusal> {
+    let (engine, age) = (session.engine(), session.lease.age());
+    session.save().await?;
+    let snapshot = Snapshot::new(engine, session.id(), status, age, Some(Vacancy::Released));
+    let alert = engine.functions.on_parked.as_ref().ok_or(Refusal::Misconfigured)?;
+    let alerting = alert(&snapshot, &*session.log.lock().await);
+    if alerting.await {
+        session
+            .change(|status| status.parked.iter_mut().for_each(|parked| parked.is_alerted = true));
+    }
+    Ok(Exit::RELEASE)
+}
+
+/// Brings an operation that format 1 has listed into format 2, once it has no owner.
+pub(super) async fn adopt(engine: &Arc<Engine>, listing: FirstListing) -> Result<(), Refusal> {
+    let FirstListing { id, generation, derived, .. } = listing;
+    let calls = background(engine);
+    let found = calls.load(id, Source::Primary).await?;
+    if let Some(Snapshot { status, age, .. }) =
+        found.as_ref().and_then(|found| found.snapshot(engine))
+    {
+        // The owner that adopted it may have died before it could list it.
+        calls.list(id, &status, age, Duration::ZERO).await?;
+    } else if let Some(found) =
+        found.filter(|found| found.inherited_generation() == Some(generation))
+    {
+        let plain = engine.secrets.unmask(id, listing.fingerprint);
+        let plain = plain.ok_or_else(|| {
+            telemetry::unavailable(
+                id,
+                "the operation needs a `fingerprint_secret` that is not known here",
+            )
+        })?;
+        let deadline = engine.functions.default_deadline;
+        let policy = Policy { ttl: listing.ttl, lease: listing.lease, deadline, ..Policy::DEFAULT };
+        let Some((task, vacant)) = found.for_takeover(policy, derived) else { return Ok(()) };
+        let turn = |slot: Arc<StepsSlot>| async move {
+            let session = slot.session();
+            let adopt = async {
+                session.take_over(false).await?;
+                session.save().await
+            };
+            (Exit::RELEASE, adopt.await)
+        };
+        let (task, slot) = (
+            Task { plain_fingerprint: Fingerprint(plain), ..task },
+            StepsSlot::new(listing.route.into(), None),
+        );
+        as_owner(engine, (task, vacant), slot, Priority::Recovery, turn).await??;
+    }
+    calls.unlist(EntryKey { list: FirstListing::list(&engine.namespace), key: listing.key }).await
+}
+
+/// Runs what follows a response at once, so that a test can crash it and then see its end.
+pub(super) async fn finish_under_test(engine: &Arc<Engine>, id: RecordId, saboteur: &Saboteur) {
+    // A recovery may end in an undo, and either may be crashed once.
+    for _ in 0..3 {
+        let Ok(Some(found)) = background(engine).load(id, Source::Primary).await else { return };
+        let Some(status) = found.record.progress.status().filter(|it| it.parked.is_none()).cloned()
         else {
             return;
         };
-        let stepped = Stepped { slot: Arc::clone(&slot), recovery: Some(recovery) };
-        let is_finished = super::recover(owner, stepped).await;
-        let Some(session) = slot.session.get() else { return };
-        if session.has_begun() {
-            telemetry::recovery_ended(pattern, is_finished);
-        }
-        // The entry is from an owner that recorded nothing, and has now been fenced.
-        if session.index_key().map_or(!session.has_begun(), |key| key != origin.index_key) {
-            engine.unlist(origin.index_key).await;
-        }
-    };
-    let limit = engine.detached_timeout;
-    if timeout(limit, run.instrument(observer.span())).await.is_err() {
-        tracing::error!(%id, ?limit, "dropped a recovery function that ran too long");
-        telemetry::recovery_ended(pattern, false);
+        let duty = match status.phase {
+            Phase::Forward => return,
+            Phase::Undoing => Duty::Undo,
+            Phase::Continuing => Duty::Recover,
+        };
+        let _ = perform(engine, found, &status, duty, Some(saboteur.clone())).await;
     }
 }

@@ -1,230 +1,422 @@
-//! One owner's run of an operation's steps: what it knows of the log, and what it adds to it.
+//! One owner's view of an operation: its status and its log, from the takeover to the release.
 
-use std::{collections::HashSet, convert::Infallible, sync::Arc, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
-use bytes::Bytes;
-use futures_util::future::try_join;
+use futures_util::future::try_join3;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep_until};
 
-use super::log::{History, Log, MAX_STEPS, Resumed, Stored, random_id};
+use super::{
+    index::{EntryKey, MEMORY},
+    log::{Log, superseded},
+    names::Names,
+    schedule::{self, Abilities, UNDO_TIME},
+    slot::Stop,
+};
 use crate::{
-    engine::{attempt::Attempt, lease::Lease},
+    engine::{
+        Engine, attempt,
+        calls::{Calls, refusal},
+        lease::Lease,
+        policy::LONGEST,
+    },
     identity::RecordId,
-    record::step::{Content, Link, Listing, Origin},
+    record::{
+        Generation, Progress, Vacancy,
+        link::Content,
+        status::{Failure, Options, Phase, Status},
+    },
     refusal::Refusal,
+    store::{Condition, Priority, Source},
     telemetry,
 };
 
-const MAX_NAME_BYTES: usize = 255;
+/// An unfinished key lives at least this much longer than it can be needed, and its links as much
+/// longer again.
+const MARGIN: Duration = Duration::from_hours(24);
+/// A key gets this much more, so that its links seldom have to be rewritten.
+const SLACK: Duration = Duration::from_hours(30 * 24);
+const MAX_MESSAGE_BYTES: usize = 1024;
 
 pub(super) struct Session {
-    pub(super) log: Log,
-    pub(super) attempt: Attempt,
+    pub(super) lease: Arc<Lease>,
     route: Arc<str>,
-    state: Mutex<State>,
+    /// That of a client's try, of an operator or of recovery.
+    priority: Priority,
+    /// It is held while a link is written, so links go in one at a time.
+    pub(super) log: tokio::sync::Mutex<Log>,
+    pub(super) state: Mutex<State>,
 }
 
-struct State {
-    history: History,
-    links: Vec<Stored>,
-    next: RecordId,
-    /// The steps that this run has got a value from.
-    used: HashSet<String>,
-    /// The origin of the log, or the one that this owner has chosen for a log that has none.
-    origin: Option<Origin>,
-    is_listed: bool,
-    /// More than a fence is in the log, or may be.
-    has_begun: bool,
-    /// The owner renews the lease in the background. This copy tells the steps whether it holds.
-    lease: Lease,
-}
-
-/// A link that is about to be written at the end of the log.
-pub(super) struct Checkpoint {
-    link: Link,
-    pub(super) stored: Stored,
+pub(super) struct State {
+    /// `None` until the first step. What is changed here is stored by the next save or the release.
+    pub(super) status: Option<Status>,
+    /// The status has changes that must be stored before the next step.
+    pub(super) is_unsaved: bool,
+    /// The entries that the operation may have in the index.
+    pub(super) entries: Vec<EntryKey>,
+    /// The log has a step, or may have.
+    pub(super) may_have_steps: bool,
+    /// `None` if it is masked with a secret that this instance lacks.
+    seed: Option<[u8; 16]>,
+    epoch: u32,
+    /// Those that were set before the first step.
+    pub(super) labels: BTreeMap<String, String>,
+    pub(super) names: Names,
+    /// The recovery function is running, in place of the handler.
+    pub(super) is_recovery: bool,
+    /// The work has asked for its value to count as a final refusal.
+    pub(super) refuses: bool,
+    /// Why the steps were stopped, for an operator.
+    pub(super) misuse: Option<String>,
 }
 
 impl Session {
-    pub(super) fn new(log: Log, lease: Lease, attempt: Attempt, route: Arc<str>) -> Self {
+    pub(super) fn new(lease: &Arc<Lease>, route: Arc<str>, priority: Priority) -> Self {
+        let (progress, id) = (lease.progress(), lease.task.id());
+        let status = progress.status().cloned();
         let state = State {
-            history: History::default(),
-            links: Vec::new(),
-            next: log.first(),
-            used: HashSet::new(),
-            origin: None,
-            is_listed: false,
-            has_begun: false,
-            lease,
+            entries: status.iter().map(|status| lease.engine.entry_of(status)).collect(),
+            may_have_steps: !matches!(progress, Progress::Unbegun { is_inherited: false, .. }),
+            is_unsaved: false,
+            seed: None,
+            epoch: 0,
+            labels: BTreeMap::new(),
+            names: Names::default(),
+            is_recovery: false,
+            refuses: false,
+            misuse: None,
+            status,
         };
-        Self { log, attempt, route, state: Mutex::new(state) }
+        let log =
+            Log::new(id, state.status.as_ref().map_or_else(RecordId::random, |status| status.log));
+        Self {
+            lease: Arc::clone(lease),
+            route,
+            priority,
+            log: log.into(),
+            state: Mutex::new(state),
+        }
     }
 
-    /// Takes the log over from the owners before this one.
-    pub(super) async fn resume(&self, is_recovery: bool) -> Result<(), Refusal> {
-        // Until the log is known, it must be assumed to hold steps.
-        self.state.lock().has_begun = true;
-        let Resumed { history, mut links, next } = self.log.fence(is_recovery).await?;
-        // If this owner was slow, its fence may follow that of its own successor.
-        self.renew_lease().await?;
-        self.log.refresh(&mut links).await?;
-        let origin = history.origin;
+    pub(super) fn engine(&self) -> &Arc<Engine> {
+        &self.lease.engine
+    }
+
+    pub(super) fn id(&self) -> RecordId {
+        self.lease.task.id()
+    }
+
+    pub(super) fn calls(&self) -> Calls<'_> {
+        self.engine().calls(self.priority, self.lease.task.caller())
+    }
+
+    pub(super) fn abilities(&self) -> Abilities {
+        self.engine().functions.abilities(&self.route)
+    }
+
+    pub(super) fn status(&self) -> Option<Status> {
+        self.state.lock().status.clone()
+    }
+
+    /// Changes the status, if there is one. Each stage has its own list, and so its own entry.
+    pub(super) fn change(&self, change: impl FnOnce(&mut Status)) {
+        let state = &mut *self.state.lock();
+        let Some(status) = &mut state.status else { return };
+        let list = self.engine().entry_of(status).list;
+        change(status);
+        if self.engine().entry_of(status).list != list {
+            status.entry = rand::random();
+        }
+        state.is_unsaved = true;
+    }
+
+    /// Whether a step has had an effect, or may have.
+    pub(super) fn has_effects(&self) -> bool {
+        let state = self.state.lock();
+        let goes_on = |status: &Status| status.has_called || status.phase != Phase::Forward;
+        state.may_have_steps || state.status.as_ref().is_some_and(goes_on)
+    }
+
+    pub(super) fn seed(&self) -> Result<[u8; 16], Refusal> {
+        let lacks_secret = || {
+            telemetry::unavailable(
+                self.id(),
+                "the operation needs a `fingerprint_secret` that is not known here",
+            )
+        };
+        self.state.lock().seed.ok_or_else(lacks_secret)
+    }
+
+    /// Learns what the owners before this one have done, and fences them off.
+    pub(super) async fn take_over(&self, has_client: bool) -> Result<(), Refusal> {
+        match self.lease.progress() {
+            Progress::Begun(status) => self.resume(&status, has_client).await,
+            Progress::Unbegun { generation, is_inherited: true } => self.inherit(generation).await,
+            Progress::Unbegun { generation, .. } => self.start_afresh(generation).await,
+            Progress::Plain => Err(Refusal::Misconfigured),
+        }
+    }
+
+    /// The key was absent. Either the store has lost it, and it keeps its downstream keys, or it
+    /// had come to its end, and this is another operation.
+    async fn start_afresh(&self, generation: Generation) -> Result<(), Refusal> {
+        let task = &self.lease.task;
+        let earlier = if task.derived {
+            None
+        } else {
+            self.calls().pointer(task.id(), Source::Primary).await?
+        };
+        let epoch = earlier.map_or(0, |(pointer, remaining)| {
+            let has_ended = pointer.is_forgotten || remaining <= MEMORY;
+            pointer.epoch.wrapping_add(has_ended.into())
+        });
+        let state = &mut *self.state.lock();
+        (state.seed, state.epoch) = (Some(attempt::steps_seed(task, generation, epoch)), epoch);
+        Ok(())
+    }
+
+    async fn resume(&self, status: &Status, has_client: bool) -> Result<(), Refusal> {
+        let (engine, age, mut log) = (self.engine(), self.lease.age(), self.log.lock().await);
+        let if_idle = if has_client { Priority::New } else { Priority::Begun };
+        log.fence(self.calls(), self.link_lifetime(), if_idle).await?;
+        let seed = engine.secrets.unmask(self.id(), status.seed);
+        let own = self.options();
+        self.change(|status| {
+            status.changes += 1;
+            status.is_urgent = false;
+            status.seed = seed.map_or(status.seed, |seed| engine.secrets.mask(self.id(), seed));
+            // A request has the route's present name and options. Others only add what they know.
+            if has_client {
+                status.route = self.route.to_string();
+                status.options = Options { ttl: own.ttl, lease: own.lease, ..status.options };
+            }
+            status.options.after = own.after.or(status.options.after);
+            status.options.has_undo |= own.has_undo;
+            status.options.has_alert |= own.has_alert;
+            if self.lease.took_over == Some(Vacancy::Crashed)
+                && status
+                    .failure
+                    .as_ref()
+                    .is_none_or(|it| it.at + Duration::from_secs(1) < status.touched)
+            {
+                let message = Some("The process stopped, or lost its link to the store.".into());
+                status.failure = Some(Failure {
+                    step: None,
+                    status: None,
+                    at: status.touched.min(age),
+                    message,
+                });
+            }
+        });
         {
             let state = &mut *self.state.lock();
-            (state.history, state.links, state.next) = (history, links, next);
-            (state.origin, state.has_begun) = (origin, origin.is_some());
+            (state.seed, state.may_have_steps) = (seed, log.count_of_steps() > 0);
         }
-        match origin {
-            Some(origin) => self.list(origin).await,
-            None => Ok(()),
-        }
+        drop(log);
+        self.outlast_its_needs().await
     }
 
-    /// Keeps the log alive for as long as a slow handler keeps the key.
-    pub(super) async fn keep_fresh(&self, since: Instant) -> Result<Infallible, Refusal> {
-        let mut due = since;
-        loop {
-            due += self.log.refresh_interval();
-            sleep_until(due).await;
-            let (mut links, origin) = {
-                let state = self.state.lock();
-                (state.links.clone(), state.origin)
-            };
-            self.renew_lease().await?;
-            self.log.refresh(&mut links).await?;
-            if let Some(origin) = origin {
-                self.list(origin).await?;
-            }
-        }
-    }
-
-    pub(super) fn recoveries(&self) -> u32 {
-        self.state.lock().history.recoveries
-    }
-
-    pub(super) fn has_begun(&self) -> bool {
-        self.state.lock().has_begun
-    }
-
-    /// The key of the operation's entry in the index, if it may have one.
-    pub(super) fn index_key(&self) -> Option<u64> {
-        self.state.lock().origin.map(|origin| origin.index_key)
-    }
-
-    /// The JSON that the step `name` recorded.
-    pub(super) fn recorded(&self, name: &str) -> Result<Option<Bytes>, Refusal> {
-        match self.state.lock().history.values.get(name) {
-            Some(None) => Err(self.misused(name, "has run, but its value could not be recorded")),
-            value => Ok(value.cloned().flatten()),
-        }
-    }
-
-    /// As [`recorded`](Self::recorded), for a step that is to run if it has no value.
-    pub(super) fn reach(&self, name: &str) -> Result<Option<Bytes>, Refusal> {
-        let value = self.recorded(name)?;
-        let state = &mut *self.state.lock();
-        let fault = if value.is_some() && !state.used.insert(name.to_owned()) {
-            "is used twice: give each step a name of its own"
-        } else if name.len() > MAX_NAME_BYTES {
-            "has a name of more than 255 bytes"
-        } else if value.is_none() && state.history.values.len() >= MAX_STEPS {
-            "is past the limit of 10,000 steps"
-        } else {
-            return Ok(value);
+    /// Takes up a key from a plain handler or from format 1, with its steps if it has any.
+    async fn inherit(&self, generation: Generation) -> Result<(), Refusal> {
+        let (task, mut old) =
+            (&self.lease.task, Log::new(self.id(), generation.first_link(self.id())));
+        self.state.lock().seed = Some(attempt::inherited_seed(task, generation));
+        // If the fence expired before an unfinished key's other links, they would be lost.
+        let lifetime = self.engine().spent_lifetime(task.policy.ttl.max(MARGIN), task.policy.lease);
+        old.fence(self.calls(), lifetime, Priority::Begun).await?;
+        let Some(began_at) = old.inherited.began_at else {
+            self.state.lock().may_have_steps = false;
+            return Ok(());
         };
-        Err(self.misused(name, fault))
+        let (age, tries) = (
+            Duration::from_millis(unix_millis().saturating_sub(began_at)).min(LONGEST),
+            old.inherited.recoveries,
+        );
+        self.lease.set_age(age);
+        let mut status = self.first_status(old.first, generation, true)?;
+        status.span = self.span_for(status.deadline) + SLACK;
+        (status.began_at, status.tries, status.is_recovering, status.has_called) =
+            (began_at, tries, tries > 0, true);
+        old.extend(self.calls(), status.span.saturating_sub(age) + MARGIN).await?;
+        // The key goes first. Its entry would otherwise look like that of an operation that is over.
+        self.save_status(status.clone()).await?;
+        *self.log.lock().await = old;
+        let state = &mut *self.state.lock();
+        (state.status, state.is_unsaved) = (Some(status), true);
+        Ok(())
     }
 
-    pub(super) fn misused(&self, name: &str, fault: impl std::fmt::Display) -> Refusal {
-        let name = &name[..name.floor_char_boundary(MAX_NAME_BYTES)];
-        tracing::error!(id = %self.log.task.id, "the step {name:?} {fault}");
-        Refusal::Misconfigured
-    }
-
-    /// The last thing before a step starts. A process that was frozen or cut off may have lost
-    /// the key without having heard of it.
-    pub(super) async fn confirm_lease(&self) -> Result<(), Refusal> {
-        let Log { engine, task, .. } = &self.log;
-        let mut lease = self.state.lock().lease;
-        let confirmed = lease.confirm(engine, task).await;
-        self.state.lock().lease = lease;
-        match confirmed {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(self.log.superseded()),
-            Err(error) => Err(telemetry::unavailable(task.id, error)),
-        }
-    }
-
-    /// Does what must be done before a step may have an effect.
-    pub(super) async fn prepare(&self) -> Result<Origin, Refusal> {
-        self.confirm_lease().await?;
-        Ok(*self.state.lock().origin.get_or_insert_with(|| {
-            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-            Origin { index_key: rand::random(), began_at: now.as_millis() as u64 }
-        }))
-    }
-
-    pub(super) async fn ensure_listed(&self, origin: Origin) -> Result<(), Refusal> {
-        if self.state.lock().is_listed { Ok(()) } else { self.list(origin).await }
-    }
-
-    async fn list(&self, origin: Origin) -> Result<(), Refusal> {
-        let Log { engine, task, owner } = &self.log;
-        let listing = Listing {
-            id: task.id,
-            fingerprint: task.fingerprint,
-            masked_fingerprint: engine.secrets.mask(task.id, task.plain_fingerprint),
-            generation: owner.generation(),
-            origin,
-            recoveries: self.recoveries(),
+    fn options(&self) -> Options {
+        let (task, abilities) = (&self.lease.task, self.abilities());
+        Options {
             ttl: task.policy.ttl,
-            answer_ttl: task.policy.answer_ttl(),
             lease: task.policy.lease,
-            derived: task.derived,
-            route: self.route.to_string(),
-        };
-        let list = engine.list(&listing, self.log.lifetime(task.id));
-        try_join(list, self.log.point_here()).await?;
-        self.state.lock().is_listed = true;
-        Ok(())
-    }
-
-    async fn renew_lease(&self) -> Result<(), Refusal> {
-        let Log { engine, task, .. } = &self.log;
-        let mut lease = self.state.lock().lease;
-        let renewed = lease.renew(engine, task).await;
-        self.state.lock().lease = lease;
-        match renewed {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(self.log.superseded()),
-            Err(error) => Err(telemetry::unavailable(task.id, error)),
+            time_allowed: task.policy.deadline,
+            key_recurs: !task.derived,
+            after: abilities.after.map(|after| after.as_millis() as u64),
+            has_undo: abilities.can_undo,
+            has_alert: abilities.can_alert,
         }
     }
 
-    /// The caller must stop the operation unless it gets to call [`written`](Self::written).
-    pub(super) fn checkpoint(&self, content: Content) -> Checkpoint {
-        let place = {
-            let mut state = self.state.lock();
-            state.has_begun = true;
-            state.next
-        };
-        let link = Link { next: random_id(), content };
-        Checkpoint { stored: self.log.seal(place, &link), link }
-    }
-
-    pub(super) async fn write(&self, checkpoint: Checkpoint) -> Result<(), Refusal> {
-        if self.log.put(&checkpoint.stored).await?.is_some() {
-            return Err(self.log.superseded());
-        }
-        self.written(checkpoint);
-        Ok(())
-    }
-
-    pub(super) fn written(&self, Checkpoint { link, stored }: Checkpoint) {
+    fn first_status(
+        &self,
+        log: RecordId,
+        generation: Generation,
+        is_inherited: bool,
+    ) -> Result<Status, Refusal> {
+        let (options, seed) = (self.options(), self.engine().secrets.mask(self.id(), self.seed()?));
+        let span = self.span_for(options.time_allowed) + SLACK;
         let state = &mut *self.state.lock();
-        state.next = link.next;
-        state.links.push(stored);
-        state.history.add(link.content);
+        Ok(Status {
+            route: self.route.to_string(),
+            phase: Phase::Forward,
+            parked: None,
+            log,
+            entry: rand::random(),
+            response: None,
+            seed,
+            generation,
+            is_inherited,
+            epoch: state.epoch,
+            began_at: unix_millis(),
+            span,
+            deadline: options.time_allowed,
+            touched: Duration::ZERO,
+            options,
+            changes: 0,
+            tries: 0,
+            has_called: false,
+            is_recovering: false,
+            awaits_client: false,
+            is_urgent: false,
+            labels: std::mem::take(&mut state.labels),
+            failure: None,
+        })
     }
+
+    /// The age up to which the key may be needed, if it comes to be parked.
+    fn span_for(&self, deadline: Duration) -> Duration {
+        let needed =
+            (deadline + UNDO_TIME).max(self.lease.age()) + self.engine().functions.parked_for;
+        (needed + MARGIN).min(self.lease.age() + 2 * LONGEST - SLACK - MARGIN)
+    }
+
+    /// Makes the key and its links live longer, if a late takeover or a new deadline calls for it.
+    pub(super) async fn outlast_its_needs(&self) -> Result<(), Refusal> {
+        let Some(status) = self.status() else { return Ok(()) };
+        let needed = self.span_for(status.deadline);
+        if status.span < needed {
+            let lifetime = (needed + SLACK + MARGIN).saturating_sub(self.lease.age());
+            self.log.lock().await.extend(self.calls(), lifetime).await?;
+            self.change(|status| status.span = needed + SLACK);
+        }
+        Ok(())
+    }
+
+    pub(super) fn link_lifetime(&self) -> Duration {
+        let span = self.state.lock().status.as_ref().map_or(Duration::ZERO, |status| status.span);
+        span.saturating_sub(self.lease.age()) + MARGIN
+    }
+
+    /// Starts the operation's clock, unless an earlier step has.
+    pub(super) async fn begin(&self) -> Result<(), Refusal> {
+        let Progress::Unbegun { generation, is_inherited } = self.lease.progress() else {
+            return Ok(());
+        };
+        // New operations must not pile up work that can no longer be refused.
+        let queue = self.engine().store.admission().map(|admission| &admission.transactions);
+        if queue.is_some_and(|queue| queue.is_behind_on_begun_work()) {
+            let turn = self.engine().transaction_place(Priority::New, self.lease.task.caller());
+            turn.await.map_err(|error| refusal(self.id(), error))?;
+        }
+        self.lease.set_age(Duration::ZERO);
+        let status = self.first_status(self.log.lock().await.first, generation, is_inherited)?;
+        let state = &mut *self.state.lock();
+        (state.status, state.is_unsaved) = (Some(status), true);
+        Ok(())
+    }
+
+    /// Stores the status, the entry and the pointer, if the status has changed. This also proves
+    /// that the key is still ours: a slow owner's fence may follow that of its own successor.
+    pub(super) async fn save(&self) -> Result<(), Refusal> {
+        let status = {
+            let state = &mut *self.state.lock();
+            let Some(status) = state.status.clone().filter(|_| state.is_unsaved) else {
+                return Ok(());
+            };
+            state.note_entry(self.engine().entry_of(&status));
+            state.is_unsaved = false;
+            status
+        };
+        // If this owner dies, its entry is due by the time that anything could be done.
+        let (age, options) = (self.lease.age(), status.options);
+        let left = schedule::time_limit(&status).checked_sub(age).unwrap_or(options.lease);
+        let list = self.calls().list(self.id(), &status, age, options.lease.min(left));
+        let point =
+            self.calls().point(self.id(), &status, options.ttl, Condition::AbsentOrPrefix(&[]));
+        try_join3(self.save_status(status.clone()), list, point).await?;
+        let spent_for = self.engine().spent_lifetime(options.ttl, options.lease);
+        self.log.lock().await.tidy(self.calls(), self.link_lifetime(), spent_for).await
+    }
+
+    async fn save_status(&self, status: Status) -> Result<(), Refusal> {
+        let is_ours = self.lease.save(status, self.priority).await;
+        self.still_ours(is_ours)
+    }
+
+    /// A process that was frozen or cut off may have lost the key without having heard of it.
+    pub(super) async fn confirm_lease(&self) -> Result<(), Refusal> {
+        self.still_ours(self.lease.confirm().await)
+    }
+
+    fn still_ours(&self, reply: Result<bool, crate::store::StoreError>) -> Result<(), Refusal> {
+        reply
+            .map_err(|error| refusal(self.id(), error))?
+            .then_some(())
+            .ok_or_else(|| superseded(self.id()))
+    }
+
+    pub(super) fn check_time(&self) -> Result<(), Stop> {
+        let limit = self.state.lock().status.as_ref().map(schedule::time_limit);
+        if limit.is_some_and(|limit| self.lease.age() >= limit) {
+            Err(Stop::OutOfTime)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) async fn append(&self, content: Content) -> Result<RecordId, Refusal> {
+        let mut log = self.log.lock().await;
+        log.append(self.calls().at(Priority::Outcome), content, self.link_lifetime()).await
+    }
+
+    /// `status` is `None` for a crash.
+    pub(super) fn note_failure(&self, status: Option<u16>, message: Option<String>) {
+        let (step, misuse) = {
+            let state = &mut *self.state.lock();
+            (state.names.unrecorded.clone(), state.misuse.take())
+        };
+        let message = misuse
+            .or(message)
+            .map(|text| text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned());
+        let at = self.lease.age();
+        self.change(|it| it.failure = Some(Failure { step, status, at, message }));
+    }
+}
+
+impl State {
+    pub(super) fn note_entry(&mut self, entry: EntryKey) {
+        if !self.entries.contains(&entry) {
+            self.entries.push(entry);
+        }
+    }
+}
+
+pub(crate) fn unix_millis() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

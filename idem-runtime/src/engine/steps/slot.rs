@@ -8,16 +8,29 @@ use std::sync::{
 use tokio::sync::SetOnce;
 
 use super::{handle::Steps, session::Session};
-use crate::refusal::Refusal;
+use crate::{refusal::Refusal, telemetry};
 
 pub(crate) struct StepsSlot {
-    /// The method and the route's pattern.
+    /// The method and the route's pattern, or `once` and a name.
     pub(crate) route: Arc<str>,
     pub(super) session: OnceLock<Session>,
     /// Once this is set, no step goes on, and the owner drops the handler.
-    pub(super) stop: SetOnce<Refusal>,
+    stop: SetOnce<Stop>,
     is_lent: AtomicBool,
-    saboteur: Option<Saboteur>,
+    pub(super) saboteur: Option<Saboteur>,
+}
+
+/// Why a handler's steps cannot go on.
+#[derive(Clone, Debug)]
+pub(super) enum Stop {
+    Failed(Refusal),
+    OutOfTime,
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Self::Failed(refusal)
+    }
 }
 
 /// Says whether a test wants the operation to stop at this moment of this step.
@@ -47,34 +60,55 @@ impl StepsSlot {
         self.is_lent.store(false, SeqCst);
     }
 
-    pub(super) fn is_lent(&self) -> bool {
-        self.is_lent.load(SeqCst)
-    }
-
     pub(super) fn session(&self) -> &Session {
         self.session.get().expect("`Steps` was used before the handler started; use it in the body")
     }
 
+    /// Runs a handler or a function until it returns, or one of its steps cannot go on.
+    pub(super) async fn until_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T, Stop> {
+        let output = tokio::select! {
+            biased;
+            _ = self.stop.wait() => None,
+            output = work => Some(output),
+        };
+        match output.filter(|_| self.close()) {
+            None => Err(self.stop.wait().await.clone()),
+            Some(_) if self.is_lent.load(SeqCst) => Err(Stop::Failed(telemetry::misconfigured(
+                "`Steps` was kept past the handler's end: do not move it into a task or a response",
+            ))),
+            Some(output) => Ok(output),
+        }
+    }
+
+    /// Stops every step, even of a `Steps` that has moved to another task. Says whether none had
+    /// stopped before.
+    pub(super) fn close(&self) -> bool {
+        self.stop.set(Refusal::Misconfigured.into()).is_ok()
+    }
+
     /// Runs `action`, unless the operation has stopped. An error stops it, and this never returns.
-    pub(super) async fn or_stop<T>(&self, action: impl Future<Output = Result<T, Refusal>>) -> T {
+    pub(super) async fn or_stop<T, E: Into<Stop>>(
+        &self,
+        action: impl Future<Output = Result<T, E>>,
+    ) -> T {
         if !self.stop.initialized() {
             match action.await {
                 Ok(value) => return value,
                 // The first reason stands.
-                Err(refusal) => drop(self.stop.set(refusal)),
+                Err(why) => drop(self.stop.set(why.into())),
             }
         }
         std::future::pending().await
     }
 
     /// Stops the operation if `write` is dropped, as by a timeout around its step. Nobody would
-    /// know whether the link is in the log.
-    pub(super) async fn to_the_end<T>(&self, write: impl Future<Output = T>) -> T {
+    /// know whether it has landed.
+    pub(super) async fn uncancellable<T>(&self, write: impl Future<Output = T>) -> T {
         struct Unfinished<'a>(&'a StepsSlot);
 
         impl Drop for Unfinished<'_> {
             fn drop(&mut self) {
-                if self.0.stop.set(Refusal::StoreUnavailable).is_ok() {
+                if self.0.stop.set(Refusal::StoreUnavailable.into()).is_ok() {
                     tracing::warn!("a step was dropped while its checkpoint was being written");
                 }
             }

@@ -10,26 +10,36 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::slot::TransactionSlot;
 use super::{
     Engine, Output, Task, Work,
     attempt::Start,
+    calls,
     decide::{self, Ending},
     policy::{Correction, OnCrash, OnStoreError, Policy},
 };
 use crate::{
-    record::{self, Token, Vacancy},
+    identity::Caller,
+    record::{Progress, Token, Vacancy},
     refusal::Refusal,
-    store::{Begun, Commit, StoreError, Transaction, TransactionalStore},
+    store::{
+        Begun, Commit, Hold, Priority, StoreError, Transaction, TransactionalStore,
+        admission::Place,
+    },
     telemetry::{self, StoreTimer},
 };
 
-/// A transaction that holds a key.
-pub(super) struct Held<'a> {
+/// An open transaction, with its place in the store's queue.
+pub(super) struct Opened {
     pub(super) transaction: Box<dyn Transaction>,
-    pub(super) slot: &'a TransactionSlot,
+    pub(super) place: Place,
+}
+
+/// A transaction that holds a key.
+pub(super) struct Held {
+    pub(super) opened: Opened,
     /// The vacant record that its own will replace.
     pub(super) replaces: Option<Bytes>,
     /// What an earlier copy left.
@@ -45,13 +55,11 @@ pub(super) struct Lent<'a> {
     lease: Duration,
     since: Instant,
     time_limit: Option<Duration>,
+    _place: Place,
 }
 
-/// The store's transactions, unless the options rule them out.
-pub(super) fn store_for<'a>(
-    engine: &'a Engine,
-    policy: &Policy,
-) -> Result<&'a dyn TransactionalStore, Refusal> {
+/// Fails if the store or the options rule transactions out.
+pub(super) fn check_setup(engine: &Engine, policy: &Policy) -> Result<(), Refusal> {
     if policy.on_crash == OnCrash::Refuse {
         return Err(telemetry::misconfigured(
             "a crash rolls `Tx` back and leaves nothing to refuse: remove `on_crash = \"refuse\"`",
@@ -62,7 +70,7 @@ pub(super) fn store_for<'a>(
             "`Tx` cannot run without its store: remove `on_store_error = \"run\"`",
         ));
     }
-    engine.transactions()
+    engine.transactions().map(drop)
 }
 
 impl Engine {
@@ -75,43 +83,92 @@ impl Engine {
         })
     }
 
-    /// Begins a transaction that holds no key.
+    /// Waits for a turn at a transaction.
+    pub(super) async fn transaction_place(
+        &self,
+        priority: Priority,
+        caller: Caller,
+    ) -> Result<Place, StoreError> {
+        let Some(admission) = self.store.admission() else { return Ok(Place::UNLIMITED) };
+        admission
+            .transactions
+            .enter(priority, caller)
+            .await
+            .map_err(|why| StoreError::Busy(why.into()))
+    }
+
+    /// Begins a transaction for a caller that has its place. Each try may wait for the app's pool
+    /// for as long as that lets it.
     pub(super) async fn begin(
         &self,
-        store: &dyn TransactionalStore,
+        hold: Option<Hold>,
         lease: Duration,
-    ) -> Result<Box<dyn Transaction>, Refusal> {
-        let error = match self.call("begin", || store.begin(None, lease)).await {
-            Ok(Begun::Open(transaction)) => return Ok(transaction),
-            Ok(_) => StoreError::Rejected("it reported a conflict over no key".into()),
-            Err(error) => error,
+        priority: Priority,
+    ) -> Result<Begun, StoreError> {
+        let store = self.transactions().map_err(|refusal| StoreError::Rejected(refusal.into()))?;
+        let (_timer, started) = (StoreTimer::start("begin"), Instant::now());
+        let pool_wait =
+            self.store.admission().map_or(Duration::ZERO, |it| it.transactions.patience());
+        let mut backoff = calls::RESENDS;
+        loop {
+            let begun =
+                timeout(pool_wait + self.store_timeout, store.begin(hold.clone(), lease)).await;
+            let error = match begun.unwrap_or_else(|_| Err(self.timed_out())) {
+                Ok(begun) => return Ok(begun),
+                Err(error) => error,
+            };
+            let (pause, limit) = match error {
+                StoreError::Busy(_) => (backoff.pause(), self.patience(priority)),
+                _ => (backoff.pause(), self.store_timeout * 3 / 4),
+            };
+            if !calls::is_transient(&error) || started.elapsed() + pause >= limit {
+                return Err(error);
+            }
+            sleep(pause).await;
+        }
+    }
+
+    /// Begins a transaction that holds no key.
+    pub(super) async fn open_transaction(
+        &self,
+        lease: Duration,
+        priority: Priority,
+        caller: Caller,
+    ) -> Result<Opened, Refusal> {
+        self.transactions()?;
+        let open = async {
+            let place = self.transaction_place(priority, caller).await?;
+            match self.begin(None, lease, priority).await? {
+                Begun::Open(transaction) => Ok(Opened { transaction, place }),
+                _ => Err(StoreError::Rejected("it reported a conflict over no key".into())),
+            }
         };
-        tracing::error!(%error, "could not begin the handler's transaction");
-        Err(Refusal::StoreUnavailable)
+        open.await.map_err(|error| calls::refusal("the handler's transaction", error))
     }
 }
 
-impl Held<'_> {
+impl Held {
     pub(super) async fn run<W: Work>(
         self,
         engine: &Engine,
         task: &Task,
         work: W,
     ) -> Result<W::Output, Refusal> {
-        let lent = Lent::new(engine, self.slot, self.transaction, task.policy.lease).await?;
+        let slot = work.transaction().ok_or(Refusal::Misconfigured)?;
+        let lent = Lent::new(engine, &slot, self.opened, task.policy.lease).await?;
         let start = Start::keyed(task, self.took_over.is_some());
         let (mut output, ending) = lent.run(&task.policy, work, start).await?;
         let transaction = lent.recall()?;
         let commit = |record| Commit {
-            id: task.id,
+            id: task.id(),
             record,
             lifetime: task.policy.ttl,
             replaces: self.replaces,
             undo_writes: ending != Ending::Effective,
         };
         if ending.is_stored() {
-            let plain = output.capture(task.fingerprint, engine.max_response_bytes).await;
-            lent.commit(transaction, Some(commit(engine.seal(task.id, plain)))).await?;
+            let answer = output.capture(engine.writer(task)).await;
+            lent.commit(transaction, Some(commit(answer))).await?;
             return Ok(output);
         }
         let has_effects = output.may_have_effects();
@@ -132,7 +189,7 @@ impl Held<'_> {
             // Under the key's lock, or it could change the record of the next copy in mid-run. If
             // this fails, the key just stays bound.
             Some((vacancy, token)) => {
-                let record = record::vacant(vacancy, token, task.fingerprint);
+                let record = engine.writer(task).vacant(vacancy, token, &Progress::Plain);
                 let _ = lent.commit(transaction, Some(commit(record))).await;
             }
             None => lent.roll_back(transaction).await,
@@ -145,11 +202,13 @@ impl Held<'_> {
 pub(crate) async fn run_keyless<W: Work>(
     engine: &Engine,
     policy: &Policy,
+    caller: Caller,
     work: W,
     slot: Arc<TransactionSlot>,
 ) -> Result<W::Output, Refusal> {
-    let transaction = engine.begin(store_for(engine, policy)?, policy.lease).await?;
-    let lent = Lent::new(engine, &slot, transaction, policy.lease).await?;
+    check_setup(engine, policy)?;
+    let opened = engine.open_transaction(policy.lease, Priority::New, caller).await?;
+    let lent = Lent::new(engine, &slot, opened, policy.lease).await?;
     let (output, ending) = lent.run(policy, work, Start::KEYLESS).await?;
     match ending {
         Ending::Effective => lent.commit(lent.recall()?, None).await?,
@@ -162,11 +221,11 @@ impl<'a> Lent<'a> {
     pub(super) async fn new(
         engine: &'a Engine,
         slot: &'a TransactionSlot,
-        transaction: Box<dyn Transaction>,
+        Opened { transaction, place }: Opened,
         lease: Duration,
     ) -> Result<Self, Refusal> {
         let time_limit = transaction.time_limit();
-        let lent = Self { engine, slot, lease, since: Instant::now(), time_limit };
+        let lent = Self { engine, slot, lease, since: Instant::now(), time_limit, _place: place };
         if slot.fill(transaction) {
             return Ok(lent);
         }
@@ -236,7 +295,10 @@ impl<'a> Lent<'a> {
         record: Option<Commit>,
     ) -> Result<(), Refusal> {
         let _timer = StoreTimer::start("commit");
-        self.end(transaction.commit(record)).await.map_err(telemetry::commit_failed)
+        self.end(transaction.commit(record)).await.map_err(|error| match error {
+            StoreError::Violation(cause) => telemetry::writes_rejected(cause),
+            error => telemetry::commit_failed(error),
+        })
     }
 
     /// Awaited, so that the key is free before the response leaves. If it fails, the transaction

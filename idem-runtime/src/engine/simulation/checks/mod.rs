@@ -75,6 +75,7 @@ pub(super) fn check(plan: &Plan, history: &History) -> Vec<Violation> {
             report("run", number, judge.run(number, run).err());
         }
         if let Handler::Steps { .. } = judge.handler {
+            report("key", key, judge.stays_finished().err());
             for (number, step) in history.steps.iter().enumerate() {
                 report("step", number, judge.step(number, step).err());
             }
@@ -151,15 +152,6 @@ impl Judge<'_> {
         }
         let is_in_turn = later.is_retry && self.settled().is_none_or(|at| later.started <= at);
         is_in_turn && (was_released || self.crashed(earlier, later.started))
-            || self.may_start_late(later)
-    }
-
-    /// A slow claim is renewed before its handler starts. If the process freezes during that
-    /// renewal too, the handler starts on a lease that another copy may have taken since.
-    fn may_start_late(&self, run: &Run) -> bool {
-        let request = self.request_of(run);
-        let freeze = &self.plan.processes[request.process].freeze;
-        (request.sent + LEASE / 3..=run.started).contains(&freeze.start)
     }
 
     fn reply(&self, number: usize, request: &Request) -> Result<(), Promise> {

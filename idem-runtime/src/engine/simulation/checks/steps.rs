@@ -27,9 +27,8 @@ impl Judge<'_> {
         let is_call = step.provider_key.is_some();
         require(Promise::StepsRunOnce, is_call || is_committed(number) || !was_returned(number))?;
 
-        // A process can freeze between its last look at the lease and the start of a step.
-        let is_late = self.was_frozen(self.request_of(run).process, &(run.started..step.started))
-            && self.fell_silent(run, step.started);
+        // A late owner may still start a `commit` step, which then cannot commit.
+        let is_late = !is_call && self.fell_silent(run, step.started);
         let mut earlier_values = history.step_values.iter().filter(|(at, _)| *at < step.started);
         require(Promise::StepsRunOnce, is_late || !earlier_values.any(|(_, it)| is_namesake(*it)))?;
 
@@ -38,6 +37,7 @@ impl Judge<'_> {
             if self.fell_silent(later, later.started) {
                 continue;
             }
+            require(Promise::LateOwnersAreFenced, !is_call || step.started <= later.started)?;
             let is_in_time = step.succeeded.is_some_and(|at| at <= later.started);
             require(Promise::LateOwnersAreFenced, is_in_time || !is_recorded(number))?;
             require(
@@ -53,6 +53,13 @@ impl Judge<'_> {
             && step.started < QUIET_FROM;
         let is_answered = self.settled().is_some_and(|at| at < QUIET_FROM);
         require(Promise::NothingIsStranded, is_answered || !is_owed)
+    }
+
+    /// No owner brings an operation back once its answer has been stored.
+    pub(super) fn stays_finished(&self) -> Result<(), Promise> {
+        let writes = self.history.writes.iter().filter(|it| it.key == self.key);
+        let mut later = writes.skip_while(|it| !it.is_final());
+        require(Promise::LateOwnersAreFenced, later.all(|it| it.is_final()))
     }
 
     pub(super) fn is_recovery(&self, run: &Run) -> bool {

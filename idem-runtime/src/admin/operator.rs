@@ -1,0 +1,138 @@
+//! The four verbs with which a person settles an unfinished operation.
+
+use std::{fmt, sync::Arc};
+
+use bytes::Bytes;
+use http::{Response, header::SET_COOKIE};
+use serde::Serialize;
+
+use super::Seen;
+use crate::{
+    engine::{
+        Engine,
+        steps::{
+            mend::{MendError, Verb, mend},
+            unix_millis,
+        },
+    },
+    record::{Answer, link::Note},
+    web::idempotency::Idempotency,
+};
+
+const MAX_NAME_BYTES: usize = 255;
+const MAX_REASON_BYTES: usize = 2000;
+
+impl Idempotency {
+    /// Lets the person `name` act on unfinished operations, for this `reason`. Both stay with the
+    /// operation and go into the log. They may have 255 and 2,000 bytes, and neither may be empty.
+    ///
+    /// ```
+    /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), Box<dyn std::error::Error>> {
+    /// use idem_runtime::operations::Filter;
+    ///
+    /// for payment in idempotency.list(&Filter::default().label("1042")).await?.operations {
+    ///     idempotency.operator("ada", "The provider is back.").resume(payment.seen).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn operator(&self, name: &str, reason: &str) -> Operator {
+        Operator {
+            engine: Arc::clone(&self.engine),
+            name: name.trim().to_owned(),
+            reason: reason.trim().to_owned(),
+        }
+    }
+}
+
+/// The verbs of one person, from [`Idempotency::operator`].
+///
+/// Each takes the key as any owner does, and acts only on the state that was [`Seen`]. So it is safe
+/// against recovery, a client's retry, another operator and a double click. A verb that has begun
+/// goes on to its end even if its future is dropped.
+#[must_use = "nothing happens until a verb is called and awaited"]
+pub struct Operator {
+    engine: Arc<Engine>,
+    name: String,
+    reason: String,
+}
+
+impl Operator {
+    /// Lets the operation go on now, in the [stage](super::Summary::resumes_as) that it was in. If
+    /// its deadline has passed, it gets a new one.
+    ///
+    /// A provider may have forgotten its key by then, and would act on a repeated call. So first
+    /// [`resolve`](Self::resolve) a step that has taken effect without a value.
+    pub async fn resume(&self, seen: Seen) -> Result<(), MendError> {
+        self.act(seen, "resume".into(), Verb::Resume).await
+    }
+
+    /// Records the decision to undo the operation. Its undo function starts at once.
+    pub async fn undo(&self, seen: Seen) -> Result<(), MendError> {
+        self.act(seen, "undo".into(), Verb::Undo).await
+    }
+
+    /// Gives `step` its value, as when the provider's dashboard shows the charge. The step then
+    /// does not run. This does not resume the operation.
+    ///
+    /// A value that the code cannot read can be given again. One that a step has recorded, or that
+    /// the code has read, cannot be changed.
+    pub async fn resolve(
+        &self,
+        seen: Seen,
+        step: &str,
+        value: &(impl Serialize + Sync + ?Sized),
+    ) -> Result<(), MendError> {
+        let value = serde_json::to_vec(value)
+            .or(Err(MendError::Invalid("The value cannot be written as JSON.")))?;
+        self.act(
+            seen,
+            format!("resolve {step}"),
+            Verb::Resolve { step: step.to_owned(), value: value.into() },
+        )
+        .await
+    }
+
+    /// Ends an operation that has been settled by hand. A late retry gets `response`, without its
+    /// cookies. For [`once`](Idempotency::once), the body is the value as JSON.
+    pub async fn close(
+        &self,
+        seen: Seen,
+        response: Response<impl Into<Bytes>>,
+    ) -> Result<(), MendError> {
+        let (mut head, body) = response.map(Into::into).into_parts();
+        head.headers.remove(SET_COOKIE);
+        self.act(
+            seen,
+            "close".into(),
+            Verb::Close(Answer { status: head.status, headers: head.headers, body }),
+        )
+        .await
+    }
+
+    async fn act(
+        &self,
+        Seen { id, version }: Seen,
+        name_of_verb: String,
+        verb: Verb,
+    ) -> Result<(), MendError> {
+        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) {
+            return Err(MendError::Invalid("An operator's name has 1 to 255 bytes."));
+        }
+        if !(1..=MAX_REASON_BYTES).contains(&self.reason.len()) {
+            return Err(MendError::Invalid("Give a reason, of 2,000 bytes at most."));
+        }
+        let note = Note {
+            at: unix_millis(),
+            operator: self.name.clone(),
+            verb: name_of_verb,
+            reason: self.reason.clone(),
+        };
+        mend(&self.engine, id, version, verb, note).await
+    }
+}
+
+impl fmt::Debug for Operator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operator").field("name", &self.name).finish_non_exhaustive()
+    }
+}

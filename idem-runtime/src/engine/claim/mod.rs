@@ -1,0 +1,359 @@
+//! Gets a key, or learns why not. [`state`] decides, and this module makes the calls.
+
+mod state;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+pub(crate) use self::state::Vacant;
+use self::state::{ClaimReply, ClaimState, End, Found};
+use super::{
+    Engine, Mode, Task,
+    calls::{self, Calls},
+    lease::Lease,
+    owner::Owner,
+    transaction::{Held, Opened},
+    withdraw::withdraw,
+};
+use crate::{
+    identity::RecordId,
+    record::{
+        Answer, Progress, Record, State, Token, Vacancy,
+        link::{Content, Link},
+    },
+    refusal::Refusal,
+    store::{Begun, Condition, Hold, Priority, Put, Source, StoreError, Write, admission::Place},
+    telemetry,
+};
+
+/// A claim takes more calls only if other copies keep changing the record, so the key is busy.
+const MAX_CALLS: u32 = 10;
+
+pub(super) enum Claim {
+    Won(Owner),
+    Held(Held),
+    Replay(Answer),
+    Refused(Refusal),
+    /// The store failed before it showed any sign of an earlier copy.
+    StoreDown,
+}
+
+/// `overload` names the cap that background work has reached, if it has.
+pub(super) async fn claim(
+    engine: &Arc<Engine>,
+    task: &Task,
+    overload: Option<&'static str>,
+) -> Claim {
+    let mut claimant = Claimant::new(engine, task, Priority::New);
+    let mut state = ClaimState::first(task, overload.is_some());
+    while claimant.calls_made < MAX_CALLS && !matches!(state, ClaimState::Ended(_)) {
+        let reply = claimant.call(&state).await;
+        state = state.next(task, reply, claimant.calls_made == 1);
+    }
+    match state {
+        ClaimState::Ended(End::Won) => claimant.take_up().await,
+        ClaimState::Ended(End::Replay(answer)) => {
+            // The answer is in the way of any send that lands late.
+            claimant.in_doubt.clear();
+            Claim::Replay(answer)
+        }
+        ClaimState::Ended(End::Refused(Refusal::Overloaded)) => {
+            Claim::Refused(match claimant.error.take() {
+                Some(StoreError::Busy(cause)) => telemetry::overloaded(cause),
+                _ => telemetry::overloaded(overload.unwrap_or_default()),
+            })
+        }
+        ClaimState::Ended(End::Refused(refusal)) => Claim::Refused(refusal),
+        ClaimState::Ended(End::Failed { is_down }) => {
+            claimant.error.take().inspect(|error| _ = telemetry::unavailable(task.id(), error));
+            if is_down { Claim::StoreDown } else { Claim::Refused(Refusal::StoreUnavailable) }
+        }
+        _ => Claim::Refused(Refusal::InProgress),
+    }
+}
+
+/// Takes a key for recovery or for an operator, only if nobody has touched it since it was read.
+pub(crate) async fn take_over(
+    engine: &Arc<Engine>,
+    task: &Task,
+    vacant: Vacant,
+    priority: Priority,
+) -> Result<Owner, Refusal> {
+    let mut claimant = Claimant::new(engine, task, priority);
+    let reply =
+        claimant.call(&ClaimState::Writing { replaces: Some(vacant), has_peeked: true }).await;
+    match (reply, claimant.error.take()) {
+        (ClaimReply::Taken, _) => claimant.confirm().await,
+        (_, Some(error)) => Err(calls::refusal(task.id(), error)),
+        (_, None) => Err(Refusal::InProgress),
+    }
+}
+
+/// One request's calls for a key. If it is dropped while a write is in doubt, that is withdrawn.
+struct Claimant<'a> {
+    engine: &'a Arc<Engine>,
+    task: &'a Task,
+    priority: Priority,
+    token: Token,
+    calls_made: u32,
+    /// The writes that may have landed, or may land yet, with nobody to run the handler. The last
+    /// one is the latest.
+    in_doubt: Vec<Arc<Lease>>,
+    /// What the last call has taken.
+    taken: Option<Taken>,
+    /// Its turn at a transaction, which it keeps from one call to the next.
+    place: Option<Place>,
+    error: Option<StoreError>,
+}
+
+enum Taken {
+    Lease(Arc<Lease>),
+    Transaction(Held),
+}
+
+impl<'a> Claimant<'a> {
+    fn new(engine: &'a Arc<Engine>, task: &'a Task, priority: Priority) -> Self {
+        let (token, in_doubt) = (Token::random(), Vec::new());
+        Self {
+            engine,
+            task,
+            priority,
+            token,
+            calls_made: 0,
+            in_doubt,
+            taken: None,
+            place: None,
+            error: None,
+        }
+    }
+
+    fn calls(&self) -> Calls<'a> {
+        self.engine.calls(self.priority, self.task.caller())
+    }
+
+    async fn call(&mut self, state: &ClaimState) -> ClaimReply {
+        self.calls_made += 1;
+        let reply = match (state, self.task.mode) {
+            (ClaimState::Writing { replaces, has_peeked }, Mode::Plain | Mode::Steps) => {
+                self.write_running(replaces.as_ref(), *has_peeked).await
+            }
+            // Boxed, so that the usual claim's future stays small.
+            _ => Box::pin(self.call_otherwise(state)).await,
+        };
+        // A request that has had its turn does not go to the back of the queue for its next call.
+        if self.priority == Priority::New {
+            self.priority = Priority::Begun;
+        }
+        reply.unwrap_or_else(|error| {
+            let reply = match &error {
+                StoreError::ReadOnly(_) => ClaimReply::ReadOnly,
+                StoreError::Full => ClaimReply::Full,
+                StoreError::Busy(_) => ClaimReply::Busy,
+                error if error.is_outage() => ClaimReply::Outage,
+                _ => ClaimReply::Error,
+            };
+            self.error = Some(error);
+            reply
+        })
+    }
+
+    async fn call_otherwise(&mut self, state: &ClaimState) -> Result<ClaimReply, StoreError> {
+        match state {
+            ClaimState::Peeking(_) => self.read(Source::Any).await,
+            ClaimState::Timing => self.read(Source::Primary).await,
+            ClaimState::Writing { replaces, .. } => self.bind(replaces.as_ref()).await,
+            ClaimState::Beginning { took_over, replaces, is_bound_here } => {
+                self.begin(*took_over, replaces.clone(), *is_bound_here).await
+            }
+            ClaimState::FetchingResponse(link) => self.fetch_response(*link).await,
+            ClaimState::Ended(_) => Ok(ClaimReply::Error),
+        }
+    }
+
+    async fn write_running(
+        &mut self,
+        replaces: Option<&Vacant>,
+        has_peeked: bool,
+    ) -> Result<ClaimReply, StoreError> {
+        // Each call has a revision of its own, so that none is taken for another that lands late.
+        let (token, revision) = (self.token, self.calls_made);
+        let lease = Arc::new(Lease::new(self.engine, self.task, token, revision, replaces));
+        let condition = replaces.map_or(Condition::Absent, |it| Condition::Prefix(&it.bytes));
+        let priority = if replaces.is_some() { self.priority } else { Priority::New };
+        let calls = if has_peeked { self.calls() } else { self.calls().giving_up_on_a_standby() };
+
+        let doubt =
+            Doubt { claimant: self, lease: &lease, may_have_landed: AtomicBool::new(false) };
+        let (may_have_landed, own) = (&doubt.may_have_landed, &*lease);
+        let send = move || async move {
+            // Set first, since a deadline drops this future without a reply.
+            let was_in_doubt = may_have_landed.swap(true, Relaxed);
+            let (record, lifetime) = own.running();
+            let put =
+                Put::new(own.task.id(), &record, lifetime).condition(condition).priority(priority);
+            let written = own.engine.store.write(put).await;
+            if !written.as_ref().is_err_and(StoreError::may_have_taken_effect) {
+                may_have_landed.store(was_in_doubt, Relaxed);
+            }
+            written
+        };
+        let written = calls.send("write", send).await;
+        drop(doubt);
+
+        let reply = self.reply_to(written?);
+        let is_own = |found: &Found| matches!(found.record.state, State::Running { owner, revision: its, .. } if (owner, its) == (token, revision));
+        match reply {
+            ClaimReply::Found(found) if !is_own(&found) => return Ok(ClaimReply::Found(found)),
+            ClaimReply::Found(_) | ClaimReply::Taken => self.taken = Some(Taken::Lease(lease)),
+            other => return Ok(other),
+        }
+        Ok(ClaimReply::Taken)
+    }
+
+    /// A call to another service outlives a rollback, and a changed retry would repeat it under a
+    /// new downstream key. So a record binds the key to its request first. Only a commit changes it
+    /// afterwards, since that of whichever copy runs must replace it.
+    async fn bind(&mut self, open: Option<&Vacant>) -> Result<ClaimReply, StoreError> {
+        let (id, policy) = (self.task.id(), self.task.policy);
+        let binding =
+            self.engine.writer(self.task).vacant(Vacancy::Released, self.token, &Progress::Plain);
+        let condition = open.map_or(Condition::Absent, |open| Condition::Prefix(&open.bytes));
+        let put = Put::new(id, &binding, policy.ttl + policy.lease).condition(condition);
+        let written = self.calls().at(Priority::New).write(put).await?;
+        Ok(match self.reply_to(written) {
+            ClaimReply::Taken => ClaimReply::Bound(Bytes::from_owner(binding)),
+            ClaimReply::Found(found) if found.bytes == *binding => ClaimReply::Bound(found.bytes),
+            other => other,
+        })
+    }
+
+    async fn begin(
+        &mut self,
+        took_over: Option<Vacancy>,
+        replaces: Option<Bytes>,
+        is_bound_here: bool,
+    ) -> Result<ClaimReply, StoreError> {
+        let (engine, task) = (self.engine, self.task);
+        let place = match self.place.take() {
+            Some(place) => place,
+            None => engine.transaction_place(Priority::New, task.caller()).await?,
+        };
+        let hold = Hold { id: task.id(), replaces: replaces.clone() };
+        Ok(match engine.begin(Some(hold), task.policy.lease, Priority::New).await? {
+            Begun::Open(transaction) => {
+                let (opened, bound_by) =
+                    (Opened { transaction, place }, is_bound_here.then_some(self.token));
+                self.taken =
+                    Some(Taken::Transaction(Held { opened, replaces, took_over, bound_by }));
+                ClaimReply::Taken
+            }
+            Begun::Locked => ClaimReply::Locked,
+            Begun::Found(entry) => {
+                self.place = Some(place);
+                self.found(entry.record, Some(entry.remaining))
+            }
+        })
+    }
+
+    async fn read(&self, source: Source) -> Result<ClaimReply, StoreError> {
+        let entry = self.calls().read(self.task.id(), source).await?;
+        Ok(entry
+            .map_or(ClaimReply::Absent, |entry| self.found(entry.record, Some(entry.remaining))))
+    }
+
+    async fn fetch_response(&self, link: RecordId) -> Result<ClaimReply, StoreError> {
+        let Some(entry) = self.calls().read(link, Source::Any).await? else {
+            return Ok(ClaimReply::Absent);
+        };
+        Ok(match Link::open(&self.engine.codec, link, entry.record).map(|link| link.content) {
+            Ok(Content::Response(record)) => self.found(record, None),
+            Ok(_) => ClaimReply::Absent,
+            Err(unreadable) => self.unreadable(unreadable),
+        })
+    }
+
+    fn reply_to(&self, written: Write) -> ClaimReply {
+        match written {
+            Write::Done => ClaimReply::Taken,
+            Write::Missing => ClaimReply::Absent,
+            Write::Blocked(bytes) => self.found(bytes, None),
+        }
+    }
+
+    /// If the record is for the task's request, it gets the task's form of that fingerprint.
+    fn found(&self, bytes: Bytes, remaining: Option<std::time::Duration>) -> ClaimReply {
+        let Self { engine, task, .. } = *self;
+        match Record::open(&engine.codec, task.identity, bytes.clone()) {
+            Ok(mut record) => {
+                if record.fingerprint != task.fingerprint
+                    && engine.secrets.is_other_form(
+                        task.identity,
+                        task.plain_fingerprint,
+                        record.fingerprint,
+                    )
+                {
+                    record.fingerprint = task.fingerprint;
+                }
+                ClaimReply::Found(Found { bytes, record, remaining })
+            }
+            Err(unreadable) => self.unreadable(unreadable),
+        }
+    }
+
+    fn unreadable(&self, cause: impl std::fmt::Display) -> ClaimReply {
+        telemetry::unavailable(self.task.id(), cause);
+        ClaimReply::Error
+    }
+
+    async fn take_up(&mut self) -> Claim {
+        match self.taken.take() {
+            Some(Taken::Transaction(held)) => Claim::Held(held),
+            taken => {
+                self.taken = taken;
+                self.confirm().await.map_or_else(Claim::Refused, Claim::Won)
+            }
+        }
+    }
+
+    /// A slow reply may have used up the lease, and another copy may be running by now.
+    async fn confirm(&mut self) -> Result<Owner, Refusal> {
+        let Some(Taken::Lease(lease)) = self.taken.take() else { return Err(Refusal::InProgress) };
+        if Instant::now() >= lease.renew_at() {
+            self.in_doubt.push(Arc::clone(&lease));
+            let is_ours = Box::pin(lease.confirm())
+                .await
+                .map_err(|error| calls::refusal(self.task.id(), error))?;
+            is_ours.then_some(()).ok_or(Refusal::InProgress)?;
+        }
+        // The owner's own record is in the way of any send that lands late.
+        self.in_doubt.clear();
+        Ok(Owner::new(lease))
+    }
+}
+
+impl Drop for Claimant<'_> {
+    fn drop(&mut self) {
+        self.in_doubt.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        self.in_doubt.drain(..).for_each(withdraw);
+    }
+}
+
+/// Notes a write that ends in doubt, be it by an error or because its future is dropped.
+struct Doubt<'a, 'b> {
+    claimant: &'a mut Claimant<'b>,
+    lease: &'a Arc<Lease>,
+    may_have_landed: AtomicBool,
+}
+
+impl Drop for Doubt<'_, '_> {
+    fn drop(&mut self) {
+        if *self.may_have_landed.get_mut() {
+            self.claimant.in_doubt.push(Arc::clone(self.lease));
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! A claim as a state machine, for plain, transactional and step requests alike. Each state names
+//! one call to the store, and [`ClaimState::next`] takes its reply. Nothing here does I/O.
+//!
+//! ```text
+//!  plain, steps ─► Writing ──written──► won
+//!                   │ ▲  └─refused─► Peeking ─► a replay, or Writing again
+//!     lease in way  ▼ │ vacant
+//!                  Timing
+//!
+//!  Tx ─► Peeking ─► (Writing, to bind the key) ─► Beginning ──open──► won
+//! ```
+//!
+//! A record in the way ends the claim with a replay or a refusal, or leads to a takeover: the same
+//! state again, now naming the very bytes to replace. A standby may answer a peek, so only a write
+//! or the primary can start a handler or declare a crash.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{
+    engine::{
+        Mode, Task,
+        decide::{self, Decision},
+    },
+    identity::RecordId,
+    record::{Answer, Progress, Record, State, Token, Vacancy},
+    refusal::Refusal,
+};
+
+#[derive(Debug)]
+pub(super) enum ClaimState {
+    /// Reads the key from any server.
+    Peeking(Otherwise),
+    /// Writes a running record, or for a transaction the record that binds the key to its request.
+    Writing {
+        replaces: Option<Vacant>,
+        has_peeked: bool,
+    },
+    /// Reads the key from the primary, to learn how much of its lifetime is left.
+    Timing,
+    /// Begins a transaction that holds the key.
+    Beginning {
+        took_over: Option<Vacancy>,
+        /// The record that its own will replace.
+        replaces: Option<Bytes>,
+        /// This claim wrote that record, to bind the key.
+        is_bound_here: bool,
+    },
+    /// Reads the response of an operation that goes on after it was answered.
+    FetchingResponse(RecordId),
+    Ended(End),
+}
+
+/// What follows a peek that settles nothing.
+#[derive(Debug)]
+pub(super) enum Otherwise {
+    Claim,
+    /// The store has refused a write as a standby does, which may pass.
+    WriteAgain(Option<Vacant>),
+    /// The store is full.
+    Full,
+    /// Background work is at a cap.
+    Overloaded,
+}
+
+#[derive(Debug)]
+pub(super) enum End {
+    /// The last call has taken the key.
+    Won,
+    Replay(Answer),
+    Refused(Refusal),
+    /// The store gave no usable answer. Unless it `is_down`, it is up or knows of the key.
+    Failed {
+        is_down: bool,
+    },
+}
+
+/// A key that has been used, and that nobody holds.
+#[derive(Clone, Debug)]
+pub(crate) struct Vacant {
+    pub(crate) bytes: Bytes,
+    pub(crate) vacancy: Vacancy,
+    pub(crate) last_owner: Token,
+    pub(crate) progress: Progress,
+    /// Its operation's age when it was read, if that has begun its steps.
+    pub(crate) age: Duration,
+}
+
+/// A record in the way.
+pub(super) struct Found {
+    pub(super) bytes: Bytes,
+    pub(super) record: Record,
+    /// Its remaining lifetime, if the store has said.
+    pub(super) remaining: Option<Duration>,
+}
+
+pub(super) enum ClaimReply {
+    /// The write landed, or the transaction is open.
+    Taken,
+    /// A transaction's binding is in the store, with these bytes.
+    Bound(Bytes),
+    Absent,
+    Found(Found),
+    /// Another transaction holds the key.
+    Locked,
+    ReadOnly,
+    Full,
+    /// The queue has turned the request away.
+    Busy,
+    Outage,
+    /// Any other error, or a record that cannot be read. That is never taken for an absent one.
+    Error,
+}
+
+impl Vacant {
+    /// `None` for a record that is finished, or whose lease holds.
+    pub(crate) fn of(bytes: Bytes, record: Record, remaining: Option<Duration>) -> Option<Self> {
+        let (last_owner, vacancy) = match record.state {
+            State::Vacant { owner, vacancy } => (owner, vacancy),
+            State::Running { owner, ttl, .. } if !decide::is_leased(ttl, remaining?) => {
+                (owner, Vacancy::Crashed)
+            }
+            _ => return None,
+        };
+        let age = record.progress.status().zip(remaining).map(|(status, left)| status.age(left));
+        Some(Self {
+            bytes,
+            vacancy,
+            last_owner,
+            progress: record.progress,
+            age: age.unwrap_or_default(),
+        })
+    }
+}
+
+impl ClaimState {
+    pub(super) fn first(task: &Task, is_overloaded: bool) -> Self {
+        match task.mode {
+            _ if is_overloaded => Self::Peeking(Otherwise::Overloaded),
+            // A replay must not wait for a transaction.
+            Mode::Transaction { .. } => Self::Peeking(Otherwise::Claim),
+            Mode::Plain | Mode::Steps => Self::taking(task, None),
+        }
+    }
+
+    /// The call that takes a key which is absent, or else `vacant`.
+    fn taking(task: &Task, vacant: Option<Vacant>) -> Self {
+        let took_over = vacant.as_ref().map(|vacant| vacant.vacancy);
+        match task.mode {
+            Mode::Transaction { binds } if !binds || decide::is_bound(took_over) => {
+                Self::Beginning {
+                    took_over,
+                    replaces: vacant.map(|it| it.bytes),
+                    is_bound_here: false,
+                }
+            }
+            _ => Self::Writing { replaces: vacant, has_peeked: false },
+        }
+    }
+
+    /// `is_first` says that no earlier call has shown the store to be up.
+    pub(super) fn next(self, task: &Task, reply: ClaimReply, is_first: bool) -> Self {
+        use ClaimReply as R;
+        let refuse = |refusal| Self::Ended(End::Refused(refusal));
+        let fail = |is_down| Self::Ended(End::Failed { is_down });
+        match (self, reply) {
+            (Self::Peeking(otherwise), R::Found(found)) => {
+                Self::after_peek(task, otherwise, Some(found))
+            }
+            (Self::Peeking(otherwise), R::Absent) => Self::after_peek(task, otherwise, None),
+            (Self::Peeking(Otherwise::Overloaded), _) | (_, R::Busy) => refuse(Refusal::Overloaded),
+
+            (Self::Writing { replaces, .. }, R::Bound(binding)) => {
+                let took_over = replaces.map(|vacant| vacant.vacancy);
+                Self::Beginning { took_over, replaces: Some(binding), is_bound_here: true }
+            }
+            (Self::Writing { replaces, has_peeked: false }, R::ReadOnly) => {
+                Self::Peeking(Otherwise::WriteAgain(replaces))
+            }
+            (Self::Writing { .. }, R::Full) => Self::Peeking(Otherwise::Full),
+
+            // The operation has ended since, and its key has the response by now.
+            (Self::FetchingResponse(_), R::Absent) => Self::Timing,
+
+            (_, R::Taken) => Self::Ended(End::Won),
+            (_, R::Absent) => Self::taking(task, None),
+            (_, R::Found(found)) => Self::meeting(task, found),
+            (_, R::Locked) => refuse(Refusal::InProgress),
+            (_, R::Outage) => fail(is_first),
+            (_, R::Bound(_) | R::ReadOnly | R::Full | R::Error) => fail(false),
+        }
+    }
+
+    fn meeting(task: &Task, Found { bytes, record, remaining }: Found) -> Self {
+        match decide::claim(task, &record, remaining) {
+            Decision::AskClock => Self::Timing,
+            Decision::TakeOver => Self::taking(task, Vacant::of(bytes, record, remaining)),
+            settled => Self::settled(settled, record),
+        }
+    }
+
+    fn after_peek(task: &Task, otherwise: Otherwise, found: Option<Found>) -> Self {
+        let is_absent = found.is_none();
+        let has_begun = found.as_ref().is_some_and(|it| it.record.progress.status().is_some());
+        if let Some(Found { record, remaining, .. }) = found
+            && let Some(decision) = decide::from_read(task, &record, remaining)
+        {
+            return Self::settled(decision, record);
+        }
+        match otherwise {
+            Otherwise::Claim => Self::taking(task, None),
+            Otherwise::WriteAgain(replaces) => Self::Writing { replaces, has_peeked: true },
+            // An operation that has begun is not refused for load.
+            Otherwise::Full | Otherwise::Overloaded if has_begun => Self::Timing,
+            // A full store counts as down, but only for a key that it is known not to have.
+            Otherwise::Full => Self::Ended(End::Failed { is_down: is_absent }),
+            Otherwise::Overloaded => Self::Ended(End::Refused(Refusal::Overloaded)),
+        }
+    }
+
+    fn settled(decision: Decision, record: Record) -> Self {
+        match (decision, record.state) {
+            (Decision::Replay, State::Answered(answer)) => Self::Ended(End::Replay(answer)),
+            (Decision::FetchResponse(link), _) => Self::FetchingResponse(link),
+            (Decision::Refuse(refusal), _) => Self::Ended(End::Refused(refusal)),
+            _ => Self::Ended(End::Refused(Refusal::InProgress)),
+        }
+    }
+}
