@@ -1,9 +1,27 @@
-use http::header::{LINK, LOCATION};
+use http::{
+    HeaderMap,
+    header::{CONTENT_TYPE, LINK, LOCATION, SET_COOKIE},
+};
 use proptest::{collection, prelude::*};
 
-use super::*;
-use crate::seeded;
+use super::{
+    link::{Content, Inherited, Link, Note, Pointer, Step},
+    listing::{FirstListing, Listing, RouteEntry},
+    status::Stage,
+    *,
+};
+use crate::{
+    identity::{KeySecret, Masked, RecordId},
+    seeded,
+};
 
+const ID: RecordId = RecordId::from_bytes([0x11; 16]);
+const IDENTITY: Identity =
+    Identity { id: ID, caller: Caller([0xCC; 8]), secret: KeySecret([0xDD; 16]) };
+const PLAIN: Codec = Codec {
+    #[cfg(feature = "encryption")]
+    keyring: None,
+};
 const OWNER: Token = Token([0xAA; 16]);
 const PRINT: Fingerprint = Fingerprint([0xBB; 16]);
 
@@ -12,10 +30,22 @@ fn headers(pairs: &[(HeaderName, &str)]) -> HeaderMap {
     pairs.iter().map(|(name, value)| (name.clone(), bytes(value))).collect()
 }
 
-/// Users have stored these bytes. They must be written, and read, the same way for good.
+fn writer(codec: &Codec) -> Writer<'_> {
+    Writer { codec, identity: IDENTITY, fingerprint: PRINT, limit: 1 << 20 }
+}
+
+fn open(bytes: impl Into<Vec<u8>>) -> Result<Record, Unreadable> {
+    Record::open(&PLAIN, IDENTITY, bytes.into().into())
+}
+
+fn unhex(text: &str) -> Bytes {
+    hex::decode(text).unwrap().into()
+}
+
+/// Users have stored these bytes. They must be read the same way for good.
 #[test]
-fn version_1_is_pinned() {
-    let (owner, print) = ("aa".repeat(16), "bb".repeat(16));
+fn a_key_s_records_are_pinned_in_both_formats() {
+    let (owner, print, codec) = ("aa".repeat(16), "bb".repeat(16), PLAIN);
     let answer = |headers: &HeaderMap, body: &'static [u8]| Answer {
         status: StatusCode::CREATED,
         headers: headers.clone(),
@@ -24,45 +54,176 @@ fn version_1_is_pinned() {
     let json = headers(&[(CONTENT_TYPE, "application/json")]);
     let linked = headers(&[(LINK, "a"), (LINK, "b")]);
     let located = headers(&[(LOCATION, "/")]);
-    let ttl = Duration::from_secs(1);
-    for (written, bytes, state) in [
+    let (ttl, writer) = (Duration::from_secs(1), writer(&codec));
+    let vacant = |vacancy, kind| {
+        let written = writer.vacant(vacancy, OWNER, &Progress::Plain);
+        (written, kind, [&*owner; 2].map(String::from), "", State::Vacant { owner: OWNER, vacancy })
+    };
+    for (written, kind, [clear_1, clear_2], rest, state) in [
         (
-            running(OWNER, PRINT, ttl, 2),
-            format!("0172{owner}{print}00000000000003e800000002"),
-            State::Running { owner: OWNER, ttl },
+            writer.running(&writer.prefix(OWNER, 0), ttl, 2, &Progress::Plain),
+            "72",
+            [owner.clone(), format!("{owner}00000000")],
+            "00000000000003e800000002",
+            State::Running { owner: OWNER, revision: 0, ttl },
         ),
+        vacant(Vacancy::Released, "66"),
+        vacant(Vacancy::Crashed, "63"),
+        vacant(Vacancy::Open, "6f"),
         (
-            vacant(Vacancy::Released, OWNER, PRINT),
-            format!("0166{owner}{print}"),
-            State::Vacant(Vacancy::Released),
-        ),
-        (
-            vacant(Vacancy::Crashed, OWNER, PRINT),
-            format!("0163{owner}{print}"),
-            State::Vacant(Vacancy::Crashed),
-        ),
-        (
-            finished(PRINT, StatusCode::CREATED, json.iter(), Some(b"{}")),
-            format!("0161{print}04c97b7d"),
+            writer.finished(StatusCode::CREATED, json.iter(), Some(b"{}")),
+            "61",
+            Default::default(),
+            "04c97b7d",
             State::Answered(answer(&json, b"{}")),
         ),
         (
-            finished(PRINT, StatusCode::CREATED, linked.iter(), Some(b"\0")),
-            format!("0161{print}80c900046c696e6b000000016100046c696e6b0000000162000000"),
+            writer.finished(StatusCode::CREATED, linked.iter(), Some(b"\0")),
+            "61",
+            Default::default(),
+            "80c900046c696e6b000000016100046c696e6b0000000162000000",
             State::Answered(answer(&linked, b"\0")),
         ),
         (
-            finished(PRINT, StatusCode::CREATED, located.iter(), None),
-            format!("0175{print}80c900086c6f636174696f6e000000012f0000"),
+            writer.finished(StatusCode::CREATED, located.iter(), None),
+            "75",
+            Default::default(),
+            "80c900086c6f636174696f6e000000012f0000",
             State::Unstored(answer(&located, b"")),
         ),
     ] {
-        assert_eq!(hex::encode(written), bytes);
-        assert_eq!(
-            decode(hex::decode(bytes).unwrap().into()),
-            Ok(Record { fingerprint: PRINT, state })
+        let second = format!("02{kind}cccccccccccccccc70{clear_2}{print}{rest}");
+        assert_eq!(hex::encode(written), second);
+        let record = Record {
+            caller: IDENTITY.caller,
+            fingerprint: PRINT,
+            state,
+            progress: Progress::Plain,
+        };
+        assert_eq!(open(unhex(&second)).as_ref(), Ok(&record));
+        let first = format!("01{kind}{clear_1}{print}{rest}");
+        assert_eq!(open(unhex(&first)), Ok(Record { caller: Caller::NOBODY, ..record }));
+    }
+}
+
+#[test]
+fn a_status_is_pinned() {
+    let json = concat!(
+        r#"{"begun":{"route":"POST /pay","phase":"undoing","parked":{"at":9,"is_alerted":true},"#,
+        r#""log":"11111111111111111111111111111111","entry":1,"response":null,"#,
+        r#""seed":{"keyed":2,"masked":340282366920938463463374607431768211455},"generation":3,"#,
+        r#""is_inherited":false,"epoch":4,"began_at":5,"span":6,"deadline":7,"touched":8,"#,
+        r#""options":{"ttl":1,"lease":2,"time_allowed":3,"key_recurs":true,"after":4,"#,
+        r#""has_undo":true,"has_alert":false},"changes":5,"tries":6,"has_called":true,"#,
+        r#""is_recovering":false,"awaits_client":false,"is_urgent":false,"labels":{"order":"7"},"#,
+        r#""failure":{"step":"charge","status":502,"at":8,"message":"no"}}}"#,
+    );
+    let codec = PLAIN;
+    let stored =
+        [&writer(&codec).vacant(Vacancy::Released, OWNER, &Progress::Plain), json.as_bytes()]
+            .concat();
+    let progress = open(stored).unwrap().progress;
+    assert_eq!(progress.status().map(Status::stage), Some(Stage::Parked));
+    assert_eq!(String::from_utf8(progress.encode()).unwrap(), json);
+}
+
+#[test]
+fn a_cookie_opens_only_with_the_client_s_key() {
+    let (sent, codec) = (headers(&[(SET_COOKIE, "session=secret"), (LINK, "a")]), PLAIN);
+    let stored = Bytes::from_owner(writer(&codec).finished(StatusCode::OK, sent.iter(), Some(b"")));
+    assert!(!stored.windows(6).any(|window| window == b"secret"));
+    let headers_for = |identity| match Record::open(&codec, identity, stored.clone()).unwrap().state
+    {
+        State::Answered(answer) => answer.headers,
+        other => panic!("{other:?}"),
+    };
+    assert_eq!(headers_for(IDENTITY), sent);
+    assert_eq!(headers_for(Identity::keyless(ID, IDENTITY.caller)), headers(&[(LINK, "a")]));
+}
+
+/// Also checks that no truncation of the fixed part reads as something else.
+#[track_caller]
+fn assert_link(link: &Link, [fixed, variable]: [&str; 2]) {
+    let bytes = unhex(&[fixed, variable].concat());
+    assert_eq!(Link::open(&PLAIN, ID, bytes.clone()).as_ref(), Ok(link));
+    for length in 0..fixed.len() / 2 {
+        assert_eq!(Link::open(&PLAIN, ID, bytes.slice(..length)), Err(Unreadable::Damaged));
+    }
+}
+
+fn step(at: u64, value: Option<&'static str>, is_resolved: bool) -> Content {
+    let (at, value) = (Duration::from_millis(at), value.map(Bytes::from));
+    Content::Step(Step { name: "a".into(), at, value, is_resolved })
+}
+
+#[test]
+fn links_are_pinned() {
+    let note = Note { at: 1, operator: "o".into(), verb: "v".into(), reason: "r".into() };
+    let note_json = hex::encode(r#"{"at":1,"operator":"o","verb":"v","reason":"r"}"#);
+    for (content, letter, rest, value) in [
+        (Content::Fence, "6e", "", ""),
+        (step(3, Some("7"), false), "6b", "00000000000000030161", "37"),
+        (step(3, None, false), "6b", "00000000000000030161", ""),
+        (step(3, Some("7"), true), "76", "00000000000000030161", "37"),
+        (Content::Response("7".into()), "77", "", "37"),
+        (Content::Note(note), "6d", &note_json, ""),
+        (Content::Spent("a".into()), "78", "", "61"),
+    ] {
+        let link = Link { next: ID, ..Link::new(content) };
+        let fixed = format!("02{letter}000000000000000070{ID}{rest}");
+        assert_eq!(hex::encode(link.encode(&PLAIN, ID)), format!("{fixed}{value}"));
+        assert_link(&link, [&fixed, value]);
+    }
+}
+
+#[test]
+fn the_links_and_the_entries_of_format_1_are_read() {
+    let origin = "00000000000000020000000000000003";
+    let begun = Inherited { began_at: Some(3), recoveries: 0 };
+    for (content, inherited, letter, rest, value) in [
+        (Content::Fence, Inherited { began_at: None, recoveries: 5 }, "6e", "00000005".into(), ""),
+        (Content::Fence, begun, "62", origin.into(), ""),
+        (step(0, Some("7"), false), begun, "6b", format!("{origin}0161"), "37"),
+        (step(0, None, false), begun, "6b", format!("{origin}0161"), ""),
+    ] {
+        assert_link(
+            &Link { next: ID, content, inherited },
+            [&format!("01{letter}{ID}{rest}"), value],
         );
     }
+    let [keyed, masked] = [0x22, 0x33].map(|byte| u128::from_be_bytes([byte; 16]));
+    let entry = format!(
+        "0169{ID}{keyed:x}{masked:x}{:016x}{origin}00000005{:016x}{:016x}{:016x}012f",
+        4, 6, 7, 8
+    );
+    let listing = FirstListing {
+        id: ID,
+        fingerprint: Masked { keyed, masked },
+        generation: Generation(4),
+        key: 2,
+        began_at: 3,
+        recoveries: 5,
+        ttl: Duration::from_millis(7),
+        lease: Duration::from_millis(8),
+        derived: true,
+        route: "/".into(),
+    };
+    assert_eq!(FirstListing::decode(unhex(&entry)), Some(listing));
+}
+
+#[test]
+fn pointers_and_the_ids_that_lead_to_a_log_are_pinned() {
+    let log = Generation(4).first_link(ID);
+    assert_eq!(log.to_string(), "2c7f3de1fec7fdded95ca5f6a59282ea");
+    assert_eq!(Pointer::place(ID).to_string(), "95fbe58d0b9980b6a42a6a61e537628e");
+    assert_eq!(FirstListing::list("shop"), 0x077fd80490cd9781);
+    assert_eq!(Listing::list("shop", "POST /pay", Stage::Parked), 0xf852edc7a2b9e677);
+    assert_eq!(RouteEntry::list("shop"), 0x6bedd9d0cf2f292b);
+    let first = Pointer { log, epoch: 0, is_forgotten: false };
+    assert_eq!(Pointer::decode(ID, unhex("01700000000000000004")), Some(first));
+    let second = Pointer { log: ID, epoch: 2, is_forgotten: true };
+    assert_eq!(hex::encode(second.encode()), format!("0270{ID}0000000201"));
+    assert_eq!(Pointer::decode(ID, Bytes::from_owner(second.encode())), Some(second));
 }
 
 #[test]
@@ -73,8 +234,12 @@ fn the_common_types_keep_their_numbers() {
         ("10c8", "application/octet-stream"),
         ("14c8", "application/problem+json"),
     ] {
-        let record = finished(PRINT, StatusCode::OK, headers(&[(CONTENT_TYPE, name)]).iter(), None);
-        assert_eq!(hex::encode(&record[18..]), word);
+        let record = writer(&PLAIN).finished(
+            StatusCode::OK,
+            headers(&[(CONTENT_TYPE, name)]).iter(),
+            Some(b""),
+        );
+        assert_eq!(hex::encode(&record[HEAD + 16..]), word);
     }
 }
 
@@ -84,23 +249,23 @@ proptest! {
     #[test]
     fn a_response_comes_back_whole(
         status in 100..1000_u16,
-        pairs in collection::vec(("content-type|link|x-[a-z]{1,9}", "application/json|[ -~é]{0,9}"), 0..5),
+        pairs in collection::vec(("content-type|link|set-cookie|x-[a-z]{1,9}", "application/json|[ -~é]{0,9}"), 0..5),
         body: Vec<u8>,
     ) {
         let pairs: Vec<_> = pairs.iter().map(|(name, value)| (name.parse().unwrap(), &**value)).collect();
         let answer = Answer { status: status.try_into()?, headers: headers(&pairs), body: body.into() };
-        let record = finished(PRINT, answer.status, answer.headers.iter(), Some(&answer.body));
-        prop_assert_eq!(decode(record.to_vec().into())?.state, State::Answered(answer));
+        let record = writer(&PLAIN).finished(answer.status, answer.headers.iter(), Some(&answer.body));
+        prop_assert_eq!(open(record.to_vec())?.state, State::Answered(answer));
     }
 
     #[test]
     fn any_bytes_are_read_or_refused(
-        version in 0..3_u8,
+        version in 0..4_u8,
         kind in prop::sample::select(&b"rfcausx"[..]),
-        rest in collection::vec(prop_oneof![Just(0), Just(0x80), any::<u8>()], 0..50),
+        rest in collection::vec(prop_oneof![Just(0), Just(0x80), Just(b'p'), any::<u8>()], 0..50),
     ) {
-        let found = decode([&[version, kind], &*rest].concat().into());
-        prop_assert_eq!(found == Err(Unreadable::Version(version)), version != 1);
+        let found = open([&[version, kind], &*rest].concat());
+        prop_assert_eq!(found == Err(Unreadable::Version(version)), !(1..=2).contains(&version));
         prop_assert!(found.is_err() || !b"sx".contains(&kind));
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{Time, history::is_final};
 use crate::{
     identity::RecordId,
-    store::{Commit, Condition, Entry, Hold, StoreError, Write},
+    store::{Commit, Condition, Entry, Hold, Position, Scheduled, StoreError, Write},
 };
 
 /// A store that undoes one of the engine's safeguards, as if the engine lacked it.
@@ -28,11 +28,15 @@ pub(super) enum Sabotage {
     CommitsNoRecord,
     /// The index takes entries and shows none.
     ListsNothing,
+    /// A key's release is acknowledged and changes nothing, so a decision in it is lost.
+    IgnoresReleases,
+    /// Not the store: the engine is given a far longer deadline than the route's.
+    IgnoresDeadlines,
 }
 
 #[derive(Default)]
 pub(super) struct Database {
-    sabotage: Option<Sabotage>,
+    pub(super) sabotage: Option<Sabotage>,
     /// Every version of each record, the oldest first. A removal is one that has already expired.
     records: BTreeMap<[u8; 16], Vec<Version>>,
     /// While this is set, reads miss the writes of that long ago or less, as on a standby.
@@ -41,9 +45,12 @@ pub(super) struct Database {
     pub(super) short_lived: Option<RecordId>,
     /// A transaction's number is its place here.
     transactions: Vec<Open>,
-    /// Its keys are random, so it keeps them in the order of their first use.
-    index: Vec<(u64, Option<Bytes>)>,
+    /// Each entry with its list, its key and when it is due. Keys are random, so entries stay in
+    /// the order of their first use.
+    index: Vec<((u64, u64), Option<Due>)>,
 }
+
+pub(super) type Due = (Time, Bytes);
 
 struct Version {
     record: Bytes,
@@ -73,8 +80,12 @@ impl Database {
         (life.end > now).then(|| Entry::new(record.clone(), Duration::from_millis(life.end - now)))
     }
 
-    pub(super) fn live_records(&self, now: Time) -> usize {
-        self.records.keys().filter_map(|id| self.read(now, RecordId::from_bytes(*id))).count()
+    /// The letter of each record that is alive.
+    pub(super) fn live_kinds(&self, now: Time) -> Vec<char> {
+        let live = self.records.keys().filter_map(|id| self.read(now, RecordId::from_bytes(*id)));
+        let mut kinds: Vec<_> = live.map(|entry| entry.record[1].into()).collect();
+        kinds.sort();
+        kinds
     }
 
     fn put(&mut self, id: RecordId, record: Bytes, life: Range<Time>) {
@@ -108,7 +119,12 @@ impl Database {
             let confirms = is_renewal && self.sabotage == Some(Sabotage::ConfirmsLostLeases);
             return if confirms { Write::Done } else { Write::Blocked(found.record) };
         }
-        if !(is_renewal && self.sabotage == Some(Sabotage::IgnoresRenewals)) {
+        let is_ignored = match self.sabotage {
+            Some(Sabotage::IgnoresRenewals) => is_renewal,
+            Some(Sabotage::IgnoresReleases) => record[1] == b'f',
+            _ => false,
+        };
+        if !is_ignored {
             self.put(id, record.clone(), now..now + lifetime.as_millis() as Time);
         }
         Write::Done
@@ -123,17 +139,26 @@ impl Database {
         removes
     }
 
-    pub(super) fn index_entry(&mut self, key: u64) -> &mut Option<Bytes> {
-        let place = self.index.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
-            self.index.push((key, None));
+    pub(super) fn index_entry(&mut self, list: u64, key: u64) -> &mut Option<Due> {
+        let known = self.index.iter().position(|(known, _)| *known == (list, key));
+        let place = known.unwrap_or_else(|| {
+            self.index.push(((list, key), None));
             self.index.len() - 1
         });
         &mut self.index[place].1
     }
 
-    pub(super) fn listed(&self) -> Vec<Bytes> {
-        let entries = self.index.iter().filter_map(|(_, entry)| entry.clone());
-        entries.filter(|_| self.sabotage != Some(Sabotage::ListsNothing)).collect()
+    /// A list's entries, with the earliest first. Their `due_in` is left at zero.
+    pub(super) fn listed(&self, list: u64) -> Vec<Scheduled> {
+        let entries = self.index.iter().filter(|((of, _), _)| *of == list);
+        let entries = entries.filter(|_| self.sabotage != Some(Sabotage::ListsNothing));
+        let scheduled = entries.filter_map(|((_, key), entry)| {
+            let (due_at, entry) = entry.clone()?;
+            Some(Scheduled::new(Position { due_at, key: *key }, Duration::ZERO, entry))
+        });
+        let mut scheduled: Vec<_> = scheduled.collect();
+        scheduled.sort_by_key(|it| it.position.due_at);
+        scheduled
     }
 
     pub(super) fn begin(&mut self, now: Time, hold: Option<&Hold>, lease: Duration) -> Began {

@@ -2,6 +2,8 @@
 
 use std::{panic::resume_unwind, sync::Arc};
 
+use http::{HeaderMap, StatusCode};
+
 use super::{
     Time,
     history::{Effect, End, Run},
@@ -16,31 +18,60 @@ use crate::{
         attempt::{Attempt, Start},
         decide::Ending,
         policy::KeepRule,
-        steps::{Stepped, handle::Steps, slot::StepsSlot},
+        steps::{conclusion::Remarks, functions::Returned, handle::Steps, slot::StepsSlot},
         transaction::slot::{TransactionSlot, TxOf},
     },
-    identity::Fingerprint,
+    record::{self, Writer},
 };
 
 /// The number of the run that gave it, and padding.
 pub(super) type Answer = (usize, String);
 
+/// In place of a run's number, in the response that an operator gave.
+pub(super) const CLOSED: usize = usize::MAX;
+
 pub(super) struct Handled {
-    pub(super) result: Result<Answer, ()>,
-    end: End,
+    pub(super) run: usize,
+    pub(super) end: End,
+}
+
+impl Handled {
+    fn body(&self) -> Vec<u8> {
+        let padding = if let End::Answered(padding) = self.end { padding } else { 0 };
+        serde_json::to_vec(&(self.run, "x".repeat(padding))).unwrap()
+    }
+
+    fn status(&self) -> StatusCode {
+        match self.end {
+            End::Answered(_) | End::Continued => StatusCode::OK,
+            End::Declined(status) => StatusCode::from_u16(status).unwrap(),
+            _ => StatusCode::BAD_GATEWAY,
+        }
+    }
+
+    pub(super) fn into_returned(mut self) -> Returned {
+        let (status, body) = (self.status(), self.body().into());
+        let answer = record::Answer { status, headers: HeaderMap::new(), body };
+        let (ending, remarks) = (self.ending(KeepRule::Final), self.remarks());
+        Returned { answer, is_whole: true, ending, remarks }
+    }
 }
 
 impl Output for Handled {
     fn ending(&mut self, keep: KeepRule) -> Ending {
-        self.result.ending(keep)
+        Ending::of(self.status(), keep, None)
     }
 
     fn may_have_effects(&self) -> bool {
         self.end != End::Failed { cleanly: true }
     }
 
-    async fn capture(&mut self, fingerprint: Fingerprint, limit: usize) -> Arc<[u8]> {
-        self.result.capture(fingerprint, limit).await
+    fn remarks(&mut self) -> Remarks {
+        Remarks { continues: self.end == End::Continued, ..Remarks::of(self.status()) }
+    }
+
+    async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {
+        writer.finished(self.status(), std::iter::empty(), Some(&self.body()))
     }
 }
 
@@ -76,27 +107,29 @@ impl Running {
         self.world.awake(self.process).await;
     }
 
-    /// Ends as the dice say, or with a failure.
-    pub(super) fn finish(self, must_fail: bool) -> Handled {
+    /// Ends as the dice say, unless its steps have ended it early.
+    pub(super) fn finish(self, early_end: Option<End>) -> Handled {
         let end = self.world.with(|State { history, dice, now, .. }| {
             let failed = End::Failed { cleanly: dice.percent(70) };
-            history.runs[self.number].end = match dice.below(100) {
-                _ if must_fail => failed,
+            let request = &history.requests[history.runs[self.number].request];
+            let may_continue = request.has_client()
+                && matches!(self.world.plan.keys[request.key].handler, Handler::Steps(it) if it.recovers);
+            let by_chance = match dice.below(100) {
                 _ if *now >= CALM_FROM => End::Answered(0),
+                0..25 if may_continue => End::Continued,
                 0..45 => End::Answered(0),
                 45..70 => End::Answered(LARGE),
                 70..74 => End::Answered(MAX_RESPONSE_BYTES),
                 74..94 => failed,
                 _ => End::Panicked,
             };
+            history.runs[self.number].end = early_end.unwrap_or(by_chance);
             history.runs[self.number].end
         });
-        let result = match end {
-            End::Answered(padding) => Ok((self.number, "x".repeat(padding))),
-            End::Panicked => resume_unwind(Box::new(())),
-            End::Failed { .. } | End::Unfinished => Err(()),
-        };
-        Handled { result, end }
+        if end == End::Panicked {
+            resume_unwind(Box::new(()));
+        }
+        Handled { run: self.number, end }
     }
 }
 
@@ -119,8 +152,7 @@ impl Job {
     pub(super) fn new(world: &Arc<World>, request: usize, process: usize, key: usize) -> Self {
         let handler = world.plan.keys[key].handler;
         let transaction = matches!(handler, Handler::Tx { .. }).then(TransactionSlot::with_tx);
-        let slot =
-            matches!(handler, Handler::Steps { .. }).then(|| StepsSlot::new(ROUTE.into(), None));
+        let slot = matches!(handler, Handler::Steps(_)).then(|| StepsSlot::new(ROUTE.into(), None));
         let steps = slot.clone().zip(slot.and_then(|slot| slot.lend()));
         Self { world: Arc::clone(world), request, process, handler, transaction, steps }
     }
@@ -132,26 +164,23 @@ impl Work for Job {
     async fn run(mut self, start: Start) -> Handled {
         self.world.awake(self.process).await;
         let running = Running::start(self.world, self.request, start);
-        if let (Handler::Steps { starts_with_call, .. }, Some((_, steps))) =
-            (self.handler, self.steps)
-        {
-            let paid = payment::pay(&running, steps, starts_with_call).await;
-            return running.finish(paid.is_err());
+        if let (Handler::Steps(route), Some((_, steps))) = (self.handler, &mut self.steps) {
+            let paid = payment::pay(&running, steps, route).await;
+            return running.finish(paid.err());
         }
         if let Some((_, tx)) = &mut self.transaction {
             tx.push(Effect::Run(running.number));
         }
         running.work(&[0, 0, 30, 300, 1_200, 1_200, LEASE + 500, DETACHED_TIMEOUT + 1_500]).await;
-        running.finish(false)
+        running.finish(None)
     }
 
     fn transaction(&self) -> Option<Arc<TransactionSlot>> {
         self.transaction.as_ref().map(|(slot, _)| Arc::clone(slot))
     }
 
-    fn steps(&self) -> Option<Stepped<Handled>> {
-        let slot = Arc::clone(&self.steps.as_ref()?.0);
-        Some(Stepped { slot, recovery: payment::recovery(&self.world, self.process) })
+    fn steps(&self) -> Option<Arc<StepsSlot>> {
+        self.steps.as_ref().map(|(slot, _)| Arc::clone(slot))
     }
 
     fn takes_attempt(&self) -> bool {

@@ -7,6 +7,7 @@ use uuid::Uuid;
 use super::{
     Time,
     link::Fate,
+    operator::Choice,
     plan::{NEVER, STEPPED_KEY},
     world::key_of,
 };
@@ -19,6 +20,14 @@ pub(super) struct History {
     pub(super) steps: Vec<Step>,
     /// The values that steps returned to their handlers, each of which is a place in `steps`.
     pub(super) step_values: Vec<(Time, usize)>,
+    /// The steps that returned an operator's value.
+    pub(super) resolved_values: Vec<(Time, &'static str)>,
+    /// The provider's books.
+    pub(super) charges: Vec<Charge>,
+    pub(super) mends: Vec<Mend>,
+    /// How often `on_parked` was called.
+    pub(super) alerts: usize,
+    pub(super) rest: Rest,
     pub(super) troubles: Vec<Trouble>,
     pub(super) writes: Vec<Written>,
     /// The handlers' writes that were committed.
@@ -40,6 +49,41 @@ pub(super) struct Request {
     pub(super) met_cap: bool,
 }
 
+impl Request {
+    pub(super) fn has_client(&self) -> bool {
+        !matches!(self.reply, Some(Reply::Recovery | Reply::Undo))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Charge {
+    pub(super) key: Uuid,
+    pub(super) at: Time,
+    pub(super) is_refunded: bool,
+}
+
+/// An operator's use of a verb.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Mend {
+    pub(super) choice: Choice,
+    pub(super) process: usize,
+    pub(super) began: Time,
+    pub(super) ended: Time,
+    /// `None` if the operator was not told.
+    pub(super) is_done: Option<bool>,
+}
+
+/// Where the key that has steps stands once all is quiet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Rest {
+    #[default]
+    Unbegun,
+    Unfinished,
+    /// It is also listed as that, and its alert has gone out.
+    Parked,
+    Answered,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Reply {
     /// The answer of the run with this number.
@@ -51,6 +95,10 @@ pub(super) enum Reply {
     HungUp,
     /// No client sent it. It stands for a call of the recovery function.
     Recovery,
+    /// The same for the undo function.
+    Undo,
+    /// The response that an operator gave.
+    Closed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,6 +127,10 @@ pub(super) struct Step {
 pub(super) enum End {
     /// With this much padding.
     Answered(usize),
+    /// With success, and the rest of its work left to recovery.
+    Continued,
+    /// With this 4xx.
+    Declined(u16),
     /// `cleanly` says that no call to another service can have taken effect.
     Failed {
         cleanly: bool,
@@ -86,6 +138,12 @@ pub(super) enum End {
     Panicked,
     /// It was dropped, or its process died.
     Unfinished,
+}
+
+impl End {
+    pub(super) fn is_final_refusal(self) -> bool {
+        matches!(self, Self::Declined(403 | 409))
+    }
 }
 
 /// A call that met a fault, from when it was sent until its caller stopped waiting.
@@ -115,7 +173,7 @@ impl Written {
 
 /// Whether a key's record of this kind is its last.
 pub(super) fn is_final(kind: char) -> bool {
-    matches!(kind, 'a' | 'u' | 's')
+    matches!(kind, 'a' | 'u')
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,7 +184,7 @@ pub(super) enum Effect {
 
 impl History {
     /// What a full set of schedules has to reach.
-    pub(super) const SITUATIONS: [&str; 18] = [
+    pub(super) const SITUATIONS: [&str; 29] = [
         "ran",
         "replayed",
         "failed",
@@ -139,6 +197,17 @@ impl History {
         "recovered",
         "refunded",
         "skipped a step",
+        "undid",
+        "closed",
+        "continued",
+        "declined",
+        "asked for a retry",
+        "parked",
+        "resolved",
+        "mended",
+        "was too late to mend",
+        "idempotency_misconfigured",
+        "idempotency_parked",
         "idempotency_in_progress",
         "idempotency_key_reused",
         "idempotency_outcome_unknown",
@@ -156,6 +225,8 @@ impl History {
             Some(Reply::Refused(refusal)) => refusal.code(),
             Some(Reply::HungUp) => "hung up",
             Some(Reply::Recovery) => "recovered",
+            Some(Reply::Undo) => "undid",
+            Some(Reply::Closed) => "closed",
             None => "died",
         });
         let any_run = |test: fn(&Run) -> bool| self.runs.iter().any(test);
@@ -163,7 +234,14 @@ impl History {
         let is_reused = |value| values().filter(|it| *it == value).count() > 1;
         let others = [
             values().any(is_reused).then_some("skipped a step"),
-            self.steps.iter().any(|step| step.name == "refund").then_some("refunded"),
+            self.charges.iter().any(|charge| charge.is_refunded).then_some("refunded"),
+            any_run(|run| run.end == End::Continued).then_some("continued"),
+            any_run(|run| run.end.is_final_refusal()).then_some("declined"),
+            any_run(|run| run.end == End::Declined(429)).then_some("asked for a retry"),
+            (self.rest == Rest::Parked).then_some("parked"),
+            (!self.resolved_values.is_empty()).then_some("resolved"),
+            self.mends.iter().any(|it| it.is_done == Some(true)).then_some("mended"),
+            self.mends.iter().any(|it| it.is_done == Some(false)).then_some("was too late to mend"),
             (!self.effects.is_empty()).then_some("committed"),
             any_run(|run| run.is_retry).then_some("ran again"),
             any_run(|run| run.end == End::Unfinished && run.ended != NEVER).then_some("dropped"),
@@ -188,7 +266,16 @@ impl History {
             self.step_values.iter().map(|(at, n)| (*at, STEPPED_KEY, format!("  got {n}")));
         let troubles = self.troubles.iter().map(|it| (it.from, it.key, format!("  {it:?}")));
         let writes = self.writes.iter().map(|it| (it.at, it.key, format!("  {it:?}")));
-        let events = requests.chain(troubles).chain(writes).chain(runs).chain(steps).chain(values);
+        let mends = self.mends.iter().map(|it| (it.began, STEPPED_KEY, format!("{it:?}")));
+        let charges = self.charges.iter().map(|it| (it.at, STEPPED_KEY, format!("  {it:?}")));
+        let events = requests
+            .chain(mends)
+            .chain(charges)
+            .chain(troubles)
+            .chain(writes)
+            .chain(runs)
+            .chain(steps)
+            .chain(values);
         let mut events: Vec<_> =
             events.filter(|(_, of, _)| key.is_none_or(|it| it == *of)).collect();
         events.sort_by_key(|(at, ..)| *at);

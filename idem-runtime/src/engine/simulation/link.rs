@@ -15,8 +15,8 @@ use super::{
 use crate::{
     identity::RecordId,
     store::{
-        Begun, Commit, Condition, Entry, Hold, Index, Page, Priority, Put, RecordPage, Scheduled,
-        Source, Store, StoreError, Transaction, TransactionalStore, Window, Write,
+        Admission, Begun, Commit, Condition, Entry, Hold, Index, Page, Priority, Put, RecordPage,
+        Scheduled, Source, Store, StoreError, Transaction, TransactionalStore, Window, Write,
     },
 };
 
@@ -83,6 +83,14 @@ impl Fate {
         }
     }
 
+    /// How much later than it was sent a call with this fate may take effect or be answered.
+    pub(super) fn delay(self) -> Time {
+        match self {
+            Self::LateCall(delay) | Self::LateReply(delay) | Self::Echoed(delay) => delay,
+            _ => 0,
+        }
+    }
+
     /// Whether a call with this fate can take effect while its caller is told otherwise.
     pub(super) fn leaves_doubt(self) -> bool {
         use Fate::*;
@@ -126,7 +134,10 @@ impl Link {
         world.awake(*process).await;
         let (fate, latency) = world.with(|state| {
             let fate = world.fate(state, *process).filter(|fate| fate.strikes(call));
-            (fate, state.dice.pick(&[0, 0, LATENCY]))
+            // A freeze must be able to fall between a call and its reply.
+            let freeze = &world.plan.processes[*process].freeze;
+            let meets_freeze = (state.now..state.now + 2 * LATENCY).contains(&freeze.start);
+            (fate, if meets_freeze { LATENCY } else { state.dice.pick(&[0, 0, LATENCY]) })
         });
         let _waiting = fate.map(|fate| {
             world.with(|state| {
@@ -201,7 +212,7 @@ impl Store for Link {
         let Put { id, record, lifetime, condition, priority, .. } = put;
         let call =
             Call::Write { is_new: priority == Priority::New, is_large: record.len() >= LARGE };
-        self.world.watch_answer(self.process, id, record);
+        self.world.watch_answer(id, record);
         // A copy, so that only the engine keeps the original alive.
         let (record, replaces) =
             (Bytes::copy_from_slice(record), condition.prefix().map(Vec::from));
@@ -236,6 +247,10 @@ impl Store for Link {
         self.world.plan.withholds
     }
 
+    fn admission(&self) -> Option<&Admission> {
+        self.world.admissions[self.process].as_ref()
+    }
+
     fn transactions(&self) -> Option<&dyn TransactionalStore> {
         Some(self)
     }
@@ -246,41 +261,68 @@ impl Store for Link {
 }
 
 impl Link {
-    fn set_entry(&self, key: u64, entry: Option<Bytes>) -> BoxFuture<'_, Result<(), StoreError>> {
-        // Its place is fixed now, so that a scan's order does not depend on the real clock.
-        self.world.with(|state| _ = state.database.index_entry(key));
+    fn set_entry(
+        &self,
+        (list, key): (u64, u64),
+        entry: Option<(Duration, Bytes)>,
+    ) -> BoxFuture<'_, Result<(), StoreError>> {
+        // Its place is fixed now, so that a list's order does not depend on a random key.
+        self.world.with(|state| _ = state.database.index_entry(list, key));
         Box::pin(self.call(None, Call::Write { is_new: false, is_large: false }, move |state| {
-            state.database.index_entry(key).clone_from(&entry);
+            let due =
+                entry.clone().map(|(due_in, it)| (state.now + due_in.as_millis() as Time, it));
+            *state.database.index_entry(list, key) = due;
             Ok(())
         }))
+    }
+
+    /// Most looks find nothing. Those meet no faults, which would only lengthen the history.
+    async fn look(&self, list: u64, only_due: bool) -> Result<Vec<Scheduled>, StoreError> {
+        let found = move |state: &mut State| {
+            let mut entries = state.database.listed(list);
+            entries.retain(|it| !only_due || it.position.due_at <= state.now);
+            entries
+        };
+        self.world.awake(self.process).await;
+        if self.world.with(found).is_empty() {
+            return Ok(Vec::new());
+        }
+        self.call(None, Call::Read, move |state| Ok(found(state))).await
     }
 }
 
 impl Index for Link {
     fn put(
         &self,
-        _list: u64,
+        list: u64,
         key: u64,
         entry: Arc<[u8]>,
-        _lifetime: Duration,
+        due_in: Duration,
     ) -> BoxFuture<'_, Result<(), StoreError>> {
-        self.set_entry(key, Some(Bytes::from_owner(entry)))
+        self.set_entry((list, key), Some((due_in, Bytes::from_owner(entry))))
     }
 
-    fn delete(&self, _list: u64, key: u64) -> BoxFuture<'_, Result<(), StoreError>> {
-        self.set_entry(key, None)
+    fn delete(&self, list: u64, key: u64) -> BoxFuture<'_, Result<(), StoreError>> {
+        self.set_entry((list, key), None)
     }
 
-    fn scan(&self, _list: u64, _cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>> {
-        Box::pin(self.call(None, Call::Read, |state| Ok(Page::new(state.database.listed(), None))))
+    fn scan(&self, list: u64, _cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>> {
+        Box::pin(async move {
+            let entries = self.look(list, false).await?;
+            Ok(Page::new(entries.into_iter().map(|it| it.entry).collect(), None))
+        })
     }
 
-    fn by_time(&self, _: u64, _: Window) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
-        unreachable!("recovery only scans")
+    fn by_time(
+        &self,
+        list: u64,
+        window: Window,
+    ) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
+        Box::pin(self.look(list, window.only_due))
     }
 
-    fn count(&self, _: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
-        unreachable!("recovery only scans")
+    fn count(&self, list: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
+        Box::pin(async move { Ok(self.look(list, false).await?.len() as u64) })
     }
 
     fn records(&self, _: Option<Bytes>) -> BoxFuture<'_, Result<RecordPage, StoreError>> {

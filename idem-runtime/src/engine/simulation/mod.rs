@@ -12,7 +12,9 @@ mod checks;
 mod database;
 mod handler;
 mod history;
+mod inspection;
 mod link;
+mod operator;
 mod payment;
 mod plan;
 mod world;
@@ -155,4 +157,15 @@ fn it_catches_a_commit_that_leaves_out_its_record() {
 #[test]
 fn it_catches_an_operation_that_is_never_recovered() {
     assert_caught(Sabotage::ListsNothing, Promise::NothingIsStranded);
+}
+
+#[test]
+fn it_catches_a_charge_that_is_sent_after_the_provider_has_forgotten_its_key() {
+    assert_caught(Sabotage::IgnoresDeadlines, Promise::KeepsItsDeadline);
+    assert_caught(Sabotage::IgnoresDeadlines, Promise::BooksBalance);
+}
+
+#[test]
+fn it_catches_a_decision_to_undo_that_is_not_recorded() {
+    assert_caught(Sabotage::IgnoresReleases, Promise::TakesOneBranch);
 }

@@ -22,6 +22,8 @@ pub(super) const TTL: Time = 600_000;
 const BUSY_UNTIL: Time = 5_000;
 /// From this time on, handlers and steps succeed at once.
 pub(super) const CALM_FROM: Time = 25_000;
+/// A provider that hangs answers again from this time on.
+pub(super) const PROVIDER_BACK: Time = 60_000;
 /// By this time every fault is over, and all that it set off should be too.
 pub(super) const QUIET_FROM: Time = 200_000;
 pub(super) const NEVER: Time = Time::MAX;
@@ -66,6 +68,8 @@ pub(super) struct Plan {
     pub(super) caps: Caps,
     pub(super) encrypts: bool,
     pub(super) withholds: bool,
+    /// How many calls, and how many transactions, a process has at once, if that is limited.
+    pub(super) places: Option<usize>,
     /// The share of all calls, in percent, that meet a fault of their own.
     pub(super) noise: u64,
     pub(super) keys: Vec<Key>,
@@ -89,11 +93,21 @@ pub(super) enum Handler {
     Tx {
         binds: bool,
     },
-    /// `recovers` says that its route has a recovery function.
-    Steps {
-        recovers: bool,
-        starts_with_call: bool,
-    },
+    Steps(Route),
+}
+
+/// A route whose handler has steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Route {
+    pub(super) recovers: bool,
+    pub(super) undoes: bool,
+    pub(super) starts_with_call: bool,
+    /// The handler tries another step when its charge has failed.
+    pub(super) branches: bool,
+    /// Charges land, and none is answered.
+    pub(super) provider_hangs: bool,
+    pub(super) has_operator: bool,
+    pub(super) deadline: Time,
 }
 
 #[derive(Clone, Debug)]
@@ -121,6 +135,8 @@ pub(super) struct Client {
     pub(super) content: u8,
     pub(super) starts: Time,
     pub(super) tries: u8,
+    /// Where its first try goes, unless that is left to the dice.
+    pub(super) process: Option<usize>,
 }
 
 impl Plan {
@@ -132,11 +148,22 @@ impl Plan {
             withdrawals: 1,
         };
         let mut keys: Vec<_> = (0..2).map(|_| Key::new(dice)).collect();
-        if dice.percent(35) {
-            let (recovers, starts_with_call) = (dice.percent(70), dice.percent(50));
-            keys[STEPPED_KEY].handler = Handler::Steps { recovers, starts_with_call };
+        if dice.percent(40) {
+            keys[STEPPED_KEY].handler = Handler::Steps(Route::new(dice));
         }
-        let processes = Process::all(dice);
+        let mut processes = Process::all(dice);
+        let places = dice.percent(20).then(|| 1 + dice.index(2));
+        let crowd = if places.is_some() { 10 } else { 4 };
+        let mut clients: Vec<_> =
+            (0..2 + dice.below(crowd)).map(|_| Client::new(dice, keys.len())).collect();
+        if dice.percent(12) {
+            // One process freezes while it holds a key, and a rival comes when the lease is over.
+            let first = Client { process: Some(0), ..clients[0] };
+            let frozen = first.starts + dice.pick(&[3, 3, 100, 400]);
+            processes[0].freeze = frozen..frozen + 2 * LEASE;
+            let rival = Client { starts: frozen + LEASE + 200, process: Some(1), ..first };
+            clients.splice(..1, [first, rival]);
+        }
         Self {
             dice_seed: dice.below(u64::MAX),
             caps: if dice.percent(25) { tight } else { Caps::DEFAULT },
@@ -144,7 +171,8 @@ impl Plan {
             withholds: dice.percent(15),
             noise: dice.pick(&[0, 0, 5, 25]),
             outages: (0..dice.below(4)).map(|_| Outage::new(dice, processes.len() - 1)).collect(),
-            clients: (0..2 + dice.below(4)).map(|_| Client::new(dice, keys.len())).collect(),
+            places,
+            clients,
             keys,
             processes,
         }
@@ -152,6 +180,13 @@ impl Plan {
 
     pub(super) fn inspector(&self) -> usize {
         self.processes.len() - 1
+    }
+
+    pub(super) fn route(&self) -> Option<Route> {
+        match self.keys[STEPPED_KEY].handler {
+            Handler::Steps(route) => Some(route),
+            _ => None,
+        }
     }
 
     pub(super) fn policy(&self, key: usize, process: usize) -> Policy {
@@ -165,7 +200,29 @@ impl Plan {
         if let Handler::Plain(on_crash, on_store_error) = self.keys[key].handler {
             (policy.on_crash, policy.on_store_error) = (on_crash, on_store_error);
         }
+        if let Handler::Steps(route) = self.keys[key].handler {
+            policy.deadline = Duration::from_millis(route.deadline);
+        }
         policy
+    }
+}
+
+impl Route {
+    fn new(dice: &mut Dice) -> Self {
+        Self {
+            recovers: dice.percent(70),
+            undoes: dice.percent(60),
+            starts_with_call: dice.percent(50),
+            branches: dice.percent(30),
+            provider_hangs: dice.percent(10),
+            has_operator: dice.percent(30),
+            deadline: dice.pick(&[2_000, 8_000, 15_000]),
+        }
+    }
+
+    /// How long the provider knows a key. As in life, the deadline leaves a margin.
+    pub(super) fn provider_memory(self) -> Time {
+        self.deadline + 10_000
     }
 }
 
@@ -194,7 +251,7 @@ impl Process {
         let new = |life| Self {
             life,
             closes_connections: dice.percent(50),
-            freeze: if dice.percent(25) { freeze(dice) } else { 0..0 },
+            freeze: if dice.percent(25) { span(dice) } else { 0..0 },
             ttl: TTL * dice.pick(&[1, 1, 2]),
         };
         let inspector = Self { life: 0..NEVER, closes_connections: true, freeze: 0..0, ttl: TTL };
@@ -217,6 +274,7 @@ impl Client {
             content: 1 + u8::from(dice.percent(15)),
             starts,
             tries: dice.pick(&[1, 4, 4]),
+            process: None,
         }
     }
 }
@@ -226,12 +284,6 @@ fn bunch(dice: &mut Dice) -> Time {
     dice.below(5) * BUSY_UNTIL / 5 + dice.below(4)
 }
 
-/// Some freezes begin among a bunch of clients, while their claims are on the way.
-fn freeze(dice: &mut Dice) -> Range<Time> {
-    let (span, start) = (span(dice), bunch(dice) + 1);
-    if dice.percent(60) { span } else { start..start + (span.end - span.start) }
-}
-
 fn span(dice: &mut Dice) -> Range<Time> {
     let start = dice.below(BUSY_UNTIL);
     start..start + dice.pick(&[200, 900, 1_500, LEASE, 2 * LEASE, DETACHED_TIMEOUT + LEASE])
@@ -239,8 +291,8 @@ fn span(dice: &mut Dice) -> Range<Time> {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { caps, withholds, keys, processes, outages, .. } = self;
-        writeln!(f, "{caps:?}, withholds: {withholds}\n{keys:?}\n{outages:?}")?;
+        let Self { caps, withholds, places, keys, processes, outages, .. } = self;
+        writeln!(f, "{caps:?}, withholds: {withholds}, places: {places:?}\n{keys:?}\n{outages:?}")?;
         processes.iter().enumerate().try_for_each(|(at, it)| writeln!(f, "process {at}: {it:?}"))
     }
 }

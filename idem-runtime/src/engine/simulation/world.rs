@@ -12,35 +12,41 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::{FutureExt, future::poll_immediate};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
     Time,
     database::{Database, Sabotage},
-    handler::{Answer, Handled, Job},
-    history::{History, Reply, Request},
+    handler::{Answer, CLOSED, Handled, Job},
+    history::{End, History, Reply, Request, Rest},
     link::{Fate, Link},
-    payment,
+    operator, payment,
     plan::{
-        Client, DETACHED_TIMEOUT, Dice, Handler, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, Plan,
-        QUIET_FROM, STEPPED_KEY, STORE_TIMEOUT, TTL,
+        Client, DETACHED_TIMEOUT, Dice, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, Plan, QUIET_FROM,
+        STEPPED_KEY, STORE_TIMEOUT,
     },
 };
 use crate::{
-    background::Load,
-    engine::{self, Engine, Outcome, Task, jobs::Jobs},
-    identity::{Fingerprint, RecordId},
-    record,
+    engine::{self, Engine, Outcome, Task, jobs::Jobs, policy::Policy},
+    identity::{Caller, Fingerprint, Identity, KeySecret, RecordId},
+    record::{self, Record, envelope::Codec, status::Stage},
+    store::Admission,
     telemetry::Observer,
 };
 
+/// How long a new request waits in a queue.
+const PATIENCE: Duration = Duration::from_millis(1_500);
 /// Calls meet faults of their own until this time.
 const NOISY_UNTIL: Time = 12_000;
 
 pub(super) struct World {
     pub(super) plan: Plan,
+    pub(super) codec: Codec,
+    /// Each process keeps these when its engine is stopped and started.
+    pub(super) jobs: Vec<Jobs>,
+    pub(super) admissions: Vec<Option<Admission>>,
     epoch: Instant,
     state: Mutex<State>,
     /// Transactions whose connections have closed. One may close while `state` is locked.
@@ -52,13 +58,17 @@ pub(super) struct State {
     pub(super) dice: Dice,
     pub(super) database: Database,
     pub(super) history: History,
-    engines: Vec<Arc<Engine>>,
+    engines: Vec<Option<Arc<Engine>>>,
     /// The large answers that engines have sent, each with the request that it belongs to.
     answers: Vec<(Weak<[u8]>, usize)>,
 }
 
 fn id_of(key: usize) -> RecordId {
     RecordId::from_bytes([key as u8; 16])
+}
+
+pub(super) fn identity_of(key: usize) -> Identity {
+    Identity { id: id_of(key), caller: Caller([1 + key as u8; 8]), secret: KeySecret([0; 16]) }
 }
 
 /// `None` for an id that the engine made up.
@@ -72,40 +82,78 @@ pub(super) async fn play(plan: Plan, sabotage: Option<Sabotage>) -> History {
         dice: Dice::new(plan.dice_seed),
         database: Database::new(sabotage),
         history: History::default(),
-        engines: Vec::new(),
+        engines: vec![None; plan.processes.len()],
         answers: Vec::new(),
     };
-    let (epoch, closed) = (Instant::now(), Mutex::default());
-    let world = Arc::new(World { plan, epoch, state: Mutex::new(state), closed });
-    let engines: Vec<_> = (0..world.plan.processes.len()).map(|it| world.engine(it)).collect();
-    if let Handler::Steps { .. } = world.plan.keys[STEPPED_KEY].handler {
+    let codec = Codec {
+        #[cfg(feature = "encryption")]
+        keyring: plan.encrypts.then(|| record::seal::Keyring::new([7; 32])),
+    };
+    let admission = |_| plan.places.map(|places| Admission::new(places, places, PATIENCE));
+    let world = Arc::new(World {
+        codec,
+        jobs: plan.processes.iter().map(|_| Jobs::new(plan.caps)).collect(),
+        admissions: plan.processes.iter().map(admission).collect(),
+        plan,
+        epoch: Instant::now(),
+        state: Mutex::new(state),
+        closed: Mutex::default(),
+    });
+    if let Some(route) = world.plan.route() {
         world.with(|state| state.database.short_lived = Some(id_of(STEPPED_KEY)));
-        tokio::spawn(payment::watch(Arc::clone(&world), engines.clone()));
+        tokio::spawn(Arc::clone(&world).watch_while_there_is_work());
+        if route.has_operator {
+            tokio::spawn(operator::work_a_shift(Arc::clone(&world)));
+        }
     }
-    world.with(|state| state.engines = engines);
     for client in &world.plan.clients {
         tokio::spawn(Arc::clone(&world).act_as(*client));
     }
     world.inspect().await;
-    // The engines hold the world, so it must let go of them. Tasks that are left still use it.
-    let (engines, history) =
-        world.with(|state| (std::mem::take(&mut state.engines), state.history.clone()));
-    drop(engines);
-    history
+    world.with(|state| state.history.clone())
 }
 
 impl World {
-    fn engine(self: &Arc<Self>, process: usize) -> Arc<Engine> {
-        let mut engine = Engine::new(Link { world: Arc::clone(self), process });
-        engine.max_response_bytes = MAX_RESPONSE_BYTES;
-        engine.store_timeout = Duration::from_millis(STORE_TIMEOUT);
-        engine.detached_timeout = Duration::from_millis(DETACHED_TIMEOUT);
-        engine.jobs = Jobs::new(self.plan.caps);
-        #[cfg(feature = "encryption")]
-        if self.plan.encrypts {
-            engine.keyring = Some(record::seal::Keyring::new([7; 32]));
+    /// The process's engine, which is started if need be.
+    pub(super) fn engine(self: &Arc<Self>, process: usize) -> Arc<Engine> {
+        let start = || {
+            let mut engine = Engine::new(Link { world: Arc::clone(self), process });
+            engine.max_response_bytes = MAX_RESPONSE_BYTES;
+            engine.store_timeout = Duration::from_millis(STORE_TIMEOUT);
+            engine.detached_timeout = Duration::from_millis(DETACHED_TIMEOUT);
+            (engine.jobs, engine.codec) = (self.jobs[process].clone(), self.codec.clone());
+            if let Some(route) = self.plan.route() {
+                engine.functions = payment::functions(self, process, route);
+            }
+            Arc::new(engine)
+        };
+        self.with(|state| Arc::clone(state.engines[process].get_or_insert_with(start)))
+    }
+
+    /// Work that is under way goes on. The watchers end, and the engines let go of the world.
+    pub(super) fn stop_engines(&self) {
+        drop(self.with(|state| state.engines.iter_mut().map(Option::take).collect::<Vec<_>>()));
+    }
+
+    /// Watching an empty index would take up most of the simulation's time.
+    async fn watch_while_there_is_work(self: Arc<Self>) {
+        while self.now() < QUIET_FROM {
+            let mut stages = Stage::ALL.iter().filter(|stage| self.has_entries(**stage));
+            match (stages.next(), stages.next()) {
+                (None, _) => self.stop_engines(),
+                (Some(Stage::Parked), None) if self.rest() == Rest::Parked => self.stop_engines(),
+                _ => (0..2).for_each(|process| self.engine(process).watch()),
+            }
+            self.sleep(LEASE).await;
         }
-        Arc::new(engine)
+    }
+
+    pub(super) fn any_live_process(&self) -> usize {
+        self.with(|State { now, dice, .. }| {
+            let alive =
+                (0..self.plan.inspector()).filter(|it| self.plan.processes[*it].life.contains(now));
+            dice.pick(&alive.collect::<Vec<_>>())
+        })
     }
 
     fn now(&self) -> Time {
@@ -127,7 +175,7 @@ impl World {
         }
     }
 
-    async fn sleep_until(&self, time: Time) {
+    pub(super) async fn sleep_until(&self, time: Time) {
         match time {
             NEVER => pending().await,
             _ => self.sleep(time.saturating_sub(self.now())).await,
@@ -148,7 +196,7 @@ impl World {
     }
 
     /// Polls `future` while the process is awake, and drops it when the process dies.
-    async fn on<F: Future>(&self, process: usize, future: F) -> Option<F::Output> {
+    pub(super) async fn on<F: Future>(&self, process: usize, future: F) -> Option<F::Output> {
         let super::plan::Process { life, freeze, .. } = &self.plan.processes[process];
         let mut future = pin!(future);
         for awake in [0..freeze.start.min(life.end), freeze.end.min(life.end)..life.end] {
@@ -182,12 +230,15 @@ impl World {
     }
 
     /// Keeps an eye on how long the engine holds a large answer in memory.
-    pub(super) fn watch_answer(&self, process: usize, id: RecordId, record: &Arc<[u8]>) {
+    pub(super) fn watch_answer(&self, id: RecordId, record: &Arc<[u8]>) {
         let watched = Arc::downgrade(record);
         self.with(|state| {
             if record.len() >= LARGE
                 && !state.answers.iter().any(|(known, _)| known.ptr_eq(&watched))
-                && let Ok(opened) = state.engines[process].open(id, Bytes::copy_from_slice(record))
+                && record::is_finished(record)
+                && let Some(identity) = key_of(id).map(identity_of)
+                && let Ok(opened) =
+                    Record::open(&self.codec, identity, Bytes::copy_from_slice(record))
                 && let record::State::Answered(answer) = opened.state
             {
                 let (run, _): Answer = serde_json::from_slice(&answer.body).unwrap();
@@ -203,7 +254,7 @@ impl World {
         let held =
             state.answers.iter().filter(|(_, of)| is_in_background(&state.history.requests[*of]));
         let bytes: usize = held.filter_map(|(record, _)| Some(record.upgrade()?.len())).sum();
-        let withdrawals = state.engines[process].jobs.withdrawals.used().jobs;
+        let withdrawals = self.jobs[process].withdrawals.used().jobs;
         if bytes > self.plan.caps.pending_writes.bytes || withdrawals > self.plan.caps.withdrawals {
             let excess = format!("process {process} has {bytes} bytes, {withdrawals} withdrawals");
             state.history.excesses.push(excess);
@@ -213,41 +264,48 @@ impl World {
     /// Sends a request, and again while it has no final answer, for a few tries.
     async fn act_as(self: Arc<Self>, client: Client) {
         self.sleep(client.starts).await;
+        let mut pinned = client.process;
         for _ in 0..client.tries {
-            let (process, patience, pause) = self.with(|State { now, dice, .. }| {
-                let processes = &self.plan.processes;
-                let alive =
-                    (0..self.plan.inspector()).filter(|it| processes[*it].life.contains(now));
-                let process = dice.pick(&alive.collect::<Vec<_>>());
+            let process = pinned.take().unwrap_or_else(|| self.any_live_process());
+            let (patience, pause) = self.with(|State { dice, .. }| {
                 let patience = dice.percent(25).then(|| dice.pick(&[1, 3, 200, 1_000]));
-                (process, patience, dice.pick(&[0, 100, 1_000, LEASE + 200]))
+                (patience, dice.pick(&[0, 100, 1_000, LEASE + 200]))
             });
             match self.send(client, process, patience).await {
-                Some(Reply::Ran(_) | Reply::Replayed(_)) => return,
+                // A client may also send a request again that was refused for good.
+                Some(Reply::Ran(run)) if self.was_declined(run) => self.sleep(pause).await,
+                Some(Reply::Ran(_) | Reply::Replayed(_) | Reply::Closed) => return,
                 Some(Reply::Refused(refusal)) if !refusal.is_temporary() => return,
                 _ => self.sleep(pause).await,
             }
         }
     }
 
-    async fn send(
+    fn was_declined(&self, run: usize) -> bool {
+        self.with(|state| matches!(state.history.runs[run].end, End::Declined(_)))
+    }
+
+    pub(super) async fn send(
         self: &Arc<Self>,
         Client { key, content, .. }: Client,
         process: usize,
         patience: Option<Time>,
     ) -> Option<Reply> {
         let serve = async {
-            let (engine, request) = self.with(|state| {
-                let engine = Arc::clone(&state.engines[process]);
+            let engine = self.engine(process);
+            let request = self.with(|state| {
                 let met_cap = self.is_at_cap(state, process);
                 let (sent, ended, reply) = (state.now, NEVER, None);
                 let requests = &mut state.history.requests;
                 requests.push(Request { key, content, process, sent, ended, reply, met_cap });
-                (engine, requests.len() - 1)
+                requests.len() - 1
             });
-            let (fingerprint, policy) =
-                (Fingerprint([content; 16]), self.plan.policy(key, process));
-            let task = Task::new(&engine.secrets, id_of(key), fingerprint, policy);
+            let mut policy = self.plan.policy(key, process);
+            if self.with(|state| state.database.sabotage == Some(Sabotage::IgnoresDeadlines)) {
+                policy.deadline = Policy::DEFAULT.deadline;
+            }
+            let fingerprint = Fingerprint([content; 16]);
+            let task = Task::new(&engine.secrets, identity_of(key), fingerprint, policy);
             let (job, observer) = (Job::new(self, request, process, key), Observer::new(|| ""));
             let outcome = AssertUnwindSafe(engine::execute(&engine, &task, job, &observer));
             let hang_up = self.sleep_until(patience.map_or(NEVER, |time| self.now() + time));
@@ -266,62 +324,27 @@ impl World {
     }
 
     /// Handlers without a client are counted here, and not taken from the engine's own account.
-    fn is_at_cap(&self, State { history, engines, .. }: &State, process: usize) -> bool {
+    fn is_at_cap(&self, State { history, .. }: &State, process: usize) -> bool {
         let running = history.runs.iter().filter(|run| run.ended == NEVER);
         let detached = running
             .map(|run| &history.requests[run.request])
             .filter(|request| request.process == process && request.reply == Some(Reply::HungUp));
         detached.count() >= self.plan.caps.detached_handlers
-            || engines[process].jobs.pending_writes.used().jobs
-                >= self.plan.caps.pending_writes.jobs
-    }
-
-    /// Once all is quiet, asks for each key, and again just before its `ttl` ends.
-    async fn inspect(self: &Arc<Self>) {
-        for time in [QUIET_FROM, TTL - 1_000] {
-            self.sleep_until(time).await;
-            for key in 0..self.plan.keys.len() {
-                self.send(
-                    Client { key, content: 1, starts: time, tries: 1 },
-                    self.plan.inspector(),
-                    None,
-                )
-                .await;
-            }
-        }
-        // An unfinished key that has a recovery function is kept for a day.
-        let recovers =
-            matches!(self.plan.keys[STEPPED_KEY].handler, Handler::Steps { recovers: true, .. });
-        self.sleep_until(QUIET_FROM + 3 * TTL + if recovers { 86_400_000 } else { 0 }).await;
-        let mut excesses = Vec::new();
-        for (process, engine) in self.with(|state| state.engines.clone()).iter().enumerate() {
-            let Jobs {
-                detached_handlers, pending_writes, withdrawals, unlistings, recoveries, ..
-            } = &engine.jobs;
-            let left = [detached_handlers, pending_writes, withdrawals, unlistings, recoveries];
-            let left = left.map(|jobs| jobs.used());
-            if left != [Load::default(); 5] || poll_immediate(engine.drain()).await.is_none() {
-                excesses.push(format!("process {process} still has work: {left:?}"));
-            }
-        }
-        self.with(|state| {
-            let records = state.database.live_records(state.now);
-            excesses.extend((records > 0).then(|| format!("{records} records outlive their ttl")));
-            let is_listed = recovers && !state.database.listed().is_empty();
-            excesses.extend(is_listed.then(|| "an entry is left in the index".to_owned()));
-            state.history.excesses.extend(excesses);
-        });
+            || self.jobs[process].pending_writes.used().jobs >= self.plan.caps.pending_writes.jobs
     }
 }
 
 fn reply_to(outcome: Outcome<Handled>) -> Reply {
+    let run = |answer: &record::Answer| serde_json::from_slice::<Answer>(&answer.body).unwrap().0;
     match outcome {
-        Outcome::Ran(Handled { result, .. }) | Outcome::Unprotected(Handled { result, .. }) => {
-            result.map_or(Reply::Failed, |(run, _)| Reply::Ran(run))
-        }
-        Outcome::Replayed(answer) => {
-            Reply::Replayed(serde_json::from_slice::<Answer>(&answer.body).unwrap().0)
-        }
+        Outcome::Ran(handled) | Outcome::Unprotected(handled) => match handled.end {
+            End::Failed { .. } => Reply::Failed,
+            _ => Reply::Ran(handled.run),
+        },
+        Outcome::Recovered(answer) if answer.status.is_server_error() => Reply::Failed,
+        Outcome::Recovered(answer) => Reply::Ran(run(&answer)),
+        Outcome::Replayed(answer) if run(&answer) == CLOSED => Reply::Closed,
+        Outcome::Replayed(answer) => Reply::Replayed(run(&answer)),
         Outcome::Refused(refusal) => Reply::Refused(refusal),
     }
 }

@@ -4,14 +4,14 @@ use proptest::prelude::*;
 
 use super::{header, key};
 use crate::{
-    identity::{Key, RecordId, Scope, Target},
+    identity::{Identity, Key, RecordId, Scope, Target},
     refusal::Refusal,
     seeded,
 };
 
 fn id(scope: Scope, path: &str) -> Result<RecordId, Refusal> {
     let target = Target::Request { method: "POST", path };
-    RecordId::new("", &scope, target, &Key::from_value("k").unwrap())
+    Identity::new("", &scope, target, &Key::from_value("k").unwrap()).map(|it| it.id)
 }
 
 #[test]

@@ -8,12 +8,12 @@ use crate::{
         attempt::{Attempt, Start},
         policy::Policy,
     },
-    identity::{Fingerprint, Key, RecordId, Scope, Secrets, Target},
+    identity::{Fingerprint, Identity, Key, Scope, Secrets, Target},
 };
 
-fn order() -> (RecordId, Fingerprint) {
+fn order() -> (Identity, Fingerprint) {
     let target = Target::Request { method: "POST", path: "/orders" };
-    let id = RecordId::new("shop", &Scope::user("ada"), target, &Key::from_value("k1").unwrap());
+    let id = Identity::new("shop", &Scope::user("ada"), target, &Key::from_value("k1").unwrap());
     (id.unwrap(), fingerprint("a=1", "application/json", r#"{"sku":"x","n":1.50}"#))
 }
 
@@ -23,8 +23,8 @@ fn secrets() -> Secrets {
 
 #[test]
 fn record_ids() {
-    let id = |scope, target, key| RecordId::new("", &scope, target, &key).unwrap().to_string();
-    assert_eq!(order().0.to_string(), "9a83743158c9b8d7d0ad068ea1795deb");
+    let id = |scope, target, key| Identity::new("", &scope, target, &key).unwrap().id.to_string();
+    assert_eq!(order().0.id.to_string(), "9a83743158c9b8d7d0ad068ea1795deb");
     let escaped = Target::Request { method: "PUT", path: "/%61%20b/%2f" };
     let long = Key::from_value("k".repeat(200)).unwrap();
     assert_eq!(id(Scope::tenant(42), escaped, long), "fa5e249bce9feb7bad61f5c7a7902e8c");
@@ -54,12 +54,22 @@ fn fingerprints() {
             fingerprint("", "multipart/form-data; boundary=b", parts),
             "e2b5b321714589b535c5bf7fe42fc76b",
         ),
-        (secrets().stored(order().0, order().1), "63d9610ba906d752dbf3b52e63198b28"),
+        (Secrets::default().stored(order().0, order().1), "0614d47c7a9a13318a15150598e029ce"),
+        (secrets().stored(order().0, order().1), "acb9032a792e6075a125cb3816b1abe9"),
         (fingerprint("", "", [0, 255]), "840c3cd66349bf5acb100badc4178bd3"),
         (Fingerprint::of_value(("x", 2)).unwrap(), "10ed6549f75ecde8018fdc74a52b6c3e"),
     ] {
         assert_eq!(hex::encode(found.0), pinned);
     }
+}
+
+#[test]
+fn the_unsalted_fingerprints_of_format_1_are_recognised() {
+    let (identity, plain) = order();
+    let keyed = Fingerprint(0x63d9610ba906d752dbf3b52e63198b28_u128.to_be_bytes());
+    assert!(secrets().is_other_form(identity, plain, plain));
+    assert!(secrets().is_other_form(identity, plain, keyed));
+    assert!(!Secrets::default().is_other_form(identity, plain, keyed));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! `docs/guarantees.md` and the caps of `docs/operations.md`, as checks on a history.
 
+mod endings;
 mod steps;
 
 use std::ops::Range;
@@ -8,6 +9,7 @@ use super::{
     Time,
     history::{Effect, End, History, Reply, Request, Run, Trouble},
     link::{Fate, LATENCY},
+    operator::Choice,
     plan::{
         DETACHED_TIMEOUT, Handler, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, Plan, STORE_TIMEOUT,
     },
@@ -44,8 +46,13 @@ pub(super) enum Promise {
     StepsRunOnce,
     /// Once a successor or a recovery has started, the owners before it record nothing.
     LateOwnersAreFenced,
-    /// With a recovery function, an operation that may have had an effect gets an answer.
+    /// An operation that may have had an effect is finished, undone or parked.
     NothingIsStranded,
+    /// No step follows a failed one, and none goes forward after a refusal or a decision to undo.
+    TakesOneBranch,
+    KeepsItsDeadline,
+    /// A finished operation has one charge, and an undone one has none that is not refunded.
+    BooksBalance,
     /// A handler that has started goes on, until `detached_timeout` after its client left.
     HandlersFinish,
     /// Background work stays within its caps, and ends.
@@ -74,10 +81,15 @@ pub(super) fn check(plan: &Plan, history: &History) -> Vec<Violation> {
         for (number, run) in judge.runs() {
             report("run", number, judge.run(number, run).err());
         }
-        if let Handler::Steps { .. } = judge.handler {
+        if let Handler::Steps(route) = judge.handler {
             report("key", key, judge.stays_finished().err());
+            report("key", key, judge.ending(route).err());
+            for (number, run) in judge.runs() {
+                report("run", number, judge.awaits_its_client(run).err());
+            }
             for (number, step) in history.steps.iter().enumerate() {
                 report("step", number, judge.step(number, step).err());
+                report("step", number, judge.direction(step, route).err());
             }
         }
     }
@@ -104,12 +116,13 @@ impl Judge<'_> {
     fn run(&self, number: usize, run: &Run) -> Result<(), Promise> {
         let request = self.request_of(run);
         let was_dropped = run.end == End::Unfinished && run.ended < self.death(request.process);
-        let may_be_dropped = self.timed_out(run) || self.steps_may_stop();
+        let may_be_dropped =
+            self.timed_out(run) || self.steps_may_stop() || self.is_stopped_on_purpose(run);
         require(Promise::HandlersFinish, !was_dropped || may_be_dropped)?;
         // A waiter tries again later, when the cap may have lifted.
         require(Promise::CapsHold, !request.met_cap || self.plan.keys[self.key].wait > 0)?;
         // A handler with steps may start any number of times. Its steps are judged instead.
-        if self.may_be_unprotected(run) || matches!(self.handler, Handler::Steps { .. }) {
+        if self.may_be_unprotected(run) || matches!(self.handler, Handler::Steps(_)) {
             return Ok(());
         }
         for (earlier_number, earlier) in self.runs().take_while(|(it, _)| *it < number) {
@@ -165,23 +178,28 @@ impl Judge<'_> {
                 let own = &self.history.runs[run];
                 require(Promise::ReplaysAgree, own.request == number || self.is_recovery(own))?;
                 require(Promise::CommitsOnce, !is_tx || self.committed(run))?;
-                let is_stored = self.replays().all(|it| it == run) && self.settled().is_some();
-                let withholds =
-                    self.plan.withholds || matches!(self.handler, Handler::Steps { .. });
-                let is_exempt = !withholds || self.may_be_unprotected(own);
+                let goes_on = own.end == End::Continued || own.end.is_final_refusal();
+                let is_stored = self.replays_agree(run) && (goes_on || self.settled().is_some());
+                let withholds = self.plan.withholds || matches!(self.handler, Handler::Steps(_));
+                let is_exempt = !withholds
+                    || matches!(own.end, End::Declined(408 | 425 | 429))
+                    || self.may_be_unprotected(own);
                 require(Promise::ReplaysAgree, is_stored || is_exempt)?;
             }
             Reply::Replayed(run) => {
                 let key = self.request_of(&self.history.runs[run]).key;
                 let is_same = (key, self.content_of(run)) == (request.key, request.content);
-                require(Promise::ReplaysAgree, is_same && self.replays().all(|it| it == run))?;
+                require(Promise::ReplaysAgree, is_same && self.replays_agree(run))?;
                 require(Promise::CommitsOnce, !is_tx || self.committed(run))?;
             }
             Reply::Refused(ref refusal) => {
                 require(Promise::RefusalsHaveACause, self.has_cause(request, refusal))?;
             }
             Reply::Failed | Reply::Panicked | Reply::HungUp => {}
-            Reply::Recovery => return Ok(()),
+            Reply::Closed => {
+                require(Promise::ReplaysAgree, self.mends(Choice::Close).next().is_some())?
+            }
+            Reply::Recovery | Reply::Undo => return Ok(()),
         }
         let reads_work = !self.was_frozen(request.process, &during)
             && self.troubles(request.process, &during).all(|trouble| {
@@ -189,7 +207,7 @@ impl Judge<'_> {
             });
         let is_final = match reply {
             Reply::Refused(refusal) => !refusal.is_temporary(),
-            reply => matches!(reply, Reply::Replayed(_) | Reply::HungUp),
+            reply => matches!(reply, Reply::Replayed(_) | Reply::Closed | Reply::HungUp),
         };
         let is_settled = self.settled().is_some_and(|at| at < request.sent);
         require(Promise::ReplaysGoOn, is_final || !(is_settled && reads_work))
@@ -200,19 +218,34 @@ impl Judge<'_> {
         let earlier = || self.requests().map(|(_, it)| it).filter(|it| it.sent <= now);
         let runs = || self.runs().map(|(_, run)| run).filter(|run| run.started <= now);
         match refusal {
-            Refusal::KeyReused => earlier().any(|other| {
-                other.content != request.content && other.reply != Some(Reply::Recovery)
-            }),
+            Refusal::KeyReused => {
+                earlier().any(|other| other.content != request.content && other.has_client())
+            }
             Refusal::ResponseNotStored { .. } => runs().any(|run| self.may_be_unstored(run)),
             Refusal::OutcomeUnknown => {
                 matches!(self.handler, Handler::Plain(OnCrash::Refuse, _))
                     && (runs().any(|run| self.crashed(run, now))
                         || earlier().any(|other| self.may_leave_claim(other, now)))
             }
+            Refusal::Parked => self.may_be_overdue(now),
             // No key is stuck once the faults are over.
             _ if process == self.plan.inspector() => false,
-            Refusal::InProgress => earlier().count() > 1 || self.was_troubled(request),
-            Refusal::Overloaded => self.plan.caps != Caps::DEFAULT,
+            Refusal::InProgress => {
+                earlier().count() > 1 || self.was_troubled(request) || self.may_be_overdue(now)
+            }
+            // Work that has had an effect is never refused for load.
+            Refusal::Overloaded => {
+                let is_own = |run: &Run| std::ptr::eq(self.request_of(run), request);
+                let has_begun = match self.handler {
+                    Handler::Steps(_) => {
+                        self.effects().any(|it| is_own(&self.history.runs[it.run]))
+                    }
+                    _ => runs().any(is_own),
+                };
+                let is_tight = self.plan.caps != Caps::DEFAULT || self.plan.places.is_some();
+                !has_begun && (is_tight || self.may_be_overdue(now))
+            }
+            Refusal::Misconfigured => runs().any(|run| self.branches_on_failure(run)),
             Refusal::StoreUnavailable => {
                 let own_run = runs().find(|run| std::ptr::eq(self.request_of(run), request));
                 let sat_idle = |run: &Run| run.ended - run.started + 4 * LATENCY >= LEASE;
@@ -331,7 +364,9 @@ impl Judge<'_> {
 
     fn troubles(&self, process: usize, during: &Range<Time>) -> impl Iterator<Item = &Trouble> {
         self.history.troubles.iter().filter(move |it| {
-            it.process == process && it.key == self.key && overlaps(&(it.from..it.until), during)
+            // In a queue, the calls of one key wait for those of another.
+            let is_felt = it.key == self.key || self.plan.places.is_some();
+            it.process == process && is_felt && overlaps(&(it.from..it.until), during)
         })
     }
 
@@ -342,6 +377,13 @@ impl Judge<'_> {
 
     fn committed(&self, run: usize) -> bool {
         self.history.effects.contains(&Effect::Run(run))
+    }
+
+    /// Only an operator changes the response that a key replays.
+    fn replays_agree(&self, run: usize) -> bool {
+        let is_overruled = self.mends(Choice::Undo).next().is_some()
+            && self.replays().chain([run]).any(|it| self.history.runs[it].end == End::Continued);
+        is_overruled || self.replays().all(|it| it == run)
     }
 
     fn replays(&self) -> impl Iterator<Item = usize> {

@@ -2,9 +2,9 @@
 
 use super::{Judge, Promise, require};
 use crate::engine::simulation::{
-    history::{Effect, Reply, Run, Step},
+    history::{Effect, Run, Step},
     link::LATENCY,
-    plan::{Handler, LEASE, NEVER, QUIET_FROM},
+    plan::{Handler, LEASE, NEVER},
 };
 
 impl Judge<'_> {
@@ -21,9 +21,9 @@ impl Judge<'_> {
             require(Promise::StepsRunOnce, is_alike == should_be)?;
             let is_second = is_namesake(other) && is_recorded(other) && is_recorded(number);
             require(Promise::StepsRunOnce, !is_second)?;
-            let is_undone = step.name == "paid" && is_committed(number) && *name == "refund";
-            require(Promise::LateOwnersAreFenced, !is_undone)?;
         }
+        let is_resolved = history.resolved_values.iter().any(|(_, name)| *name == step.name);
+        require(Promise::StepsRunOnce, !(is_resolved && is_recorded(number)))?;
         let is_call = step.provider_key.is_some();
         require(Promise::StepsRunOnce, is_call || is_committed(number) || !was_returned(number))?;
 
@@ -40,19 +40,14 @@ impl Judge<'_> {
             require(Promise::LateOwnersAreFenced, !is_call || step.started <= later.started)?;
             let is_in_time = step.succeeded.is_some_and(|at| at <= later.started);
             require(Promise::LateOwnersAreFenced, is_in_time || !is_recorded(number))?;
-            require(
-                Promise::LateOwnersAreFenced,
-                self.is_recovery(later) || !self.is_recovery(run),
-            )?;
+            // A function that has begun a step may have taken another way than the handler would.
+            let has_diverged = self.is_recovery(run) && (is_call || is_committed(number));
+            require(Promise::LateOwnersAreFenced, self.is_recovery(later) || !has_diverged)?;
+            require(Promise::TakesOneBranch, self.is_undo(later) || !self.is_undo(run))?;
             let is_same = self.content_of(later_number) == self.content_of(step.run);
             require(Promise::KeyStaysBound, is_same || !(is_call || is_committed(number)))?;
         }
-
-        let is_owed = matches!(self.handler, Handler::Steps { recovers: true, .. })
-            && (is_call || is_committed(number))
-            && step.started < QUIET_FROM;
-        let is_answered = self.settled().is_some_and(|at| at < QUIET_FROM);
-        require(Promise::NothingIsStranded, is_answered || !is_owed)
+        Ok(())
     }
 
     /// No owner brings an operation back once its answer has been stored.
@@ -62,8 +57,9 @@ impl Judge<'_> {
         require(Promise::LateOwnersAreFenced, later.all(|it| it.is_final()))
     }
 
+    /// Whether it is a run of the recovery function or of the undo function.
     pub(super) fn is_recovery(&self, run: &Run) -> bool {
-        self.request_of(run).reply == Some(Reply::Recovery)
+        !self.request_of(run).has_client()
     }
 
     /// A recovery works for the request whose steps it finds.
@@ -77,7 +73,7 @@ impl Judge<'_> {
             let runs = steps.map(|(_, step)| &history.runs[step.run]);
             let latest = history.runs[..run].iter().rev();
             let mut handlers = runs.chain(latest).map(|it| self.request_of(it));
-            handlers.find(|it| it.key == self.key && it.reply != Some(Reply::Recovery))
+            handlers.find(|it| it.key == self.key && it.has_client())
         };
         let own = &history.runs[run];
         let request = self.is_recovery(own).then(begun_by).flatten();
@@ -92,7 +88,7 @@ impl Judge<'_> {
             end == NEVER || end - step.started + 4 * LATENCY >= LEASE
         };
         let is_slow = |run: &Run| self.is_recovery(run) && run.ended - run.started >= LEASE;
-        matches!(self.handler, Handler::Steps { .. })
+        matches!(self.handler, Handler::Steps(_))
             && (history.troubles.iter().any(|trouble| trouble.key == self.key)
                 || plan.processes.iter().any(|process| !process.freeze.is_empty())
                 || history.steps.iter().any(sat_idle)

@@ -1,0 +1,98 @@
+//! Looks at what a schedule has left behind, once its faults are over.
+
+use std::sync::Arc;
+
+use futures_util::future::poll_immediate;
+
+use super::{
+    Time,
+    history::Rest,
+    payment::ROUTE,
+    plan::{Client, QUIET_FROM, STEPPED_KEY, TTL},
+    world::{State, World, identity_of},
+};
+use crate::{
+    background::Load,
+    engine::jobs::Jobs,
+    record::{Record, listing::Listing, status::Stage},
+};
+
+const DAY: Time = 86_400_000;
+
+impl World {
+    /// Asks for each key, and again just before its `ttl` ends. Then it waits for all to expire.
+    pub(super) async fn inspect(self: &Arc<Self>) {
+        let inspector = self.plan.inspector();
+        self.sleep_until(QUIET_FROM).await;
+        let rest = self.rest();
+        self.with(|state| state.history.rest = rest);
+        for time in [QUIET_FROM, TTL - 1_000] {
+            self.sleep_until(time).await;
+            for key in 0..self.plan.keys.len() {
+                let client = Client { key, content: 1, starts: time, tries: 1, process: None };
+                self.send(client, inspector, None).await;
+            }
+            self.stop_engines();
+        }
+        self.sleep_until(QUIET_FROM + 3 * TTL).await;
+        if self.rest() == Rest::Parked {
+            self.sleep_until(91 * DAY).await;
+            self.engine(inspector).watch();
+            self.sleep(30_000).await;
+            self.stop_engines();
+            self.sleep(3 * TTL).await;
+        }
+        // Only the pointer of an operation outlasts its key.
+        self.expect_no_records_but(self.plan.route().is_some().into());
+        self.sleep(8 * DAY).await;
+        self.expect_no_records_but(0);
+        if Stage::ALL.iter().any(|stage| self.has_entries(*stage)) {
+            self.report("an entry is left in the index".into());
+        }
+        for (process, jobs) in self.jobs.iter().enumerate() {
+            let Jobs {
+                detached_handlers, pending_writes, withdrawals, cleanups, recoveries, ..
+            } = jobs;
+            let left = [detached_handlers, pending_writes, withdrawals, cleanups, recoveries];
+            let left = left.map(|jobs| jobs.used());
+            if left != [Load::default(); 5] || poll_immediate(jobs.in_flight.wait()).await.is_none()
+            {
+                self.report(format!("process {process} still has work: {left:?}"));
+            }
+        }
+    }
+
+    fn expect_no_records_but(&self, allowed: usize) {
+        let kinds = self.with(|State { database, now, .. }| database.live_kinds(*now));
+        if kinds.len() > allowed || kinds.iter().any(|kind| *kind != 'p') {
+            self.report(format!("records outlive their ttl: {kinds:?}"));
+        }
+    }
+
+    fn report(&self, excess: String) {
+        self.with(|state| state.history.excesses.push(excess));
+    }
+
+    pub(super) fn has_entries(&self, stage: Stage) -> bool {
+        self.with(|state| !state.database.listed(Listing::list("", ROUTE, stage)).is_empty())
+    }
+
+    /// What the store says of the key that has steps.
+    pub(super) fn rest(&self) -> Rest {
+        let identity = identity_of(STEPPED_KEY);
+        let Some(entry) = self.with(|state| state.database.read(state.now, identity.id)) else {
+            return Rest::Unbegun;
+        };
+        if crate::record::is_finished(&entry.record) {
+            return Rest::Answered;
+        }
+        let record = Record::open(&self.codec, identity, entry.record).unwrap();
+        match record.progress.status().map(|status| status.parked) {
+            None => Rest::Unbegun,
+            Some(Some(parked)) if parked.is_alerted && self.has_entries(Stage::Parked) => {
+                Rest::Parked
+            }
+            Some(_) => Rest::Unfinished,
+        }
+    }
+}
