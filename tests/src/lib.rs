@@ -1,6 +1,7 @@
 //! Real servers for the tests, each on a free loopback port and stopped when it is dropped.
 
 mod mysql;
+mod pgbouncer;
 mod postgres;
 mod process;
 mod proxy;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 pub use crate::{
     mysql::MySql,
+    pgbouncer::PgBouncer,
     postgres::Postgres,
     process::{Process, free_port, unless_stopped},
     proxy::{Link, Proxy},

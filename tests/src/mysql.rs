@@ -17,13 +17,44 @@ pub struct MySql {
     pub port: u16,
     process: Option<Process>,
     directory: TempDir,
+    settings: &'static [&'static str],
 }
 
 impl MySql {
     /// Creates and starts a server with the database `idem`, whose user `root` needs no password.
     pub async fn start() -> Self {
-        let mut server =
-            Self { port: free_port(), process: None, directory: TempDir::new().unwrap() };
+        Self::start_with(&[]).await
+    }
+
+    /// Starts a primary that logs statements, and a read-only replica that replays them.
+    pub async fn with_replica() -> (Self, Self) {
+        let (primary, replica) = tokio::join!(
+            Self::start_with(&["--server-id=1", "--log-bin=log", "--binlog-format=STATEMENT"]),
+            Self::start_with(&["--server-id=2", "--read-only", "--relay-log=relay"]),
+        );
+        let port = primary.port;
+        let follow = match mysqld() {
+            Some(_) => format!(
+                "CHANGE REPLICATION SOURCE TO SOURCE_HOST='127.0.0.1', SOURCE_PORT={port},
+                 SOURCE_USER='root'"
+            ),
+            None => format!(
+                "CHANGE MASTER TO MASTER_HOST='127.0.0.1', MASTER_PORT={port}, MASTER_USER='root'"
+            ),
+        };
+        replica.run(&format!("{follow}; START REPLICA")).await;
+        (primary, replica)
+    }
+
+    /// Runs a script as `root`.
+    pub async fn run(&self, sql: &str) {
+        let mut admin = MySqlConnection::connect(&self.url_of("")).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut admin).await.unwrap();
+    }
+
+    async fn start_with(settings: &'static [&'static str]) -> Self {
+        let directory = TempDir::new().unwrap();
+        let mut server = Self { port: free_port(), process: None, directory, settings };
         let mut install = match mysqld() {
             Some(mysqld) => server.command(mysqld, &["--initialize-insecure"]),
             None => server.command(
@@ -61,7 +92,7 @@ impl MySql {
             None if PathBuf::from(DEBIANS).exists() => self.command(DEBIANS.into(), &[]),
             None => self.command("mariadbd".into(), &[]),
         };
-        command.arg(format!("--port={}", self.port)).args([
+        command.arg(format!("--port={}", self.port)).args(self.settings).args([
             "--bind-address=127.0.0.1",
             "--socket=socket",
             "--max-connections=400",
@@ -87,9 +118,7 @@ impl MySql {
     }
 
     async fn create_database(&self, name: &str) -> String {
-        let mut admin = MySqlConnection::connect(&self.url_of("")).await.unwrap();
-        let create = AssertSqlSafe(format!("CREATE DATABASE {name}"));
-        sqlx::raw_sql(create).execute(&mut admin).await.unwrap();
+        self.run(&format!("CREATE DATABASE IF NOT EXISTS {name}")).await;
         self.url_of(name)
     }
 

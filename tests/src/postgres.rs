@@ -16,7 +16,7 @@ use tokio::sync::OnceCell;
 use crate::{Process, eventually, free_port};
 
 /// PostgreSQL will not run as root, so under root it runs as `nobody`.
-const NOBODY: u32 = 65534;
+pub(crate) const NOBODY: u32 = 65534;
 
 /// A PostgreSQL cluster of its own. It survives the kill of its processes, but not of the machine.
 pub struct Postgres {
@@ -69,6 +69,19 @@ impl Postgres {
         self.write_file("postgresql.auto.conf", &source);
         self.write_file("standby.signal", "");
         self.restart().await;
+    }
+
+    /// Makes a standby stop applying what it gets, or go on with that.
+    pub async fn pause_replay(&self, pause: bool) {
+        let mut admin = PgConnection::connect(&self.url()).await.unwrap();
+        let (call, state) = match pause {
+            true => ("SELECT pg_wal_replay_pause()", "paused"),
+            false => ("SELECT pg_wal_replay_resume()", "not paused"),
+        };
+        sqlx::raw_sql(call).execute(&mut admin).await.unwrap();
+        let reached = "SELECT WHERE pg_get_wal_replay_pause_state() = $1";
+        let reached = || sqlx::query(reached).bind(state);
+        eventually(state, async || reached().fetch_optional(&mut admin).await.unwrap()).await;
     }
 
     /// Makes a standby a primary.

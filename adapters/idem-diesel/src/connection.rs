@@ -12,23 +12,25 @@ use idem_runtime::store::sql::{Row, Session, SqlError, Statement};
 
 use crate::query::Cached;
 
-/// A pooled connection, and the handle behind a [`Tx`](crate::Tx).
+/// A connection, and the handle behind a [`Tx`](crate::Tx).
 pub struct Connection {
     /// Present until the drop.
-    pooled: Option<Pooled>,
+    held: Option<Held>,
     /// Whether to close it, instead of returning it to the pool.
     is_unfit: bool,
 }
 
-pub(crate) enum Pooled {
+pub(crate) enum Held {
+    /// One of the store's own, outside the pool.
+    Own(AsyncPgConnection),
     Deadpool(Object<AsyncPgConnection>),
     #[cfg(feature = "bb8")]
     Bb8(diesel_async::pooled_connection::bb8::PooledConnection<'static, AsyncPgConnection>),
 }
 
 impl Connection {
-    pub(crate) fn new(pooled: Pooled) -> Self {
-        Self { pooled: Some(pooled), is_unfit: false }
+    pub(crate) fn new(held: Held) -> Self {
+        Self { held: Some(held), is_unfit: false }
     }
 
     pub(crate) async fn begin(mut self, script: &str) -> Result<Self, SqlError> {
@@ -71,10 +73,6 @@ impl Session for Connection {
     async fn run_script(&mut self, sql: &str) -> Result<(), SqlError> {
         (**self).batch_execute(sql).await.map_err(sql_error)
     }
-
-    fn discard(mut self) {
-        self.is_unfit = true;
-    }
 }
 
 impl Drop for Connection {
@@ -82,7 +80,7 @@ impl Drop for Connection {
         if self.is_unfit {
             // bb8 closes such a connection as it returns. deadpool would keep it until its next use.
             self.status().set_in_error();
-            if let Some(Pooled::Deadpool(object)) = self.pooled.take() {
+            if let Some(Held::Deadpool(object)) = self.held.take() {
                 drop(Object::take(object));
             }
         }
@@ -93,20 +91,22 @@ impl Deref for Connection {
     type Target = AsyncPgConnection;
 
     fn deref(&self) -> &AsyncPgConnection {
-        match self.pooled.as_ref().expect("taken only by the drop") {
-            Pooled::Deadpool(connection) => connection,
+        match self.held.as_ref().expect("taken only by the drop") {
+            Held::Own(connection) => connection,
+            Held::Deadpool(connection) => connection,
             #[cfg(feature = "bb8")]
-            Pooled::Bb8(connection) => connection,
+            Held::Bb8(connection) => connection,
         }
     }
 }
 
 impl DerefMut for Connection {
     fn deref_mut(&mut self) -> &mut AsyncPgConnection {
-        match self.pooled.as_mut().expect("taken only by the drop") {
-            Pooled::Deadpool(connection) => connection,
+        match self.held.as_mut().expect("taken only by the drop") {
+            Held::Own(connection) => connection,
+            Held::Deadpool(connection) => connection,
             #[cfg(feature = "bb8")]
-            Pooled::Bb8(connection) => connection,
+            Held::Bb8(connection) => connection,
         }
     }
 }
@@ -122,6 +122,16 @@ pub(crate) fn sql_error(error: Error) -> SqlError {
         Error::DatabaseError(_, details) if let Some(code) = details.sqlstate() => {
             SqlError::server(code.to_string(), error)
         }
-        _ => SqlError::link(error),
+        _ => link_or_other(error),
+    }
+}
+
+/// Diesel keeps only the text of an error of tokio-postgres, without its source.
+pub(crate) fn link_or_other(error: impl std::error::Error + Send + Sync + 'static) -> SqlError {
+    let text = error.to_string();
+    let broken = ["error connecting to server", "error communicating", "connection closed"];
+    match broken.iter().any(|start| text.starts_with(start)) {
+        true => SqlError::link(error),
+        false => SqlError::other(error),
     }
 }

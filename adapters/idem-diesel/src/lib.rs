@@ -9,9 +9,11 @@ mod connection;
 mod pool;
 mod query;
 
+use std::time::Duration;
+
 use idem_runtime::{
     TxOf,
-    store::sql::{Begin, Dialect, Driver, PostgresSettings, SqlError, SqlStore},
+    store::sql::{Begin, Dialect, Driver, SqlError, SqlStore},
 };
 
 pub use crate::{connection::Connection, pool::Pool};
@@ -25,15 +27,10 @@ pub type Tx = TxOf<Connection>;
 
 /// A store on `pool`. Call [`migrate`](SqlStore::migrate) on it before its first use.
 pub fn store(pool: impl Into<Pool>) -> SqlStore {
-    let pool = pool.into();
-    SqlStore::new(Diesel { spares: pool.spares(), settings: PostgresSettings::default(), pool })
+    SqlStore::new(Diesel(pool.into()))
 }
 
-struct Diesel {
-    pool: Pool,
-    spares: Pool,
-    settings: PostgresSettings,
-}
+struct Diesel(Pool);
 
 impl Driver for Diesel {
     type Connection = Connection;
@@ -44,25 +41,29 @@ impl Driver for Diesel {
     }
 
     fn max_connections(&self) -> usize {
-        self.pool.max_size()
+        self.0.max_size()
     }
 
-    async fn acquire(&self) -> Result<Connection, SqlError> {
-        self.settings.learn_from(self.pool.get().await?).await
+    fn acquire_timeout(&self) -> Option<Duration> {
+        self.0.acquire_timeout()
     }
 
-    async fn acquire_spare(&self) -> Result<Connection, SqlError> {
-        self.settings.apply_to(self.spares.get().await?).await
+    async fn connect(&self) -> Result<Connection, SqlError> {
+        self.0.connect().await
+    }
+
+    fn connect_runs_hooks(&self) -> bool {
+        self.0.connect_runs_hooks()
     }
 
     async fn begin(&self, begin: &Begin) -> Result<Connection, SqlError> {
-        self.pool.get().await?.begin(&begin.script()).await
+        self.0.get().await?.begin(&begin.script()).await
     }
 
     async fn commit(transaction: &mut Connection) -> Result<(), SqlError> {
         if transaction.depth() != Some(1) {
             let cause = "the handler left a nested transaction half done, as a cancelled one is";
-            return Err(SqlError::server("", cause));
+            return Err(SqlError::other(cause));
         }
         transaction.end("COMMIT").await
     }
@@ -72,6 +73,6 @@ impl Driver for Diesel {
     }
 
     fn is_closed(&self) -> bool {
-        self.pool.is_closed()
+        self.0.is_closed()
     }
 }

@@ -1,14 +1,16 @@
-use ::deadpool::managed::Manager;
-use diesel::{ConnectionError, ConnectionResult};
+use std::time::Duration;
+
+use ::deadpool::managed::{Manager, TimeoutType};
+use diesel::ConnectionError;
 #[cfg(feature = "bb8")]
 use diesel_async::pooled_connection::bb8;
 use diesel_async::{
     AsyncPgConnection,
-    pooled_connection::{AsyncDieselConnectionManager, ManagerConfig, PoolError, deadpool},
+    pooled_connection::{PoolError, deadpool},
 };
 use idem_runtime::store::sql::SqlError;
 
-use crate::connection::{Connection, Pooled, sql_error};
+use crate::connection::{Connection, Held, link_or_other, sql_error};
 
 /// One of the pools that [`store`](crate::store) takes.
 #[derive(Clone, Debug)]
@@ -42,19 +44,33 @@ impl From<bb8::Pool<AsyncPgConnection>> for Pool {
 
 impl Pool {
     pub(crate) async fn get(&self) -> Result<Connection, SqlError> {
-        let pooled = match &self.0 {
-            Kind::Deadpool(pool) => match pool.get().await {
-                Ok(connection) => Pooled::Deadpool(connection),
-                Err(deadpool::PoolError::Backend(error)) => return Err(backend_error(error)),
-                Err(error) => return Err(SqlError::pool(error)),
-            },
+        let held = match &self.0 {
+            Kind::Deadpool(pool) => Held::Deadpool(pool.get().await.map_err(deadpool_error)?),
             #[cfg(feature = "bb8")]
-            Kind::Bb8(pool) => tokio::select! {
-                connection = pool.get_owned() => Pooled::Bb8(connection.map_err(SqlError::pool)?),
-                Some(error) = why_empty(pool) => return Err(backend_error(error)),
-            },
+            Kind::Bb8(pool) => Held::Bb8(pool.get_owned().await.map_err(SqlError::pool)?),
         };
-        Ok(Connection::new(pooled))
+        Ok(Connection::new(held))
+    }
+
+    pub(crate) async fn connect(&self) -> Result<Connection, SqlError> {
+        let opened = match &self.0 {
+            Kind::Deadpool(pool) => pool.manager().create().await,
+            #[cfg(feature = "bb8")]
+            Kind::Bb8(pool) => pool.dedicated_connection().await,
+        };
+        Ok(Connection::new(Held::Own(opened.map_err(login_error)?)))
+    }
+
+    pub(crate) fn connect_runs_hooks(&self) -> bool {
+        !matches!(self.0, Kind::Deadpool(_))
+    }
+
+    pub(crate) fn acquire_timeout(&self) -> Option<Duration> {
+        match &self.0 {
+            Kind::Deadpool(pool) => pool.timeouts().wait,
+            #[cfg(feature = "bb8")]
+            Kind::Bb8(pool) => Some(pool.config().connection_timeout),
+        }
     }
 
     pub(crate) fn max_size(&self) -> usize {
@@ -68,52 +84,21 @@ impl Pool {
     pub(crate) fn is_closed(&self) -> bool {
         matches!(&self.0, Kind::Deadpool(pool) if pool.is_closed())
     }
+}
 
-    /// A pool of two that opens its connections as this one does.
-    pub(crate) fn spares(&self) -> Self {
-        let (pool, mut config) = (self.clone(), ManagerConfig::default());
-        config.custom_setup = Box::new(move |_| Box::pin(pool.clone().open_outside()));
-        let manager = AsyncDieselConnectionManager::new_with_config("", config);
-        let spares = deadpool::Pool::builder(manager).max_size(2).build();
-        spares.expect("only a timeout needs a runtime").into()
-    }
-
-    async fn open_outside(self) -> ConnectionResult<AsyncPgConnection> {
-        let opened = match &self.0 {
-            Kind::Deadpool(pool) => pool.manager().create().await,
-            #[cfg(feature = "bb8")]
-            Kind::Bb8(pool) => pool.dedicated_connection().await,
-        };
-        opened.map_err(|error| match error {
-            PoolError::ConnectionError(error) => error,
-            PoolError::QueryError(error) => ConnectionError::CouldntSetupConfiguration(error),
-        })
+fn deadpool_error(error: deadpool::PoolError) -> SqlError {
+    match error {
+        deadpool::PoolError::Backend(error) => login_error(error),
+        deadpool::PoolError::Timeout(TimeoutType::Wait) => SqlError::pool(error),
+        deadpool::PoolError::Timeout(_) | deadpool::PoolError::Closed => SqlError::link(error),
+        _ => SqlError::other(error),
     }
 }
 
-/// bb8 reports every failure to connect as a timeout. A refused login would then pass for an outage,
-/// under which `on_store_error = "run"` runs a handler again.
-#[cfg(feature = "bb8")]
-async fn why_empty(pool: &bb8::Pool<AsyncPgConnection>) -> Option<PoolError> {
-    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
-    if pool.state().connections > 0 { None } else { pool.dedicated_connection().await.err() }
-}
-
-/// Whether the driver lacks the login method or the password that the server asked for. Only the
-/// text of its error tells.
-fn gave_up_on_login(error: &diesel::result::Error) -> bool {
-    matches!(&*error.to_string(), "authentication error" | "invalid configuration")
-}
-
-fn backend_error(error: PoolError) -> SqlError {
+fn login_error(error: PoolError) -> SqlError {
     match error {
         PoolError::ConnectionError(ConnectionError::CouldntSetupConfiguration(error))
-            if gave_up_on_login(&error) =>
-        {
-            SqlError::server("28000", error)
-        }
-        PoolError::ConnectionError(ConnectionError::CouldntSetupConfiguration(error))
         | PoolError::QueryError(error) => sql_error(error),
-        PoolError::ConnectionError(error) => SqlError::link(error),
+        PoolError::ConnectionError(error) => link_or_other(error),
     }
 }

@@ -7,6 +7,8 @@
 
 mod transaction;
 
+use std::time::Duration;
+
 use idem_runtime::{
     TxOf,
     store::sql::{Begin, Dialect, Driver, SqlError, SqlStore},
@@ -49,7 +51,7 @@ pub fn store(db: DatabaseConnection) -> Result<SqlStore, DbErr> {
     }
 }
 
-/// SeaORM lends no connection outside a transaction, so those come from the sqlx pool beneath it.
+/// SeaORM lends no connection outside a transaction, so the sqlx pool beneath it opens those.
 struct SeaOrm<D> {
     db: DatabaseConnection,
     sqlx: D,
@@ -67,12 +69,12 @@ impl<D: Driver> Driver for SeaOrm<D> {
         self.sqlx.max_connections()
     }
 
-    async fn acquire(&self) -> Result<D::Connection, SqlError> {
-        self.sqlx.acquire().await
+    fn acquire_timeout(&self) -> Option<Duration> {
+        self.sqlx.acquire_timeout()
     }
 
-    async fn acquire_spare(&self) -> Result<D::Connection, SqlError> {
-        self.sqlx.acquire_spare().await
+    async fn connect(&self) -> Result<D::Connection, SqlError> {
+        self.sqlx.connect().await
     }
 
     async fn begin(&self, begin: &Begin) -> Result<Transaction, SqlError> {

@@ -17,8 +17,8 @@ use idem_runtime::{
     },
 };
 use sea_orm::{
-    ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr, IsolationLevel,
-    SqliteTransactionMode, TransactionOptions, TransactionTrait, Value,
+    ConnAcquireErr, ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr,
+    IsolationLevel, SqliteTransactionMode, TransactionOptions, TransactionTrait, Value,
 };
 
 /// What sqlx calls the first nested transaction.
@@ -89,10 +89,6 @@ impl Session for Transaction {
     async fn run_script(&mut self, sql: &str) -> Result<(), SqlError> {
         self.execute_unprepared(sql).await.map(drop).map_err(sql_error)
     }
-
-    fn discard(mut self) {
-        self.is_unfit = true;
-    }
 }
 
 impl Deref for Transaction {
@@ -116,7 +112,8 @@ impl Drop for Transaction {
 
 fn sql_error(error: DbErr) -> SqlError {
     match &error {
-        DbErr::ConnectionAcquire(_) => SqlError::pool(error),
+        DbErr::ConnectionAcquire(ConnAcquireErr::Timeout) => SqlError::pool(error),
+        DbErr::ConnectionAcquire(_) => SqlError::link(error),
         #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
         DbErr::Conn(cause) | DbErr::Exec(cause) | DbErr::Query(cause)
             if let sea_orm::RuntimeErr::SqlxError(cause) = cause
@@ -128,6 +125,6 @@ fn sql_error(error: DbErr) -> SqlError {
                 .map_or(code, |refusal| refusal.number().to_string());
             SqlError::server(code, error)
         }
-        _ => SqlError::link(error),
+        _ => SqlError::other(error),
     }
 }

@@ -6,41 +6,38 @@
 mod session;
 mod transaction;
 
-use std::{sync::OnceLock, time::Duration};
+use std::time::Duration;
 
 use idem_runtime::{
     TxOf,
     store::sql::{Begin, Dialect, Driver, SqlError, SqlStore},
 };
-use sqlx08::{PgPool, Postgres, pool::PoolConnection};
+use sqlx08::{Connection, PgConnection, PgPool};
 
-use crate::session::pool_error;
+use crate::session::sql_error;
 pub use crate::{session::Held, transaction::Guarded};
 
-/// sqlx 0.8 counts a transaction only once the server has answered. So if the app cancels a `begin`,
-/// the connection goes back to the pool with a transaction open, in which a claim would stay unseen
-/// by other instances. This ends it, and keeps what its later borrowers took for committed.
-const END_LEAKED: &str = "BEGIN;COMMIT";
+/// The app's own timeout is for its queue, and may be shorter than a login takes.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// A pool retries some failed logins in silence. After this long, a plain login finds the cause.
+const DIAGNOSE_AFTER: Duration = Duration::from_millis(100);
 
 /// An extractor for the transaction that holds the request's key. What the handler writes through
 /// it commits exactly once, together with the stored response.
 ///
-/// It derefs to a [`PgConnection`](sqlx08::PgConnection), and `tx.as_transaction()` lends it to a function that takes a
+/// It derefs to a [`PgConnection`], and `tx.as_transaction()` lends it to a function that takes a
 /// `&mut sqlx::Transaction`.
 pub type Tx = TxOf<Held<Guarded>>;
 
 /// A store on `pool`. Call [`migrate`](SqlStore::migrate) on it before its first use.
 pub fn store(pool: PgPool) -> SqlStore {
-    SqlStore::new(Sqlx { pool, spares: OnceLock::new() })
+    SqlStore::new(Sqlx(pool))
 }
 
-struct Sqlx {
-    pool: PgPool,
-    spares: OnceLock<PgPool>,
-}
+struct Sqlx(PgPool);
 
 impl Driver for Sqlx {
-    type Connection = Held<PoolConnection<Postgres>>;
+    type Connection = Held<Box<PgConnection>>;
     type Transaction = Held<Guarded>;
 
     fn dialect(&self) -> Dialect {
@@ -48,26 +45,32 @@ impl Driver for Sqlx {
     }
 
     fn max_connections(&self) -> usize {
-        self.pool.options().get_max_connections() as usize
+        self.0.options().get_max_connections() as usize
     }
 
-    async fn acquire(&self) -> Result<Self::Connection, SqlError> {
-        Held(self.pool.acquire().await.map_err(pool_error)?).after(END_LEAKED).await
+    fn acquire_timeout(&self) -> Option<Duration> {
+        Some(self.0.options().get_acquire_timeout())
     }
 
-    async fn acquire_spare(&self) -> Result<Self::Connection, SqlError> {
-        let login = || (*self.pool.connect_options()).clone();
-        let spares = self.spares.get_or_init(|| {
-            let options = self.pool.options().clone().min_connections(0).max_connections(2);
-            options.acquire_timeout(Duration::from_secs(30)).connect_lazy_with(login())
-        });
-        // The app may have rotated its password since.
-        spares.set_connect_options(login());
-        spares.acquire().await.map(Held).map_err(pool_error)
+    /// Only a pool runs the app's `after_connect` hook, so the connection comes from a pool of one.
+    async fn connect(&self) -> Result<Self::Connection, SqlError> {
+        let login = self.0.connect_options();
+        let options = self.0.options().clone().min_connections(0).max_connections(1);
+        let options = options.idle_timeout(None).max_lifetime(None).acquire_timeout(LOGIN_TIMEOUT);
+        let pool = options.connect_lazy_with((*login).clone());
+        let diagnose = async {
+            tokio::time::sleep(DIAGNOSE_AFTER).await;
+            PgConnection::connect_with(&login).await?.close().await
+        };
+        tokio::select! {
+            biased;
+            opened = pool.acquire() => Ok(Held(Box::new(opened.map_err(sql_error)?.detach()))),
+            Err(error) = diagnose => Err(sql_error(error)),
+        }
     }
 
     async fn begin(&self, begin: &Begin) -> Result<Self::Transaction, SqlError> {
-        Held::begin(self.acquire().await?.0, begin).await
+        Held::begin(self.0.acquire().await.map_err(sql_error)?, begin).await
     }
 
     async fn commit(transaction: &mut Self::Transaction) -> Result<(), SqlError> {
@@ -79,6 +82,6 @@ impl Driver for Sqlx {
     }
 
     fn is_closed(&self) -> bool {
-        self.pool.is_closed()
+        self.0.is_closed()
     }
 }

@@ -1,28 +1,13 @@
 use std::ops::DerefMut;
 
-use idem_runtime::store::sql::{
-    Argument, Row, Session, SqlError, Statement, close_if_cancelled, close_now,
-};
+use idem_runtime::store::sql::{Argument, Row, Session, SqlError, Statement, close_now};
 use sqlx08::{
     Error, Executor, PgConnection, Postgres, Row as _, postgres::PgArguments, query::Query,
 };
 
-/// Something that leads to a pooled connection.
+/// Something that leads to a connection.
 #[derive(Debug)]
 pub struct Held<C>(pub(crate) C);
-
-impl<C: DerefMut<Target = PgConnection> + Send + 'static> Held<C> {
-    /// Runs `script` first, and closes the connection unless that succeeds.
-    pub(crate) async fn after(mut self, script: &str) -> Result<Self, SqlError> {
-        let (result, held) =
-            close_if_cancelled(async move { (self.run_script(script).await, self) }).await;
-        if let Err(error) = result {
-            held.discard();
-            return Err(error);
-        }
-        Ok(held)
-    }
-}
 
 impl<C: DerefMut<Target = PgConnection> + Send + 'static> Session for Held<C> {
     async fn fetch(&mut self, statement: Statement) -> Result<Vec<Row>, SqlError> {
@@ -51,18 +36,15 @@ fn bound(statement: Statement) -> Query<'static, Postgres, PgArguments> {
     })
 }
 
-/// sqlx gives up on a login whose method it lacks. The server is up, so that is a refused login.
-pub(crate) fn pool_error(error: Error) -> SqlError {
-    match error {
-        Error::Protocol(_) => SqlError::server("28000", error),
-        _ => sql_error(error),
-    }
-}
-
 pub(crate) fn sql_error(error: Error) -> SqlError {
-    match error.as_database_error().map(|refusal| refusal.code().unwrap_or_default().into_owned()) {
-        Some(code) => SqlError::server(code, error),
-        None if matches!(error, Error::PoolTimedOut | Error::PoolClosed) => SqlError::pool(error),
-        None => SqlError::link(error),
+    match &error {
+        Error::Database(refusal) => {
+            SqlError::server(refusal.code().unwrap_or_default().into_owned(), error)
+        }
+        Error::PoolTimedOut => SqlError::pool(error),
+        Error::PoolClosed => SqlError::link(error),
+        // sqlx reads a link that closes before the TLS handshake as a zero byte.
+        Error::Protocol(message) if message.ends_with("SSLRequest: 0x00") => SqlError::link(error),
+        _ => SqlError::other(error),
     }
 }

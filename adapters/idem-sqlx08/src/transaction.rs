@@ -11,6 +11,10 @@ use crate::session::{Held, sql_error};
 
 type Transaction = sqlx08::Transaction<'static, Postgres>;
 
+/// If the app cancels a `begin`, sqlx 0.8 returns the connection to the pool with the transaction
+/// open. This keeps what its later borrowers took for committed, which a rollback here would undo.
+const END_LEAKED: &str = "BEGIN;COMMIT";
+
 /// A commit runs the query of a held cursor, and this one fails. So if sqlx takes the end of a
 /// savepoint for the end of the transaction, its `COMMIT` rolls back.
 const FORBID_COMMIT: &str =
@@ -29,16 +33,26 @@ impl Held<Guarded> {
         connection: PoolConnection<Postgres>,
         begin: &Begin,
     ) -> Result<Self, SqlError> {
-        // With the setup in this statement, an error in it would leak the transaction.
-        let begun = Transaction::begin(connection, Some(begin.statement.clone().into()));
-        let begun = close_if_cancelled(begun).await.map_err(sql_error)?;
-        Self(Guarded(begun)).after(&format!("{FORBID_COMMIT};{}", begin.setup)).await
+        let (result, transaction) = close_if_cancelled(async {
+            // With the setup in this statement, an error in it would leak the transaction.
+            let statement = format!("{END_LEAKED};{}", begin.statement);
+            let begun = Transaction::begin(connection, Some(statement.into())).await;
+            let mut transaction = Self(Guarded(begun.map_err(sql_error)?));
+            let setup = format!("{FORBID_COMMIT};{}", begin.setup);
+            Ok((transaction.run_script(&setup).await, transaction))
+        })
+        .await?;
+        if let Err(error) = result {
+            transaction.discard();
+            return Err(error);
+        }
+        Ok(transaction)
     }
 
     pub(crate) async fn end(&mut self, script: &str) -> Result<(), SqlError> {
         match self.is_in_transaction() {
             true => self.run_script(script).await,
-            false => Err(SqlError::server("", "sqlx rolled the transaction back")),
+            false => Err(SqlError::other("sqlx rolled the transaction back")),
         }
     }
 }

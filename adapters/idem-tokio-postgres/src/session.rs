@@ -1,8 +1,7 @@
-use std::{error::Error as _, ops::Deref};
+use std::ops::Deref;
 
-use deadpool::managed::Object;
 use deadpool_postgres::{
-    Client, ClientWrapper, PoolError,
+    Client, ClientWrapper,
     tokio_postgres::{
         self, Error,
         types::{ToSql, Type},
@@ -10,40 +9,20 @@ use deadpool_postgres::{
 };
 use idem_runtime::store::sql::{Argument, Row, Session, SqlError, Statement};
 
-use crate::spare::Spares;
-
-pub(crate) enum Connection {
-    Pooled(Client),
-    Spare(Object<Spares>),
-}
-
-impl Connection {
-    fn client(&self) -> &ClientWrapper {
-        match self {
-            Self::Pooled(client) => client,
-            Self::Spare(client) => client,
-        }
-    }
-}
+/// One of the store's own connections.
+pub(crate) struct Connection(pub(crate) ClientWrapper);
 
 impl Session for Connection {
     async fn fetch(&mut self, statement: Statement) -> Result<Vec<Row>, SqlError> {
-        fetch(self.client(), statement).await.map_err(sql_error)
+        fetch(&self.0, statement).await.map_err(sql_error)
     }
 
     async fn execute(&mut self, statement: Statement) -> Result<u64, SqlError> {
-        execute(self.client(), statement).await.map_err(sql_error)
+        execute(&self.0, statement).await.map_err(sql_error)
     }
 
     async fn run_script(&mut self, sql: &str) -> Result<(), SqlError> {
-        self.client().batch_execute(sql).await.map_err(sql_error)
-    }
-
-    fn discard(self) {
-        match self {
-            Self::Pooled(client) => drop(Object::take(client)),
-            Self::Spare(client) => drop(Object::take(client)),
-        }
+        self.0.batch_execute(sql).await.map_err(sql_error)
     }
 }
 
@@ -55,17 +34,16 @@ impl Session for Connection {
 pub struct Transaction {
     /// Present until the drop.
     client: Option<Client>,
-    is_unfit: bool,
+    has_ended: bool,
 }
 
 impl Transaction {
-    pub(crate) async fn begin(client: Client, script: &str) -> Result<Self, SqlError> {
-        let mut transaction = Self { client: Some(client), is_unfit: true };
-        transaction.run_script(script).await.map(|()| transaction)
+    pub(crate) fn new(client: Client) -> Self {
+        Self { client: Some(client), has_ended: false }
     }
 
     pub(crate) async fn end(&mut self, sql: &str) -> Result<(), SqlError> {
-        self.run_script(sql).await.map(|()| self.is_unfit = false)
+        self.run_script(sql).await.map(|()| self.has_ended = true)
     }
 }
 
@@ -79,8 +57,8 @@ impl Deref for Transaction {
 
 impl Drop for Transaction {
     fn drop(&mut self) {
-        if self.is_unfit {
-            drop(self.client.take().map(Object::take));
+        if !self.has_ended {
+            drop(self.client.take().map(Client::take));
         }
     }
 }
@@ -96,10 +74,6 @@ impl Session for Transaction {
 
     async fn run_script(&mut self, sql: &str) -> Result<(), SqlError> {
         self.batch_execute(sql).await.map_err(sql_error)
-    }
-
-    fn discard(mut self) {
-        self.is_unfit = true;
     }
 }
 
@@ -129,30 +103,10 @@ async fn execute(client: &ClientWrapper, statement: Statement) -> Result<u64, Er
     client.execute_raw(&prepared, values).await
 }
 
-/// tokio-postgres prints only the kind of an error, and leaves the cause to its source.
-fn sql_error(error: Error) -> SqlError {
+pub(crate) fn sql_error(error: Error) -> SqlError {
     match error.as_db_error() {
         Some(refusal) => SqlError::server(refusal.code().code(), refusal.clone()),
-        None => SqlError::link(with_cause(&error)),
-    }
-}
-
-fn with_cause(error: &Error) -> String {
-    error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"))
-}
-
-/// Whether the driver lacks the login method or the password that the server asked for. Only the
-/// text of its error tells.
-fn gave_up_on_login(error: &Error) -> bool {
-    matches!(&*error.to_string(), "authentication error" | "invalid configuration")
-}
-
-pub(crate) fn pool_error(error: PoolError) -> SqlError {
-    match error {
-        PoolError::Backend(error) if gave_up_on_login(&error) => {
-            SqlError::server("28000", with_cause(&error))
-        }
-        PoolError::Backend(error) => sql_error(error),
-        other => SqlError::pool(other),
+        None if error.is_closed() => SqlError::link(error),
+        None => SqlError::other(error),
     }
 }

@@ -64,7 +64,11 @@ macro_rules! on_postgres {
                 postgres::a_client_that_falls_silent_in_a_large_result_frees_its_key,
                 postgres::a_handler_may_change_its_role_and_search_path,
                 postgres::the_chosen_level_applies,
-                postgres::spare_connections_reach_the_schema_that_a_hook_chose,
+                postgres::own_connections_reach_the_schema_that_a_hook_chose,
+                postgres::own_connections_set_nothing_in_a_session_without_a_hook,
+                postgres::a_dead_server_behind_a_proxy_is_an_outage,
+                postgres::a_login_that_a_pooler_refuses_is_no_outage,
+                postgres::start_up_fails_behind_a_pooler_that_loses_prepared_statements,
                 postgres::no_handler_starts_on_a_standby_and_its_connections_are_shed,
                 postgres::a_refused_login_is_no_outage,
             }

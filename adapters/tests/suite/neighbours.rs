@@ -1,10 +1,13 @@
 //! Several drivers on one database, and what only one driver does.
 
+use idem_runtime::{StoreError, testing::check_standby};
+use idem_tests::{MySql, Postgres, eventually};
+
 use crate::{
     bank::{App, Bank, Database, Gate, INSERT},
     drivers::{
         Cancel, Pool, Step,
-        diesel::Diesel,
+        diesel::{Diesel, DieselBb8},
         sea_orm::SeaOrm,
         sqlx::{v08::Sqlx as Sqlx08, v09::Sqlx as Sqlx09},
         tokio_postgres::TokioPostgres,
@@ -52,8 +55,10 @@ async fn a_claim_does_not_vanish_in_a_transaction_that_sqlx08_leaked() {
     assert!(pool.execute(INSERT).await);
     assert_eq!(bank.entries().await, 0, "sqlx no longer leaks the transaction");
 
-    let first = App::on(pool, |store| store).post("/plain").await.ran(201);
+    let app = App::on(pool, |store| store);
+    let first = app.post("/plain").await.ran(201);
     bank.app::<Sqlx08>().post("/plain").await.replays(&first);
+    app.post("/orders").answering(500, None).await.ran(500);
     assert_eq!(bank.entries().await, 1);
 }
 
@@ -111,4 +116,36 @@ async fn diesel_never_commits_half_of_a_cancelled_nested_transaction() {
         assert!(matches!(outcome, (201, 1 | 3) | (503, 0)), "{outcome:?}");
     })
     .await;
+}
+
+#[tokio::test]
+async fn every_driver_keeps_the_contract_on_a_stale_standby() {
+    async fn check<P: Pool>(primary: &Postgres, standby: &Postgres) {
+        let [store, stale] = [primary, standby].map(|it| P::open(&it.url(), 2, None).store());
+        check_standby(store, stale, async || standby.pause_replay(true).await).await;
+        standby.pause_replay(false).await;
+    }
+
+    let primary = Postgres::start().await;
+    Sqlx09::open(&primary.url(), 1, None).store().migrate().await.unwrap();
+    let standby = primary.standby().await;
+    check::<Diesel>(&primary, &standby).await;
+    check::<DieselBb8>(&primary, &standby).await;
+    check::<SeaOrm>(&primary, &standby).await;
+    check::<Sqlx08>(&primary, &standby).await;
+    check::<TokioPostgres>(&primary, &standby).await;
+
+    let writable = format!("{}&target_session_attrs=read-write", standby.url());
+    let error = TokioPostgres::open(&writable, 1, None).store().check().await.unwrap_err();
+    assert!(matches!(error, StoreError::Denied(_)), "{error}");
+}
+
+#[tokio::test]
+async fn sea_orm_on_mysql_keeps_the_contract_on_a_stale_replica() {
+    let (primary, replica) = MySql::with_replica().await;
+    let [pool, stale] = [&primary, &replica].map(|it| SeaOrm::open(&it.url(), 2, None));
+    pool.store().migrate().await.unwrap();
+    let has_table = async || stale.execute("SELECT 1 FROM idempotency_records").await.then_some(());
+    eventually("the replica has the table", has_table).await;
+    check_standby(pool.store(), stale.store(), async || replica.run("STOP REPLICA").await).await;
 }

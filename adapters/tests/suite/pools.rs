@@ -1,4 +1,4 @@
-//! The store shares the app's pool, whatever the app does with it.
+//! The store goes on, whatever the app does with its pool.
 
 use std::time::Duration;
 
@@ -17,16 +17,17 @@ pub async fn handlers_that_also_query_the_pool_do_not_deadlock<P: Pool>(bank: Ba
 }
 
 pub async fn replays_go_on_while_transactions_are_at_their_cap<P: Pool>(bank: Bank) {
-    let mut app = App::on(P::open(&bank.url, 5, None), |store| store.max_transactions(1));
+    let app = App::on(P::open(&bank.url, 5, None), |store| store.max_transactions(1));
     let (first, gate) = (app.post("/orders").await.ran(201), Gate::new());
     let holder = app.post("/orders").key("L").held_by(&gate).spawn();
     gate.holds(1).await;
-    app.idempotency = app.idempotency.store_timeout(Duration::from_secs(1));
-    app.post("/orders").key("M").await.refused(503, "store_unavailable");
+    let waiting = app.post("/orders").key("M").spawn();
     app.post("/orders").until_answered().await.replays(&first);
+    tokio::time::sleep(Duration::from_millis(300)).await;
+    assert!(!waiting.is_finished());
     gate.open();
     holder.await.unwrap().ran(201);
-    app.post("/orders").key("M").until_answered().await.ran(201);
+    waiting.await.unwrap().ran(201);
 }
 
 pub async fn replays_and_renewals_go_on_while_the_pool_is_taken<P: Pool>(bank: Bank) {

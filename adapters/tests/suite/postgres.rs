@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use idem_runtime::{Isolation, store::sql::SqlStore};
-use idem_tests::{Link, Postgres};
+use idem_runtime::{Isolation, StoreError, store::sql::SqlStore};
+use idem_tests::{Link, PgBouncer, Postgres};
 
 use crate::{
     bank::{App, Bank, Gate},
@@ -24,20 +24,17 @@ async fn end_sessions(bank: &Bank) {
 pub async fn success_is_never_reported_for_writes_that_did_not_commit<P: Pool>(bank: Bank) {
     bank.execute("ALTER TABLE ledger ADD UNIQUE (entry) DEFERRABLE INITIALLY DEFERRED").await;
     let app = bank.app::<P>();
-    for (key, trouble) in [
-        "SELECT 1/0",
-        "ROLLBACK",
-        "INSERT INTO ledger VALUES (1), (1)",
-        "SELECT pg_terminate_backend(pg_backend_pid())",
-    ]
-    .into_iter()
-    .enumerate()
+    for (key, trouble) in
+        ["SELECT 1/0", "ROLLBACK", "SELECT pg_terminate_backend(pg_backend_pid())"]
+            .into_iter()
+            .enumerate()
     {
         for call in [app.post("/orders").key(key), app.post("/orders").keyless()] {
             call.then([Step::Sql(trouble)]).await.refused(503, "store_unavailable");
         }
     }
-    assert_eq!(bank.entries().await, 0);
+    let deferred = app.post("/orders").then([Step::Sql("INSERT INTO ledger VALUES (1), (1)")]);
+    assert_eq!((deferred.await.status, bank.entries().await), (500, 0));
     app.post("/orders").key(0).until_answered().await.ran(201);
 }
 
@@ -87,7 +84,7 @@ pub async fn the_chosen_level_applies<P: Pool>(bank: Bank) {
     assert_eq!(bank.number("SELECT count(entry) FROM ledger").await, 1);
 }
 
-pub async fn spare_connections_reach_the_schema_that_a_hook_chose<P: Pool>(bank: Bank) {
+pub async fn own_connections_reach_the_schema_that_a_hook_chose<P: Pool>(bank: Bank) {
     bank.execute("CREATE SCHEMA acme; CREATE TABLE acme.ledger (entry int)").await;
     let pool = || P::open(&bank.url, 1, Some("SET search_path TO acme"));
     pool().store().migrate().await.unwrap();
@@ -141,5 +138,53 @@ pub async fn a_login_that_the_driver_gives_up_on_is_no_outage<P: Pool>() {
         let error = app.store.check().await.unwrap_err().to_string();
         assert!(error.contains("refused the login"), "{user}: {error}");
         app.post("/available").await.refused(503, "store_unavailable");
+    }
+}
+
+/// Behind a transaction pooler, other clients would get what the store had set.
+pub async fn own_connections_set_nothing_in_a_session_without_a_hook<P: Pool>(bank: Bank) {
+    let note = "CREATE FUNCTION is_set() RETURNS bool LANGUAGE sql
+                AS $$SELECT source = 'session' FROM pg_settings WHERE name = 'search_path'$$;
+                ALTER TABLE idempotency_records ADD was_set bool DEFAULT is_set()";
+    bank.execute(note).await;
+    bank.app::<P>().post("/plain").await.ran(201);
+    assert_eq!(bank.number("SELECT count(*) FROM idempotency_records WHERE NOT was_set").await, 1);
+}
+
+/// A proxy accepts the connection, and closes it where the answer to the request for TLS is due.
+pub async fn a_dead_server_behind_a_proxy_is_an_outage<P: Pool>(_: Bank) {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("postgres://idem@{}/idem", listener.local_addr().unwrap());
+    let proxy = async {
+        loop {
+            let (mut client, _) = listener.accept().await.unwrap();
+            let _ = tokio::io::AsyncReadExt::read(&mut client, &mut [0; 1024]).await;
+        }
+    };
+    let store = P::open(&url, 3, None).store();
+    let error = tokio::select! {
+        checked = store.check() => checked.unwrap_err(),
+        () = proxy => unreachable!(),
+    };
+    assert!(matches!(error, StoreError::Unreachable(_)), "{error}");
+}
+
+pub async fn a_login_that_a_pooler_refuses_is_no_outage<P: Pool>(bank: Bank) {
+    let pooler = PgBouncer::start(&bank.url, "").await;
+    let app = App::on(P::open(&pooler.url.replace("idem@", "stranger@"), 3, None), |store| store);
+    let error = app.store.check().await.unwrap_err();
+    assert!(matches!(error, StoreError::Denied(_)), "{error}");
+}
+
+pub async fn start_up_fails_behind_a_pooler_that_loses_prepared_statements<P: Pool>(bank: Bank) {
+    let untracked = match PgBouncer::tracks_prepared_statements() {
+        true => "max_prepared_statements = 0",
+        false => "",
+    };
+    let pooler =
+        PgBouncer::start(&bank.url, &format!("pool_mode = transaction\n{untracked}")).await;
+    for _ in 0..3 {
+        let error = P::open(&pooler.url, 3, None).store().migrate().await.unwrap_err().to_string();
+        assert!(error.contains("max_prepared_statements"), "{error}");
     }
 }

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use idem_runtime::{Idempotency, PostgresStore};
+use idem_runtime::{Idempotency, PostgresStore, StoreError, testing::check_standby};
 use idem_tests::{Postgres, Proxy};
-use sqlx::PgPool;
+use sqlx::{PgPool, postgres::PgPoolOptions};
 
 use crate::{
     harness::{Logs, Shop, pool, pool_of},
@@ -55,7 +55,10 @@ async fn service_follows_the_name_when_the_old_primary_is_frozen() {
     let old = Postgres::start().await;
     let name = Proxy::to(old.port).await;
     let bank = Bank::at(name.reroute(&old.url()), None).await;
-    let server = bank.serve().await;
+    // The app's pool waits this long on each connection that it has to the frozen server.
+    let shared = PgPoolOptions::new().acquire_timeout(Duration::from_secs(3));
+    let store = PostgresStore::new(shared.connect_lazy(&bank.url).unwrap());
+    let server = bank.serve_on(Idempotency::new(store)).await;
     let first = server.post("/orders").await.ran(201);
     let new = old.standby().await;
     old.process().freeze();
@@ -91,6 +94,8 @@ async fn a_changed_password_is_no_outage() {
     let patient = Idempotency::connect(&url).await.unwrap().store_timeout(Duration::from_secs(30));
     let server = shop.serve(patient).await;
     server.post("/available").await.ran(201);
+    let shared = pool(&url);
+    let store = PostgresStore::new(shared.clone());
 
     let change = "BEGIN; ALTER USER app PASSWORD 'new'; COMMIT;
                   SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = 'app'";
@@ -98,6 +103,10 @@ async fn a_changed_password_is_no_outage() {
     server.post("/available").await.refused(503, "store_unavailable");
     logs.have(&["ERROR", "refused the login"]);
     assert_eq!(shop.runs(), 1);
+
+    assert!(matches!(store.check().await, Err(StoreError::Denied(_))));
+    shared.set_connect_options(url.replace("app:old@", "app:new@").parse().unwrap());
+    store.check().await.unwrap();
 }
 
 #[tokio::test]
@@ -109,4 +118,26 @@ async fn a_secret_in_the_url_stays_out_of_the_log() {
     Idempotency::connect(&url).await.unwrap();
     let log = std::fs::read_to_string(written.path()).unwrap();
     assert!(log.contains("sslpassword") && !log.contains("hunter2"), "{log}");
+}
+
+#[tokio::test]
+async fn a_stale_standby_keeps_the_contract() {
+    let primary = Postgres::start().await;
+    let store = PostgresStore::new(pool(&primary.url()));
+    store.migrate().await.unwrap();
+    let standby = primary.standby().await;
+    let stale = PostgresStore::new(pool(&standby.url()));
+    check_standby(store, stale, async || standby.pause_replay(true).await).await;
+}
+
+/// sqlx's pool retries this refusal until its timeout, and a timeout would pass for an outage.
+#[tokio::test]
+async fn a_server_with_no_connection_to_give_is_no_outage() {
+    let url = Postgres::shared_database().await;
+    let role = url.rsplit('/').next().unwrap().split('?').next().unwrap();
+    let create = sqlx::AssertSqlSafe(format!("CREATE USER {role} CONNECTION LIMIT 0"));
+    sqlx::raw_sql(create).execute(&pool(&url)).await.unwrap();
+    let store = PostgresStore::new(pool(&url.replace("idem@", &format!("{role}@"))));
+    let error = store.check().await.unwrap_err();
+    assert!(matches!(error, StoreError::Denied(_)), "{error}");
 }

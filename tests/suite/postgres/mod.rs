@@ -1,13 +1,14 @@
 //! PostgreSQL: start-up, upkeep and a pool that the app shares.
 
 mod failover;
+mod pooler;
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use idem_runtime::{
     Idempotency, PostgresStore, Store, StoreError,
-    store::{Put, RecordId, Write},
+    store::{Condition, Priority, Put, RecordId, Source, Write},
 };
 use idem_tests::{Postgres, eventually, free_port};
 use sqlx::{PgPool, migrate::Migrator, postgres::PgPoolOptions};
@@ -80,10 +81,18 @@ async fn a_sweep_takes_expired_rows_and_waits_for_none() {
 async fn a_claim_touches_as_few_pages_among_a_million_rows_as_among_a_thousand() {
     let postgres = Postgres::start().await;
     let pool = PgPoolOptions::new().max_connections(1).connect_lazy(&postgres.url()).unwrap();
-    let store = migrated(&pool).await;
-    let prepare = "ALTER TABLE idempotency_records SET (autovacuum_enabled = false), SET UNLOGGED";
+    migrated(&pool).await;
+    let store = PostgresStore::new(pool.clone());
+    let prepare = "ALTER TABLE idempotency_records SET (autovacuum_enabled = false), SET UNLOGGED;
+                   CREATE FUNCTION publish() RETURNS trigger LANGUAGE plpgsql
+                   AS 'BEGIN PERFORM pg_stat_force_next_flush(); RETURN NULL; END';
+                   CREATE TRIGGER publish AFTER DELETE ON idempotency_records
+                   EXECUTE FUNCTION publish()";
     sqlx::raw_sql(prepare).execute(&pool).await.unwrap();
     let pages = async || {
+        // Only the store's own session can publish its counts, and a removal makes it do so.
+        assert!(!store.remove(RecordId::from_bytes([0; 16]), b"").await.unwrap());
+        store.read(RecordId::from_bytes([0; 16]), Source::Any).await.unwrap();
         sqlx::query("SELECT pg_stat_force_next_flush()").execute(&pool).await.unwrap();
         let touched = "SELECT heap_blks_read + heap_blks_hit + idx_blks_read + idx_blks_hit
                        FROM pg_statio_user_tables";
@@ -143,7 +152,7 @@ async fn a_response_that_the_table_never_takes_is_noted_as_having_run() {
 }
 
 #[tokio::test]
-async fn an_internal_error_leaves_a_write_in_doubt() {
+async fn an_error_that_is_not_known_is_neither_an_outage_nor_lasting() {
     let pool = pool(&Postgres::shared_database().await);
     let store = migrated(&pool).await;
     let fail = "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql
@@ -152,7 +161,7 @@ async fn an_internal_error_leaves_a_write_in_doubt() {
     sqlx::raw_sql(fail).execute(&pool).await.unwrap();
     let (id, record) = (RecordId::from_bytes([1; 16]), Arc::from([1; 46]));
     let written = store.write(Put::new(id, &record, Duration::from_secs(60))).await;
-    assert!(matches!(written, Err(StoreError::Interrupted(_))), "{written:?}");
+    assert!(matches!(written, Err(StoreError::Failed(_))), "{written:?}");
 }
 
 #[tokio::test]
@@ -173,6 +182,8 @@ async fn tls_and_passwords_work_and_a_wrong_url_fails_with_its_cause() {
     let url = format!("{untrusted}&sslrootcert={}", files.path("ca"));
     let server = Shop::default().serve(Idempotency::connect(&url).await.unwrap()).await;
     let first = server.post("/orders").await.ran(201);
+    let error = PostgresStore::new(pool(&untrusted)).check().await.unwrap_err();
+    assert!(matches!(error, StoreError::Denied(_)), "{error}");
     for (url, cause) in [
         (untrusted, "certificate"),
         (url.replace("hunter2", "hunter2x"), "password authentication failed"),
@@ -187,4 +198,75 @@ async fn tls_and_passwords_work_and_a_wrong_url_fails_with_its_cause() {
     postgres.restart().await;
     let replayed = async || Some(server.post("/orders").await).filter(|reply| reply.status != 503);
     eventually("the store is back", replayed).await.replays(&first);
+}
+
+#[tokio::test]
+async fn a_sweep_of_a_partitioned_table_takes_only_expired_rows() {
+    let pool = pool(&Postgres::shared_database().await);
+    let create = "
+        CREATE TABLE idempotency_records (id uuid PRIMARY KEY, expires_at timestamptz, record bytea)
+            PARTITION BY HASH (id);
+        CREATE TABLE a PARTITION OF idempotency_records FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+        CREATE TABLE b PARTITION OF idempotency_records FOR VALUES WITH (MODULUS 2, REMAINDER 1)";
+    sqlx::raw_sql(create).execute(&pool).await.unwrap();
+    for _ in 0..100 {
+        fill(&pool, 1, 600).await;
+        fill(&pool, 1, -1).await;
+    }
+    assert_eq!(migrated(&pool).await.sweep().await.unwrap(), 100);
+    let live = "SELECT count(*) FROM idempotency_records WHERE expires_at > now()";
+    assert_eq!(number(&pool, live).await, 100);
+}
+
+#[tokio::test]
+async fn default_privileges_expose_no_record_to_a_public_role() {
+    let postgres = Postgres::start().await;
+    let admin = pool(&postgres.url());
+    let run = async |sql| sqlx::raw_sql(sql).execute(&admin).await.unwrap();
+    run("CREATE ROLE anon; CREATE ROLE web; CREATE USER gateway NOINHERIT IN ROLE anon, web;
+         CREATE ROLE writers; CREATE USER app IN ROLE writers;
+         ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO PUBLIC, anon, web, writers")
+    .await;
+    let exposed = "SELECT count(*) FROM unnest(ARRAY['anon', 'web', 'gateway']) AS role
+                   WHERE has_table_privilege(role, 'idempotency_records', 'SELECT, DELETE')";
+    let app_url = postgres.url().replace("idem@", "app@");
+    migrated(&admin).await;
+    assert_eq!(number(&admin, exposed).await, 0);
+
+    // A table that is there already may have those grants, and only its owner can revoke them.
+    run("GRANT ALL ON idempotency_records TO PUBLIC, anon").await;
+    Idempotency::connect(&app_url).await.unwrap();
+    migrated(&admin).await;
+    assert_eq!(number(&admin, exposed).await, 0);
+    let server = Shop::default().serve(Idempotency::connect(&app_url).await.unwrap()).await;
+    server.post("/orders").await.ran(201);
+}
+
+#[tokio::test]
+async fn the_store_keeps_to_its_own_connections_and_a_renewal_passes_those_that_are_stuck() {
+    let url = Postgres::shared_database().await;
+    let (admin, unused) = (pool(&url), pool(&format!("{url}&application_name=store")));
+    let store = PostgresStore::new(unused.clone()).own_connections(3);
+    store.migrate().await.unwrap();
+    let (record, large) = (Arc::from([1; 46]), Arc::from([1; 100_000]));
+    let put =
+        |id, record| Put::new(RecordId::from_bytes([id; 16]), record, Duration::from_secs(60));
+    let own = Condition::Prefix(&[1]);
+    store.write(put(1, &record)).await.unwrap();
+    let mut locker = admin.begin().await.unwrap();
+    sqlx::query("SELECT FROM idempotency_records FOR UPDATE").execute(&mut *locker).await.unwrap();
+    store.write(put(2, &record)).await.unwrap();
+
+    let stuck = join_all((0..10).map(|_| store.write(put(1, &large).condition(own))));
+    let renew = async {
+        let waiting = "SELECT count(*) FROM pg_stat_activity
+                       WHERE datname = current_database() AND wait_event_type = 'Lock'";
+        eventually("two wait", async || (number(&admin, waiting).await == 2).then_some(())).await;
+        let renewal = put(2, &record).condition(own).priority(Priority::Renewal);
+        assert_eq!(store.write(renewal).await.unwrap(), Write::Done);
+        locker.rollback().await.unwrap();
+    };
+    assert!(tokio::join!(stuck, renew).0.iter().all(Result::is_ok));
+    let sessions = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'store'";
+    assert_eq!((number(&admin, sessions).await, unused.size()), (3, 0));
 }

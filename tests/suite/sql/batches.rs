@@ -24,7 +24,7 @@ fn id(number: u8) -> RecordId {
     RecordId::from_bytes([number; 16])
 }
 
-/// Resends as the engine does, since a busy machine makes a store turn calls away.
+/// Resends as the engine does, since on a busy machine a write may wait too long for its lock.
 async fn write(
     store: &impl Store,
     number: u8,
@@ -35,7 +35,7 @@ async fn write(
         let (record, condition) =
             (record.into(), replaces.map_or(Condition::Absent, Condition::AbsentOrPrefix));
         match store.write(Put::new(id(number), &record, LONG).condition(condition)).await {
-            Err(StoreError::Unreachable(_) | StoreError::ReadOnly(_)) => None,
+            Err(StoreError::Busy(_)) => None,
             answer => Some(answer),
         }
     })
@@ -109,20 +109,18 @@ async fn postgres_shares_commits() {
 #[tokio::test]
 async fn postgres_shares_commits_when_a_connection_is_slow_to_come() {
     let url = Postgres::shared_database().await;
-    let slow = PgPoolOptions::new().max_connections(4).before_acquire(|_, _| {
+    let slow = PgPoolOptions::new().after_connect(|_, _| {
         Box::pin(async {
             tokio::time::sleep(Duration::from_millis(150)).await;
-            Ok(true)
+            Ok(())
         })
     });
     let (slow, pool) = (slow.connect_lazy(&url).unwrap(), pool_of::<sqlx::Postgres>(1, &url));
-    let store = PostgresStore::new(slow.clone());
-    store.migrate().await.unwrap();
+    PostgresStore::new(pool.clone()).migrate().await.unwrap();
     let count = "WITH gone AS (DELETE FROM idempotency_records RETURNING xmin::text AS commit)
                  SELECT count(*) - count(DISTINCT commit) FROM gone";
     eventually("two rows share a commit", async || {
-        // A new connection would skip the delay, so the pool is filled first.
-        drop(join_all((0..4).map(|_| slow.acquire())).await);
+        let store = PostgresStore::new(slow.clone());
         let writes = (0..20).map(async |at| {
             tokio::time::sleep(Duration::from_millis(10) * u32::from(at)).await;
             store.write(Put::new(id(at), &b"new"[..].into(), LONG)).await
@@ -182,8 +180,7 @@ async fn a_locked_row_holds_up_no_other_write_and_leaves_no_timeout_behind() {
 #[tokio::test(flavor = "multi_thread")]
 async fn batches_that_cross_do_not_deadlock() {
     let postgres = Postgres::start().await;
-    let pools = [(); 2].map(|()| pool_of(4, &postgres.url()));
-    let stores = pools.clone().map(PostgresStore::new);
+    let stores = [(); 2].map(|()| PostgresStore::new(pool_of(4, &postgres.url())));
     stores[0].migrate().await.unwrap();
     for round in 0..20 {
         let (old, new) = ([round], [round + 1]);
@@ -194,10 +191,14 @@ async fn batches_that_cross_do_not_deadlock() {
             assert_ne!(one.unwrap() == Write::Done, other.unwrap() == Write::Done);
         }
     }
-    join_all(pools.iter().map(PgPool::close)).await;
+    drop(stores);
+    let others = "SELECT WHERE (SELECT count(*) FROM pg_stat_activity WHERE usename = 'idem' AND datname IS NOT NULL) = 1";
+    let admin: PgPool = pool_of(1, &postgres.url());
+    // A session reports its counts as it ends.
+    eventually("the sessions end", async || {
+        sqlx::query(others).fetch_optional(&admin).await.unwrap()
+    })
+    .await;
     let count = sqlx::query_scalar("SELECT sum(deadlocks)::bigint FROM pg_stat_database");
-    assert_eq!(
-        count.fetch_one(&pool_of::<sqlx::Postgres>(1, &postgres.url())).await.ok(),
-        Some(0_i64)
-    );
+    assert_eq!(count.fetch_one(&admin).await.ok(), Some(0_i64));
 }

@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use idem_runtime::{
-    Idempotency, Isolation, MySqlStore as DbStore, StoreError,
+    Idempotency, Isolation, MySqlStore as DbStore, Store, StoreError,
     mysql::Tx,
-    testing::{MySqlTestTx as TestTx, check_transactions},
+    store::{Put, RecordId, Source},
+    testing::{MySqlTestTx as TestTx, check_standby, check_transactions},
 };
 use idem_tests::{MySql, Proxy, eventually, free_port};
 use sqlx::{AssertSqlSafe, Executor, MySql as Db, mysql::MySqlPoolOptions};
@@ -185,6 +186,7 @@ async fn a_server_that_refuses_names_its_cause_and_records_outlive_its_crash() {
     }
 
     // The server would let `root` write all the same.
+    servers[0].post("/plain/orders").status(500).await.ran(500);
     run("SET GLOBAL read_only = ON").await;
     assert!(failure(&root).await.contains("read-only"));
     for (server, (path, first)) in
@@ -193,6 +195,8 @@ async fn a_server_that_refuses_names_its_cause_and_records_outlive_its_crash() {
         server.post(path).key("new").await.refused(503, "store_unavailable");
         server.post(path).until_answered().await.replays(first);
     }
+
+    servers[0].post("/plain/orders").await.refused(503, "store_unavailable");
 
     mysql.restart().await;
     for (path, first) in &done {
@@ -206,7 +210,7 @@ async fn a_server_that_refuses_names_its_cause_and_records_outlive_its_crash() {
         logs.text().contains("refused the login").then_some(())
     })
     .await;
-    assert_eq!(shop.runs(), 2);
+    assert_eq!(shop.runs(), 3);
 }
 
 async fn assert_login_is_refused(url: &str) {
@@ -271,4 +275,76 @@ async fn a_claim_does_not_vanish_in_a_transaction_that_sqlx_leaked() {
     let server = ledger.serve_on(Idempotency::new(DbStore::new(shared))).await;
     let first = server.post("/plain/orders").await.ran(201);
     ledger.serve().await.post("/plain/orders").await.replays(&first);
+}
+
+#[tokio::test]
+async fn a_replica_of_a_primary_that_logs_statements_keeps_the_contract() {
+    let (primary, replica) = MySql::with_replica().await;
+    let [store, stale] = [&primary, &replica].map(|server| DbStore::new(pool_of(1, &server.url())));
+    store.migrate().await.unwrap();
+    store.check().await.unwrap();
+    let (id, record) = (RecordId::from_bytes([1; 16]), [1].into());
+    store.write(Put::new(id, &record, Duration::from_millis(1))).await.unwrap();
+    eventually("it is swept", async || (store.sweep().await.unwrap() == 1).then_some(())).await;
+
+    let shop = Shop::default();
+    let server = shop.serve(Idempotency::new(store.clone())).await;
+    let running = server.post("/careful").act("hold").spawn();
+    shop.started(1).await;
+    eventually("the table is there", async || stale.read(id, Source::Any).await.ok()).await;
+    check_standby(store, stale.clone(), async || replica.run("STOP REPLICA").await).await;
+    assert!(matches!(stale.sweep().await, Err(StoreError::ReadOnly(_))));
+
+    // On the replica, the operation's lease runs out and it never finishes.
+    shop.open_gate();
+    running.await.unwrap().ran(201);
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    let lagging = shop.serve(Idempotency::new(stale)).await;
+    lagging.post("/careful").await.refused(503, "store_unavailable");
+}
+
+#[tokio::test]
+async fn an_error_that_is_not_known_costs_no_response() {
+    let (logs, ledger) = (Logs::capture(), Ledger::open().await);
+    let server = ledger.serve().await;
+    let running = server.post("/plain/available").act("hold").spawn();
+    ledger.backend.shop.started(1).await;
+    let fail = "CREATE TRIGGER not_ready BEFORE UPDATE ON idempotency_records FOR EACH ROW
+                SIGNAL SQLSTATE '08S01' SET MYSQL_ERRNO = 1047, MESSAGE_TEXT = 'not yet prepared'";
+    ledger.run(fail).await;
+    ledger.backend.shop.open_gate();
+    let first = running.await.unwrap().ran(201);
+    logs.have(&["not yet prepared"]);
+    ledger.run("DROP TRIGGER not_ready").await;
+    server.post("/plain/available").until_answered().await.replays(&first);
+}
+
+/// Counts the pages that each sweep reads, while a snapshot keeps every deleted row in it.
+#[tokio::test]
+async fn a_sweep_does_not_go_back_over_the_rows_that_it_has_deleted() {
+    let mysql = MySql::start().await;
+    let pool = pool_of::<Db>(2, &mysql.url());
+    let store = DbStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let pages = async || -> u64 {
+        let show = sqlx::query_as("SHOW GLOBAL STATUS LIKE 'Innodb_buffer_pool_read_requests'");
+        let (_, count): (String, String) = show.fetch_one(&pool).await.unwrap();
+        count.parse().unwrap()
+    };
+    let mut costs = Vec::new();
+    for thousands in [2, 30] {
+        let fill = format!(
+            "INSERT INTO idempotency_records
+             WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000)
+             SELECT UNHEX(MD5(CONCAT_WS(' ', {thousands}, a.i, b.i))), '2001-01-01' - INTERVAL {thousands} DAY, ''
+             FROM n AS a JOIN n AS b ON b.i <= {thousands}"
+        );
+        pool.execute(AssertSqlSafe(fill)).await.unwrap();
+        let snapshot = pool.begin_with("START TRANSACTION WITH CONSISTENT SNAPSHOT").await.unwrap();
+        let before = pages().await;
+        assert_eq!(store.sweep().await.unwrap(), thousands * 1000);
+        costs.push((pages().await - before) / thousands);
+        snapshot.rollback().await.unwrap();
+    }
+    assert!(costs[0] > 0 && costs[1] < 2 * costs[0], "pages for a thousand rows: {costs:?}");
 }

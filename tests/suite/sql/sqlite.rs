@@ -15,7 +15,10 @@ use idem_runtime::{
     testing::SqliteTestTx as TestTx,
 };
 use idem_tests::eventually;
-use sqlx::{Sqlite as Db, sqlite::SqliteConnectOptions};
+use sqlx::{
+    Sqlite as Db,
+    sqlite::{SqliteConnectOptions, SqlitePoolOptions},
+};
 use tokio::{task::JoinSet, time::sleep};
 
 use self::ledger::{INSERT, Ledger};
@@ -98,7 +101,8 @@ async fn a_record_whose_renewal_waits_neither_expires_nor_is_swept() {
     let import = ledger.pool.begin_with("BEGIN IMMEDIATE").await.unwrap();
     let renewal = Put::new(id, &record, Duration::from_secs(60)).condition(Condition::Prefix(b"a"));
     let renewal = owner.write(renewal.priority(Priority::Renewal));
-    tokio::time::timeout(lifetime * 2, renewal).await.unwrap_err();
+    assert!(matches!(renewal.await, Err(StoreError::Busy(_))));
+    sleep(lifetime).await;
     import.rollback().await.unwrap();
 
     assert_eq!(other.sweep().await.unwrap(), 0);
@@ -110,18 +114,21 @@ async fn a_record_whose_renewal_waits_neither_expires_nor_is_swept() {
 async fn a_busy_file_is_no_outage_and_does_not_stop_a_start() {
     let ledger = Ledger::open().await;
     let options: SqliteConnectOptions = ledger.backend.url.parse().unwrap();
-    let impatient = sqlx::Pool::connect_lazy_with(options.busy_timeout(Duration::ZERO));
+    let pool = |busy_timeout| {
+        let pool = SqlitePoolOptions::new().acquire_timeout(Duration::from_secs(1));
+        pool.connect_lazy_with(options.clone().busy_timeout(busy_timeout))
+    };
     let import = ledger.pool.begin_with("BEGIN IMMEDIATE").await.unwrap();
-    let patient = Idempotency::connect(&ledger.backend.url).await.unwrap();
+    Idempotency::connect(&ledger.backend.url).await.unwrap();
     let servers = [
-        ledger.serve_on(patient).await,
-        ledger.serve_on(Idempotency::new(DbStore::new(impatient))).await,
+        ledger.serve_on(Idempotency::new(DbStore::new(pool(Duration::from_secs(5))))).await,
+        ledger.serve_on(Idempotency::new(DbStore::new(pool(Duration::ZERO)))).await,
     ];
     let calls = servers.iter().flat_map(|server| {
         ["/plain/available", "/orders"].map(|path| server.post(path).key(&server.url))
     });
     for reply in join_all(calls.clone().map(IntoFuture::into_future)).await {
-        reply.refused(503, "store_unavailable");
+        reply.refused(503, "overloaded");
     }
     assert_eq!(ledger.backend.shop.runs(), 0);
     import.rollback().await.unwrap();
@@ -169,7 +176,12 @@ async fn a_full_file_refuses_new_keys_and_replays_old_ones() {
 
 #[tokio::test]
 async fn a_database_in_memory_serves_an_apps_tests() {
-    let pool = pool_of(1, "sqlite::memory:");
+    for url in ["sqlite::memory:", "sqlite://?mode=memory&cache=private"] {
+        serves_an_app(pool_of(1, url)).await;
+    }
+}
+
+async fn serves_an_app(pool: sqlx::Pool<Db>) {
     let store = DbStore::new(pool.clone());
     store.migrate().await.unwrap();
     sqlx::query("CREATE TABLE ledger (entry int)").execute(&pool).await.unwrap();
@@ -206,4 +218,16 @@ async fn every_spelling_of_a_url_opens_one_file_and_a_bad_one_fails_with_its_cau
         let message = failure(&url).await;
         assert!(message.contains(cause), "{url}: {message}");
     }
+}
+
+#[tokio::test]
+async fn a_deferred_constraint_is_a_violation() {
+    let ledger = Ledger::open().await;
+    let lines =
+        "CREATE TABLE lines (entry int REFERENCES ledger (entry) DEFERRABLE INITIALLY DEFERRED)";
+    ledger.run(lines).await;
+    let server = ledger.serve().await;
+    let reply = server.post("/orders").with("x-sql", "INSERT INTO lines VALUES (7)").await;
+    assert_eq!((reply.status, ledger.entries().await), (500, 0));
+    server.post("/orders").await.ran(201);
 }

@@ -82,7 +82,7 @@ async fn success_is_never_reported_for_writes_that_did_not_commit(bank: Bank) {
     for call in [server.post("/optional"), server.post("/optional").keyless()] {
         for (header, trouble, status) in [
             ("x-sql", "SELECT 1/0", 503),
-            ("x-sql", "INSERT INTO ledger VALUES (1), (1)", 503),
+            ("x-sql", "INSERT INTO ledger VALUES (1), (1)", 500),
             ("x-sql", "ROLLBACK", 503),
             ("x-sql", "COMMIT", 503),
             ("x-tx", "cancelled inner savepoint", 503),

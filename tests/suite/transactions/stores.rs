@@ -121,8 +121,11 @@ async fn replays_go_on_while_transactions_hold_the_whole_pool_or_their_cap() {
             bank.shop.started(1 + cap).await;
             refund.until_answered().await.replays(&firsts.0);
             order.clone().until_answered().await.replays(&firsts.1);
-            order.clone().key("new").await.refused(503, "store_unavailable");
+            let waiting = order.clone().key("new").spawn();
+            tokio::time::sleep(Duration::from_millis(1500)).await;
+            assert_eq!((waiting.is_finished(), bank.shop.runs()), (false, 1 + cap));
             bank.shop.open_gate();
+            waiting.await.unwrap().ran(201);
         };
         let (held, ()) = tokio::join!(join_all(holders), meanwhile);
         assert!(held.iter().all(|reply| reply.status == 201));
@@ -145,8 +148,8 @@ async fn a_consumer_commits_its_writes_with_its_value() {
     assert_eq!(bank.entries().await, 1);
 }
 
-/// A replay can overtake the transaction that was begun for it. If that cost a connection, a busy
-/// server would spend its time on opening new ones.
+/// A client can leave while its transaction begins. If that cost a connection, a busy server would
+/// spend its time on opening new ones.
 #[tokio::test]
 async fn a_transaction_that_is_given_up_as_it_begins_keeps_its_connection() {
     let bank = Bank::open(None).await;

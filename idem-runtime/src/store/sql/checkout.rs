@@ -1,36 +1,23 @@
-//! A connection on loan from the pool, which goes back only if it is fit for the next caller.
+//! A connection on loan from a pool, which goes back only if it is fit for the next caller.
 
-use super::driver::{Driver, Origin, Row, Session, SqlError, Statement};
+use super::{
+    driver::{Driver, Row, Session, Statement},
+    error::{Classify, SqlError},
+    pool::Place,
+};
 use crate::{identity::RecordId, store::StoreError};
 
-pub(super) type Classify = fn(SqlError) -> StoreError;
-
-/// SQLite's write lock is taken. That is no outage, and says nothing against the connection.
-#[derive(Debug, thiserror::Error)]
-#[error("another writer holds SQLite's lock")]
-pub(super) struct Busy;
-
-impl Busy {
-    pub(super) fn caused(error: &StoreError) -> bool {
-        matches!(error, StoreError::ReadOnly(cause) if cause.is::<Self>())
-    }
-}
-
-impl From<Busy> for StoreError {
-    fn from(busy: Busy) -> Self {
-        Self::ReadOnly(Box::new(busy))
-    }
-}
-
 /// Closes its connection if that went silent, leads to a demoted primary or is still in a
-/// transaction. The pool would wait on the first for as long as TCP does, and would hand out the
+/// transaction. A pool would wait on the first for as long as TCP does, and would hand out the
 /// others again.
 pub(super) struct Checkout<S: Session> {
     /// Present until the drop.
     session: Option<S>,
+    /// Its place in the store's own pool. A connection of the app's pool has none.
+    place: Option<Place<S>>,
     classify: Classify,
-    /// A statement was sent, and its answer has not come.
-    unanswered: bool,
+    /// The last statement has had no answer, or one that the store does not understand.
+    in_doubt: bool,
     read_only: bool,
     pub(super) in_transaction: bool,
     /// For a database whose transactions have names.
@@ -40,13 +27,22 @@ pub(super) struct Checkout<S: Session> {
 }
 
 impl<S: Session> Checkout<S> {
-    pub(super) fn new(session: S, classify: Classify) -> Self {
+    pub(super) fn of_pool(session: S, place: Place<S>, classify: Classify) -> Self {
+        Self::new(session, Some(place), classify)
+    }
+
+    pub(super) fn of_transaction(session: S, classify: Classify) -> Self {
+        Self::new(session, None, classify)
+    }
+
+    fn new(session: S, place: Option<Place<S>>, classify: Classify) -> Self {
         Self {
             session: Some(session),
+            in_transaction: place.is_none(),
+            place,
             classify,
-            unanswered: false,
+            in_doubt: false,
             read_only: false,
-            in_transaction: false,
             transaction_name: None,
             last_code: None,
         }
@@ -87,7 +83,7 @@ impl<S: Session> Checkout<S> {
         self.answered(result)
     }
 
-    pub(super) async fn commit<D: Driver<Transaction = S>>(mut self) -> Result<(), StoreError> {
+    pub(super) async fn commit<D: Driver<Transaction = S>>(&mut self) -> Result<(), StoreError> {
         let result = D::commit(self.sending()).await;
         self.in_transaction = result.is_err();
         self.answered(result)
@@ -110,27 +106,34 @@ impl<S: Session> Checkout<S> {
     }
 
     fn sending(&mut self) -> &mut S {
-        self.unanswered = true;
+        self.in_doubt = true;
         self.session_mut()
     }
 
     fn answered<T>(&mut self, result: Result<T, SqlError>) -> Result<T, StoreError> {
-        self.unanswered = result.as_ref().is_err_and(|error| error.origin == Origin::Link);
-        result.map_err(|error| {
+        let result = result.map_err(|error| {
             self.last_code = error.code().map(str::to_owned);
-            let error = (self.classify)(error);
-            self.read_only |= matches!(error, StoreError::ReadOnly(_)) && !Busy::caused(&error);
-            error
-        })
+            error.in_statement(self.classify)
+        });
+        self.in_doubt = matches!(result, Err(StoreError::Interrupted(_) | StoreError::Failed(_)));
+        self.read_only |= matches!(result, Err(StoreError::ReadOnly(_)));
+        if let (Err(StoreError::Interrupted(_)), Some(place)) = (&result, &self.place) {
+            place.close_idle();
+        }
+        result
     }
 }
 
 impl<S: Session> Drop for Checkout<S> {
     fn drop(&mut self) {
-        if (self.unanswered || self.read_only || self.in_transaction)
-            && let Some(session) = self.session.take()
-        {
+        let Some(session) = self.session.take() else { return };
+        if let (true, Some(place)) = (self.read_only, &self.place) {
+            place.close_idle();
+        }
+        if self.in_doubt || self.read_only || self.in_transaction {
             session.discard();
+        } else if let Some(place) = self.place.take() {
+            place.give_back(session);
         }
     }
 }

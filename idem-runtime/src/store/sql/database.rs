@@ -1,160 +1,177 @@
-//! Joins a driver's pool to a dialect's SQL.
+//! Joins a driver to a dialect's SQL, and runs the store's calls on its own connections.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{
-    FutureExt,
-    future::{BoxFuture, Either},
-};
-use tokio::{
-    sync::OnceCell,
-    time::{sleep, timeout},
-};
+use futures_util::future::BoxFuture;
+use tokio::{sync::OnceCell, time::timeout};
 
 use super::{
-    dialect::{Put, Sql},
+    abandoned::AbandonedQueries,
+    checkout::Checkout,
+    dialect::{Put, Sql, SweepCursor},
     driver::{Driver, Row, Statement},
     index::IndexSql,
-    pool::{PATIENCE, Pool},
-    transaction::{self, Terms},
+    pool::{Lane, Pool},
+    queue::Queue,
+    transaction::{self, BeginOptions},
 };
 use crate::{
     identity::RecordId,
     store::{Begun, Entry, Source, StoreError, Write},
 };
 
-/// After a silence this long, upkeep takes its link for dead.
-const DEAD: Duration = Duration::from_secs(30);
+/// A sweep has no caller with a deadline. After a silence this long, it takes its link for dead.
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) type Reply<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+type Call<T> = BoxFuture<'static, Result<T, StoreError>>;
 
-pub(super) struct Database<D, L> {
-    pub(super) pool: Pool<D>,
+pub(super) struct Database<D: Driver, L> {
+    pub(super) driver: Arc<D>,
     pub(super) sql: Arc<L>,
+    pool: Pool<D::Connection>,
+    /// Writes that wait to share a commit.
+    pub(super) queue: Arc<Queue>,
+    pub(super) abandoned_calls: AbandonedQueries,
+    pub(super) abandoned_transactions: AbandonedQueries,
     pub(super) probed: OnceCell<()>,
+    inspected: OnceCell<()>,
 }
 
 /// A [`Database`] of any driver and dialect.
 pub(super) trait AnyDatabase: Send + Sync {
-    fn write(&self, put: Put) -> Reply<'_, Write>;
-    fn read(&self, id: RecordId, source: Source) -> Reply<'_, Option<Entry>>;
-    fn remove(&self, id: RecordId, prefix: Bytes) -> Reply<'_, bool>;
-    fn select(&self, statement: Statement) -> Reply<'_, Vec<Row>>;
+    fn write(self: Arc<Self>, put: Put) -> Call<Write>;
+    fn read(self: Arc<Self>, id: RecordId, source: Source) -> Call<Option<Entry>>;
+    fn remove(self: Arc<Self>, id: RecordId, prefix: Bytes) -> Call<bool>;
+    fn select(self: Arc<Self>, statement: Statement) -> Call<Vec<Row>>;
+    fn begin(self: Arc<Self>, options: BeginOptions) -> Call<Begun>;
+    fn sweep(self: Arc<Self>, from: SweepCursor, limit: u32) -> Call<(u64, SweepCursor)>;
+    fn migrate(self: Arc<Self>) -> Call<()>;
+    /// Fails if the server, or something in front of it, cannot serve the store.
+    fn inspect(self: Arc<Self>) -> Call<()>;
+    /// The same database, with a new pool of so many connections.
+    fn with_connections(&self, count: usize) -> Arc<dyn AnyDatabase>;
+    fn calls_per_connection(&self) -> usize;
     fn index_sql(&self) -> &'static IndexSql;
-    fn begin(self: Arc<Self>, terms: Terms) -> Reply<'static, Begun>;
-    fn sweep(&self, limit: u32) -> Reply<'_, u64>;
-    fn migrate(&self) -> Reply<'_, ()>;
     fn is_closed(&self) -> bool;
 }
 
 impl<D: Driver, L: Sql> Database<D, L> {
-    pub(super) fn new(driver: D) -> Self {
-        Self { pool: Pool::new(driver, L::classify), sql: Arc::default(), probed: OnceCell::new() }
+    pub(super) fn new(driver: Arc<D>, sql: Arc<L>, connections: usize) -> Arc<Self> {
+        let shared = connections - 1;
+        Arc::new(Self {
+            pool: Pool::new(shared),
+            // Batches leave a connection to the reads, where there is more than one.
+            queue: Queue::new(L::MAX_BATCHES.min(shared - 1).max(1)),
+            abandoned_calls: AbandonedQueries::for_pool_of(shared),
+            abandoned_transactions: AbandonedQueries::for_pool_of(driver.max_connections()),
+            probed: OnceCell::new(),
+            inspected: OnceCell::new(),
+            driver,
+            sql,
+        })
     }
 
-    /// Waits for something from the pool. If the pool is busy, a spare connection looks for a
-    /// record under `id` meanwhile, so that replays go on whatever the app does with its pool.
-    pub(super) async fn or_record<T>(
-        &self,
-        from_pool: impl Future<Output = Result<T, StoreError>>,
-        id: RecordId,
-        replaces: Option<&[u8]>,
-    ) -> Result<Either<T, Entry>, StoreError> {
-        let look = async {
-            sleep(PATIENCE).await;
-            let (mut spare, _turn) = self.pool.spare(false).await.ok()?;
-            let sql = Arc::clone(&self.sql);
-            let read = async move { sql.read(&mut spare, id, Source::Primary).await };
-            let found = self.pool.background.finish(read).await.ok()??;
-            replaces.is_none_or(|prefix| !found.record.starts_with(prefix)).then_some(found)
-        };
-        let started = tokio::time::Instant::now();
-        let mut look = pin!(look.fuse());
-        let error = tokio::select! {
-            biased;
-            result = from_pool => match result {
-                Ok(wanted) => return Ok(Either::Left(wanted)),
-                Err(error) => error,
-            },
-            Some(found) = &mut look => return Ok(Either::Right(found)),
-        };
-        // A call that has stepped out of the pool's line gives the look a moment more.
-        if started.elapsed() >= PATIENCE
-            && !futures_util::future::FusedFuture::is_terminated(&*look)
-            && let Ok(Some(found)) = timeout(PATIENCE * 2, look).await
-        {
-            return Ok(Either::Right(found));
+    /// One of the store's own connections, which is opened if none is idle.
+    pub(super) async fn checkout(&self, lane: Lane) -> Result<Checkout<D::Connection>, StoreError> {
+        if self.is_closed() {
+            return Err(StoreError::Unreachable("the app has closed its pool".into()));
         }
-        Err(error)
+        let mut place = self.pool.place(lane).await;
+        let (driver, sql) = (Arc::clone(&self.driver), Arc::clone(&self.sql));
+        let connect = async move {
+            let session = match place.reuse().await {
+                Some(session) => session,
+                None => sql.connect(&*driver).await.map_err(|it| it.in_connecting(L::classify))?,
+            };
+            Ok(Checkout::of_pool(session, place, L::classify))
+        };
+        self.abandoned_calls.finish(connect).await
+    }
+
+    /// Runs `call` on one of the store's own connections.
+    pub(super) async fn run<T, F: Future<Output = Result<T, StoreError>> + Send + 'static>(
+        &self,
+        lane: Lane,
+        call: impl FnOnce(Arc<L>, Checkout<D::Connection>) -> F,
+    ) -> Result<T, StoreError> {
+        let connection = self.checkout(lane).await?;
+        self.abandoned_calls.finish(call(Arc::clone(&self.sql), connection)).await
+    }
+
+    /// Sends a write outside any batch.
+    pub(super) async fn write_alone(&self, put: Put) -> Result<Write, StoreError> {
+        let lane = put.lane();
+        self.run(lane, |sql, mut on| async move { sql.write(&mut on, put).await }).await
     }
 }
 
 impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
-    fn write(&self, put: Put) -> Reply<'_, Write> {
+    fn write(self: Arc<Self>, put: Put) -> Call<Write> {
+        Box::pin(L::submit(self, put))
+    }
+
+    fn read(self: Arc<Self>, id: RecordId, source: Source) -> Call<Option<Entry>> {
+        let read = move |sql: Arc<L>, mut on| async move { sql.read(&mut on, id, source).await };
+        Box::pin(async move { self.run(Lane::Shared, read).await })
+    }
+
+    fn remove(self: Arc<Self>, id: RecordId, prefix: Bytes) -> Call<bool> {
         Box::pin(async move {
-            let (mut connection, _turn) = match &put.replaces {
-                Some(_) => self.pool.checkout_urgently(put.is_renewal()).await?,
-                None => match self.or_record(self.pool.checkout(), put.id, None).await? {
-                    Either::Left(connection) => (connection, None),
-                    Either::Right(found) => return Ok(Write::Blocked(found.record)),
-                },
+            let locks = L::lock_for_statement(&self).await?;
+            let remove = move |sql: Arc<L>, mut on| async move {
+                let _locks = locks;
+                sql.remove(&mut on, id, prefix).await
             };
-            let sql = Arc::clone(&self.sql);
-            self.pool.background.finish(async move { sql.write(&mut connection, put).await }).await
+            self.run(Lane::Shared, remove).await
         })
     }
 
-    fn read(&self, id: RecordId, source: Source) -> Reply<'_, Option<Entry>> {
+    fn select(self: Arc<Self>, statement: Statement) -> Call<Vec<Row>> {
         Box::pin(async move {
-            let mut connection = match self.or_record(self.pool.checkout(), id, None).await? {
-                Either::Left(connection) => connection,
-                Either::Right(found) => return Ok(Some(found)),
-            };
-            let sql = Arc::clone(&self.sql);
-            self.pool
-                .background
-                .finish(async move { sql.read(&mut connection, id, source).await })
-                .await
+            self.run(Lane::Shared, |_, mut on| async move { on.fetch(statement).await }).await
         })
     }
 
-    fn remove(&self, id: RecordId, prefix: Bytes) -> Reply<'_, bool> {
-        Box::pin(async move {
-            let (mut connection, sql) = (self.pool.checkout().await?, Arc::clone(&self.sql));
-            let remove = async move { sql.remove(&mut connection, id, prefix).await };
-            self.pool.background.finish(remove).await
-        })
+    fn begin(self: Arc<Self>, options: BeginOptions) -> Call<Begun> {
+        Box::pin(transaction::begin(self, options))
     }
 
-    fn select(&self, statement: Statement) -> Reply<'_, Vec<Row>> {
-        Box::pin(async move {
-            let mut connection = self.pool.checkout().await?;
-            self.pool.background.finish(async move { connection.fetch(statement).await }).await
-        })
+    fn sweep(self: Arc<Self>, from: SweepCursor, limit: u32) -> Call<(u64, SweepCursor)> {
+        let sweep = async move {
+            let _locks = L::lock_for_statement(&self).await?;
+            self.sql.sweep(&mut self.checkout(Lane::Shared).await?, from, limit).await
+        };
+        let silent = |_| StoreError::Interrupted("the sweep timed out".into());
+        Box::pin(async move { timeout(SWEEP_TIMEOUT, sweep).await.map_err(silent)? })
+    }
+
+    fn migrate(self: Arc<Self>) -> Call<()> {
+        Box::pin(async move { self.sql.migrate(&mut self.checkout(Lane::Shared).await?).await })
+    }
+
+    fn inspect(self: Arc<Self>) -> Call<()> {
+        Box::pin(async move { self.inspected.get_or_try_init(|| L::inspect(&self)).await.copied() })
+    }
+
+    fn with_connections(&self, count: usize) -> Arc<dyn AnyDatabase> {
+        Self::new(Arc::clone(&self.driver), Arc::clone(&self.sql), count)
+    }
+
+    fn calls_per_connection(&self) -> usize {
+        L::CALLS_PER_CONNECTION
     }
 
     fn index_sql(&self) -> &'static IndexSql {
         L::INDEX
     }
 
-    fn begin(self: Arc<Self>, terms: Terms) -> Reply<'static, Begun> {
-        Box::pin(transaction::begin(self, terms))
-    }
-
-    fn sweep(&self, limit: u32) -> Reply<'_, u64> {
-        Box::pin(async move {
-            let mut connection = self.pool.checkout_patiently().await?;
-            let silent = |_| StoreError::Interrupted(format!("timed out after {DEAD:?}").into());
-            timeout(DEAD, self.sql.sweep(&mut connection, limit)).await.map_err(silent)?
-        })
-    }
-
-    fn migrate(&self) -> Reply<'_, ()> {
-        Box::pin(async { self.sql.migrate(&mut self.pool.checkout_patiently().await?).await })
-    }
-
+    /// Once the app has closed its pool, the store's own connections are closed too.
     fn is_closed(&self) -> bool {
-        self.pool.driver.is_closed()
+        let is_closed = self.driver.is_closed();
+        if is_closed {
+            self.pool.close_idle();
+        }
+        is_closed
     }
 }

@@ -1,5 +1,4 @@
-//! What each database's SQL must provide. A dialect knows no driver and no pool: it is handed a
-//! connection that is ready for its statements.
+//! What each database's SQL must provide. A dialect knows no particular driver.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,13 +6,16 @@ use bytes::Bytes;
 
 use super::{
     checkout::Checkout,
-    driver::{Begin, Isolation, Row, Session, SqlError},
+    database::Database,
+    driver::{Begin, Driver, Isolation, Row, Session},
+    error::{Cause, SqlError},
     index::IndexSql,
-    transaction::Terms,
+    pool::Lane,
+    transaction::BeginOptions,
 };
 use crate::{
     identity::RecordId,
-    store::{self, Commit, Entry, Priority, Source, StoreError, Write},
+    store::{self, Commit, Entry, Hold, Priority, Source, StoreError, Write},
 };
 
 /// A [`store::Put`] that owns its data.
@@ -40,8 +42,8 @@ impl Put {
         Self { id, record, lifetime, replaces, allows_absent: true, priority: Priority::Outcome }
     }
 
-    pub(super) fn is_renewal(&self) -> bool {
-        self.priority == Priority::Renewal
+    pub(super) fn lane(&self) -> Lane {
+        if self.priority == Priority::Renewal { Lane::Renewal } else { Lane::Shared }
     }
 
     /// The answer to this write, if `live` does not meet its condition.
@@ -68,7 +70,7 @@ impl From<store::Put<'_>> for Put {
 }
 
 /// What a transaction that has just begun finds under its id.
-pub(super) enum Finding {
+pub(super) enum LockOutcome {
     /// The transaction holds the id, and no record is in the way.
     Free,
     Found(Entry),
@@ -77,14 +79,82 @@ pub(super) enum Finding {
     Blocked,
 }
 
+/// Where a sweep has got to. Its next batch starts there, since the rows that it has deleted stay in
+/// the index while any older snapshot is open.
+#[derive(Clone, Default)]
+pub(super) struct SweepCursor {
+    /// In microseconds since 1970.
+    pub(super) expires_at: i64,
+    pub(super) id: Bytes,
+}
+
+impl SweepCursor {
+    /// How many `rows` there are, and the last of them. Each is an id and its expiry.
+    pub(super) fn after(rows: Vec<Row>) -> (u64, Self) {
+        let count = rows.len() as u64;
+        let last = rows.into_iter().filter_map(|row| Some((row.number?, row.bytes?))).max();
+        (count, last.map(|(expires_at, id)| Self { expires_at, id: id.into() }).unwrap_or_default())
+    }
+}
+
+/// Locks outside the database, which are released when this is dropped.
+pub(super) type Locks = Box<dyn Send + Sync>;
+
 pub(super) trait Sql: Default + Send + Sync + 'static {
     const INDEX: &IndexSql;
+
+    /// How many calls the store answers promptly at once, for each of its connections.
+    const CALLS_PER_CONNECTION: usize;
+
+    /// How many batches of writes may be on their way at once.
+    const MAX_BATCHES: usize = 1;
 
     /// Whether a server ends a transaction that sits idle for its lease.
     const ENDS_IDLE_TRANSACTIONS: bool = true;
 
-    /// Sorts an error by whether its statement may have taken effect.
-    fn classify(error: SqlError) -> StoreError;
+    fn classify(code: &str, cause: Cause) -> StoreError;
+
+    /// Whether a `COMMIT` that fails with `code` has met a deferred constraint.
+    fn is_violation(code: &str) -> bool;
+
+    /// Opens one of the store's own connections.
+    fn connect<D: Driver>(
+        &self,
+        driver: &D,
+    ) -> impl Future<Output = Result<D::Connection, SqlError>> + Send {
+        driver.connect()
+    }
+
+    /// Runs at start-up, and fails if the server's setup cannot serve the store.
+    fn inspect<D: Driver>(
+        _database: &Database<D, Self>,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Takes a write to the database, in a batch if the dialect has those.
+    fn submit<D: Driver>(
+        database: Arc<Database<D, Self>>,
+        put: Put,
+    ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static {
+        async move { database.write_alone(put).await }
+    }
+
+    /// The locks to hold during a removal or a sweep.
+    fn lock_for_statement<D: Driver>(
+        _database: &Database<D, Self>,
+    ) -> impl Future<Output = Result<Locks, StoreError>> + Send {
+        async { Ok(Box::new(()) as Locks) }
+    }
+
+    /// The locks to hold until a transaction has begun, and those to hold until it has ended.
+    /// `None` if another transaction holds the id.
+    fn lock_for_transaction<D: Driver>(
+        _database: &Database<D, Self>,
+        _hold: Option<&Hold>,
+    ) -> impl Future<Output = Result<Option<(Locks, Locks)>, StoreError>> + Send {
+        async { Ok(Some((Box::new(()) as Locks, Box::new(()) as Locks))) }
+    }
 
     fn write(
         &self,
@@ -106,12 +176,13 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         prefix: Bytes,
     ) -> impl Future<Output = Result<bool, StoreError>> + Send;
 
-    /// Deletes up to `limit` expired rows, and returns how many.
+    /// Deletes up to `limit` expired rows, and returns how many and where to go on.
     fn sweep(
         &self,
         connection: &mut Checkout<impl Session>,
+        from: SweepCursor,
         limit: u32,
-    ) -> impl Future<Output = Result<u64, StoreError>> + Send;
+    ) -> impl Future<Output = Result<(u64, SweepCursor), StoreError>> + Send;
 
     /// Creates what is missing of the schema. Any number of instances may do so at once.
     fn migrate(
@@ -131,8 +202,8 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
     fn look(
         &self,
         transaction: &mut Checkout<impl Session>,
-        terms: &Terms,
-    ) -> impl Future<Output = Result<Finding, StoreError>> + Send;
+        options: &BeginOptions,
+    ) -> impl Future<Output = Result<LockOutcome, StoreError>> + Send;
 
     /// Checks that the transaction is still the one that began, and writes `record` in it.
     fn prepare_commit(
@@ -149,6 +220,9 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         async { Ok(()) }
     }
 }
+
+/// What a statement gives in place of a lifetime on a server that refuses writes.
+pub(super) const NOT_PRIMARY: i64 = -1;
 
 pub(super) fn id_bytes(id: RecordId) -> Bytes {
     Bytes::copy_from_slice(id.as_bytes())

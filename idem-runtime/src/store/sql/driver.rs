@@ -1,16 +1,18 @@
 //! What Idem needs from a database driver. The SQL is Idem's own, so a driver only runs statements.
 
-use std::{error::Error, ops::Deref};
+use std::{ops::Deref, time::Duration};
 
 use bytes::Bytes;
 
-/// A connection pool of some driver.
+use super::error::SqlError;
+
+/// The app's connection pool, of some driver.
 ///
 /// Any of these futures may be dropped. It must then leave no open transaction in the pool.
 pub trait Driver: Send + Sync + 'static {
-    /// A connection outside any transaction. Dropping it returns it to the pool.
+    /// A connection of the store's own, outside the pool. Dropping it closes it.
     type Connection: Session;
-    /// A connection in a transaction. A handler's `Tx` derefs to its target.
+    /// A connection of the pool, in a transaction. A handler's `Tx` derefs to its target.
     type Transaction: Session + Deref + Sync;
 
     /// The SQL that the server speaks.
@@ -19,12 +21,18 @@ pub trait Driver: Send + Sync + 'static {
     /// The most connections that the pool opens.
     fn max_connections(&self) -> usize;
 
-    /// Takes a connection from the pool.
-    fn acquire(&self) -> impl Future<Output = Result<Self::Connection, SqlError>> + Send;
+    /// How long the pool lets a caller wait for a connection, if it has a limit.
+    fn acquire_timeout(&self) -> Option<Duration>;
 
-    /// Takes a connection from outside the pool, for renewals and replays while the app keeps the
-    /// pool busy. Keep two of them at most, and open them only when they are asked for.
-    fn acquire_spare(&self) -> impl Future<Output = Result<Self::Connection, SqlError>> + Send;
+    /// Opens a connection that logs in as the pool's next one would, but takes no place in the
+    /// pool. The store keeps a few of these for all its work outside handlers' transactions.
+    fn connect(&self) -> impl Future<Output = Result<Self::Connection, SqlError>> + Send;
+
+    /// Whether [`connect`](Self::connect) runs the hooks of the pool. If not, a store on PostgreSQL
+    /// copies the role and the search path from a pooled connection.
+    fn connect_runs_hooks(&self) -> bool {
+        true
+    }
 
     /// Takes a connection from the pool and begins a transaction, in such a way that the driver's
     /// own nested transactions become savepoints.
@@ -43,14 +51,14 @@ pub trait Driver: Send + Sync + 'static {
         transaction: &mut Self::Transaction,
     ) -> impl Future<Output = Result<(), SqlError>> + Send;
 
-    /// Whether the app has closed the pool for good, which ends the store's sweeping.
+    /// Whether the app has closed the pool for good, which closes the store too.
     fn is_closed(&self) -> bool {
         false
     }
 }
 
 /// Runs statements on one connection.
-pub trait Session: Send + 'static {
+pub trait Session: Send + Sized + 'static {
     /// Runs a statement that returns the two columns of a [`Row`].
     fn fetch(
         &mut self,
@@ -67,8 +75,15 @@ pub trait Session: Send + 'static {
     fn run_script(&mut self, sql: &str) -> impl Future<Output = Result<(), SqlError>> + Send;
 
     /// Closes the connection without waiting for the server, and frees its place in the pool. Idem
-    /// calls this on one that went silent, leads to a standby or was left in a transaction.
-    fn discard(self);
+    /// calls this on one that went silent, leads to a standby or was left in a transaction. By
+    /// default it is dropped, which is right for a type that then closes it.
+    fn discard(self) {}
+
+    /// Whether [`Driver::connect`] took this from the pool after all, as it must for a SQLite
+    /// database in memory. The store then drops it after each call.
+    fn is_borrowed(&self) -> bool {
+        false
+    }
 }
 
 /// A database's variety of SQL.
@@ -173,45 +188,5 @@ impl Row {
     /// A row with these values.
     pub fn new(bytes: Option<Vec<u8>>, number: Option<i64>) -> Self {
         Self { bytes, number }
-    }
-}
-
-/// Why a driver's call failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub struct SqlError {
-    pub(super) origin: Origin,
-    pub(super) cause: Box<dyn Error + Send + Sync>,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum Origin {
-    Server { code: String },
-    Link,
-    Pool,
-}
-
-impl SqlError {
-    /// The server answered with an error. `code` is PostgreSQL's SQLSTATE, MySQL's error number or
-    /// SQLite's extended result code. Leave it empty if the driver does not tell.
-    pub fn server(code: impl Into<String>, cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
-        Self { origin: Origin::Server { code: code.into() }, cause: cause.into() }
-    }
-
-    /// The connection broke, or failed in a way that fits neither of the other kinds.
-    pub fn link(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
-        Self { origin: Origin::Link, cause: cause.into() }
-    }
-
-    /// The pool is closed or gave up waiting, so nothing was sent.
-    pub fn pool(cause: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
-        Self { origin: Origin::Pool, cause: cause.into() }
-    }
-
-    pub(super) fn code(&self) -> Option<&str> {
-        match &self.origin {
-            Origin::Server { code } => Some(code),
-            Origin::Link | Origin::Pool => None,
-        }
     }
 }

@@ -51,12 +51,12 @@ fn in_list(sql: &'static str, list: u64, first_key: u64) -> Statement {
 
 impl SqlStore {
     async fn select_number(&self, statement: Statement) -> Result<i64, StoreError> {
-        let rows = self.database.select(statement).await?;
+        let rows = self.database.clone().select(statement).await?;
         Ok(rows.first().and_then(|row| row.number).unwrap_or(0))
     }
 
     async fn select_page(&self, statement: Statement) -> Result<Vec<Bytes>, StoreError> {
-        let rows = self.database.select(statement.integer(PAGE_SIZE as i64)).await?;
+        let rows = self.database.clone().select(statement.integer(PAGE_SIZE as i64)).await?;
         Ok(rows.into_iter().filter_map(|row| row.bytes).map(Bytes::from).collect())
     }
 }
@@ -124,13 +124,15 @@ impl Index for SqlStore {
                 .integer(first_due + CENTURY_MILLIS)
                 .bytes(id_bytes(id(list, first_key)))
                 .integer(i64::try_from(window.limit).unwrap_or(i64::MAX));
-            let scheduled = self.database.select(statement).await?.into_iter().filter_map(|row| {
-                let (mut entry, due_at) = (Bytes::from(row.bytes?), row.number? - CENTURY_MILLIS);
-                let key = entry.try_get_u64().ok()?;
-                let due_in = Duration::from_millis((due_at - now).try_into().unwrap_or(0));
-                let position = Position { due_at: due_at.try_into().ok()?, key };
-                Some(Scheduled::new(position, due_in, entry))
-            });
+            let scheduled =
+                self.database.clone().select(statement).await?.into_iter().filter_map(|row| {
+                    let (mut entry, due_at) =
+                        (Bytes::from(row.bytes?), row.number? - CENTURY_MILLIS);
+                    let key = entry.try_get_u64().ok()?;
+                    let due_in = Duration::from_millis((due_at - now).try_into().unwrap_or(0));
+                    let position = Position { due_at: due_at.try_into().ok()?, key };
+                    Some(Scheduled::new(position, due_in, entry))
+                });
             Ok(scheduled.collect())
         })
     }

@@ -3,11 +3,13 @@
 //! Idem owns the SQL of each [`Dialect`]. An adapter implements [`Driver`] for its pool, and gives
 //! that to [`SqlStore`]. All drivers on one database share its schema, and so its keys.
 
+mod abandoned;
 mod checkout;
 mod closing;
 mod database;
 mod dialect;
 pub(crate) mod driver;
+mod error;
 mod index;
 mod mysql;
 mod pool;
@@ -17,66 +19,86 @@ mod sqlite;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 pub(crate) mod sqlx;
 mod transaction;
-mod unattended;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use tokio::sync::Semaphore;
 
-pub use self::closing::{close_if_cancelled, close_now};
-pub use self::driver::{Argument, Begin, Dialect, Driver, Row, Session, SqlError, Statement};
-pub use self::postgres::settings::PostgresSettings;
-use self::{
-    checkout::Busy,
-    database::{AnyDatabase, Database},
-    driver::Isolation,
-    postgres::batch::{AnyBatches, Batches},
-    transaction::Terms,
+pub use self::{
+    closing::{close_if_cancelled, close_now},
+    driver::{Argument, Begin, Dialect, Driver, Row, Session, Statement},
+    error::SqlError,
 };
-use super::{Begun, Entry, Hold, Index, Put, Source, Store, StoreError, TransactionalStore, Write};
+use self::{
+    database::{AnyDatabase, Database},
+    dialect::SweepCursor,
+    driver::Isolation,
+    mysql::MySql,
+    postgres::Postgres,
+    sqlite::Sqlite,
+    transaction::BeginOptions,
+};
+use super::{
+    Admission, Begun, Entry, Hold, Index, Put, Source, Store, StoreError, TransactionalStore, Write,
+};
 use crate::{background::Singleton, identity::RecordId};
 
+const DEFAULT_CONNECTIONS: usize = 4;
+/// How long a new request may wait, if the app's pool sets no limit.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const SWEEP_BATCH: u32 = 1000;
-const CHECKS_WHILE_BUSY: usize = 16;
+/// How many times upkeep asks for a lock that another writer holds.
+const TRIES_WHILE_BUSY: usize = 5;
 
-/// A store in the table `idempotency_records`, through any [`Driver`]. Clones share the pool.
+/// A store in the table `idempotency_records`, through any [`Driver`]. Clones share everything.
 ///
-/// From its first use, it [sweeps](Self::sweep) once a minute.
+/// The app's pool serves only handlers' transactions. For all else the store opens a few
+/// [connections of its own](Self::own_connections). From its first use, it [sweeps](Self::sweep)
+/// once a minute.
 #[derive(Clone)]
 pub struct SqlStore {
     database: Arc<dyn AnyDatabase>,
-    /// For a database that can put several writes into one statement.
-    batches: Option<Arc<dyn AnyBatches>>,
     sweeper: Arc<Singleton>,
     isolation: Option<Isolation>,
-    transaction_places: Arc<Semaphore>,
+    limits: Limits,
+    admission: Admission,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Limits {
+    connections: usize,
+    transactions: usize,
+    patience: Duration,
+}
+
+impl Limits {
+    fn admission(self, database: &dyn AnyDatabase) -> Admission {
+        let calls = (self.connections - 1) * database.calls_per_connection();
+        Admission::new(calls, self.transactions, self.patience)
+    }
 }
 
 impl SqlStore {
-    /// A store on `driver`'s pool. It connects only when it is used.
-    pub fn new(driver: impl Driver) -> Self {
-        let pool_size = driver.max_connections();
-        let mut batches: Option<Arc<dyn AnyBatches>> = None;
-        let database: Arc<dyn AnyDatabase> = match driver.dialect() {
-            Dialect::Postgres => {
-                let database = Arc::new(Database::new(driver));
-                batches = Some(Arc::new(Batches::new(Arc::clone(&database))));
-                database
-            }
-            Dialect::MySql => Arc::new(Database::<_, mysql::MySql>::new(driver)),
-            Dialect::Sqlite => Arc::new(sqlite::OneWriter::new(driver)),
+    /// A store on `driver`'s database. It connects only when it is used.
+    pub fn new<D: Driver>(driver: D) -> Self {
+        let (dialect, connections) = (driver.dialect(), DEFAULT_CONNECTIONS);
+        let transactions = match (dialect, driver.max_connections()) {
+            (Dialect::Sqlite, _) => 1,
+            (_, size @ ..=2) => size,
+            (_, size) => size - 1,
         };
-        let store = Self {
-            database,
-            batches,
-            sweeper: Arc::new(Singleton::new("sweeper")),
-            isolation: None,
-            transaction_places: Arc::new(Semaphore::new(0)),
+        let patience = driver.acquire_timeout().unwrap_or(DEFAULT_PATIENCE);
+        let driver = Arc::new(driver);
+        let database: Arc<dyn AnyDatabase> = match dialect {
+            Dialect::Postgres => Database::<D, Postgres>::new(driver, Arc::default(), connections),
+            Dialect::MySql => Database::<D, MySql>::new(driver, Arc::default(), connections),
+            Dialect::Sqlite => Database::<D, Sqlite>::new(driver, Arc::default(), connections),
         };
-        store.max_transactions(if pool_size > 2 { pool_size - 1 } else { pool_size })
+        let limits = Limits { connections, transactions, patience };
+        let (admission, sweeper) = (limits.admission(&*database), Singleton::new("sweeper"));
+        Self { database, sweeper: Arc::new(sweeper), isolation: None, limits, admission }
     }
 
     /// Sets the isolation level of handlers' transactions. The default is the database's own.
@@ -86,14 +108,26 @@ impl SqlStore {
         self
     }
 
-    /// Caps the connections that handlers' transactions hold at once, at one or more. A request
-    /// that gets no turn within `store_timeout` is refused with 503, and replays go on.
+    /// Caps the connections that handlers' transactions hold at once, at one or more. Further
+    /// requests wait for as long as the app's pool would let them, and replays go on.
     ///
     /// By default one connection is left over, in a pool of three or more. Handlers that hold a
     /// transaction and also query the pool would otherwise all wait for each other.
     #[must_use]
     pub fn max_transactions(mut self, count: usize) -> Self {
-        self.transaction_places = Arc::new(Semaphore::new(count.clamp(1, Semaphore::MAX_PERMITS)));
+        self.limits.transactions = count;
+        self.admission = self.limits.admission(&*self.database);
+        self
+    }
+
+    /// Sets how many connections the store may open beside the app's pool, from 2 to 1,000. The
+    /// default is four. One of them is reserved for renewing leases.
+    #[must_use]
+    pub fn own_connections(mut self, count: usize) -> Self {
+        self.limits.connections = count.clamp(2, 1000);
+        self.database = self.database.with_connections(self.limits.connections);
+        self.sweeper = Arc::new(Singleton::new("sweeper"));
+        self.admission = self.limits.admission(&*self.database);
         self
     }
 
@@ -102,33 +136,32 @@ impl SqlStore {
     /// Any number of instances may call it at once. It does not use the app's migration history,
     /// and needs no right to create anything once the schema is there.
     pub async fn migrate(&self) -> Result<(), StoreError> {
-        self.database.migrate().await
+        self.database.clone().inspect().await?;
+        self.database.clone().migrate().await
     }
 
     /// Deletes expired rows, a thousand at a time, and returns how many.
     ///
     /// The store calls this by itself. It only frees space: an expired row already counts as absent.
     pub async fn sweep(&self) -> Result<u64, StoreError> {
-        sweep(&*self.database).await
+        sweep(&self.database).await
     }
 
-    /// Uses every right that the store needs, so that a standby or a role without them is found
-    /// at start-up.
+    /// Uses every right that the store needs, so that a standby, a role without them or an unfit
+    /// pooler is found at start-up.
     pub async fn check(&self) -> Result<(), StoreError> {
-        let id = RecordId::from_bytes(rand::random());
-        let record = Arc::default();
-        // Another of SQLite's writers may keep its lock for long, which must not stop a start.
-        for _ in 0..CHECKS_WHILE_BUSY {
-            match self.write(Put::new(id, &record, Duration::from_secs(10))).await {
-                Err(error) if Busy::caused(&error) => continue,
-                written => written?,
-            };
-            return match self.remove(id, &[]).await {
-                Err(error) if !Busy::caused(&error) => Err(error),
-                _ => Ok(()),
-            };
+        self.database.clone().inspect().await?;
+        let (id, record) = (RecordId::from_bytes(rand::random()), Arc::default());
+        let use_rights = || async {
+            self.write(Put::new(id, &record, Duration::from_secs(10))).await?;
+            self.remove(id, &[]).await?;
+            self.database.clone().sweep(SweepCursor::default(), 1).await
+        };
+        match while_busy(use_rights).await {
+            // Another of SQLite's writers may keep its lock for long, which must not stop a start.
+            Ok(_) | Err(StoreError::Busy(_)) => Ok(()),
+            Err(error) => Err(error),
         }
-        Ok(())
     }
 
     fn start_sweeping(&self) {
@@ -139,7 +172,7 @@ impl SqlStore {
                     tokio::time::sleep(SWEEP_INTERVAL).await;
                     let open = database.upgrade().filter(|database| !database.is_closed());
                     let Some(database) = open else { return };
-                    if let Err(error) = sweep(&*database).await {
+                    if let Err(error) = sweep(&database).await {
                         tracing::warn!(%error, "could not sweep expired idempotency records");
                     }
                 }
@@ -148,10 +181,24 @@ impl SqlStore {
     }
 }
 
-async fn sweep(database: &dyn AnyDatabase) -> Result<u64, StoreError> {
-    let mut swept = 0;
+async fn while_busy<T, F: Future<Output = Result<T, StoreError>>>(
+    call: impl Fn() -> F,
+) -> Result<T, StoreError> {
+    for _ in 1..TRIES_WHILE_BUSY {
+        match call().await {
+            Err(StoreError::Busy(_)) => {}
+            result => return result,
+        }
+    }
+    call().await
+}
+
+async fn sweep(database: &Arc<dyn AnyDatabase>) -> Result<u64, StoreError> {
+    let (mut swept, mut cursor) = (0, SweepCursor::default());
     loop {
-        let deleted = database.sweep(SWEEP_BATCH).await?;
+        let deleted;
+        (deleted, cursor) =
+            while_busy(|| database.clone().sweep(cursor.clone(), SWEEP_BATCH)).await?;
         swept += deleted;
         if deleted < SWEEP_BATCH.into() {
             return Ok(swept);
@@ -162,25 +209,23 @@ async fn sweep(database: &dyn AnyDatabase) -> Result<u64, StoreError> {
 impl Store for SqlStore {
     async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
         self.start_sweeping();
-        let put = dialect::Put::from(put);
-        if let Some(batches) = &self.batches
-            && let Some(outcome) = batches.write(&put).await
-        {
-            return outcome;
-        }
-        self.database.write(put).await
+        self.database.clone().write(put.into()).await
     }
 
     async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
-        self.database.read(id, source).await
+        self.database.clone().read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        self.database.remove(id, Bytes::copy_from_slice(prefix)).await
+        self.database.clone().remove(id, Bytes::copy_from_slice(prefix)).await
     }
 
     fn transactions(&self) -> Option<&dyn TransactionalStore> {
         Some(self)
+    }
+
+    fn admission(&self) -> Option<&Admission> {
+        Some(&self.admission)
     }
 
     fn index(&self) -> Option<&dyn Index> {
@@ -195,14 +240,15 @@ impl TransactionalStore for SqlStore {
         lease: Duration,
     ) -> BoxFuture<'_, Result<Begun, StoreError>> {
         self.start_sweeping();
-        let places = Arc::clone(&self.transaction_places);
-        let terms = Terms { hold, lease, isolation: self.isolation, places, held: None };
-        Arc::clone(&self.database).begin(terms)
+        self.database.clone().begin(BeginOptions { hold, lease, isolation: self.isolation })
     }
 }
 
 impl fmt::Debug for SqlStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SqlStore").field("isolation", &self.isolation).finish_non_exhaustive()
+        f.debug_struct("SqlStore")
+            .field("isolation", &self.isolation)
+            .field("limits", &self.limits)
+            .finish_non_exhaustive()
     }
 }

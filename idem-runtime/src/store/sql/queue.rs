@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use super::dialect::Put;
 use crate::{
     background::{Budget, Load},
-    store::{StoreError, Write},
+    store::{Priority, StoreError, Write},
 };
 
 const MAX_WRITES: usize = 128;
@@ -23,8 +23,8 @@ const MAX_BYTES: usize = 256 << 10;
 
 pub(super) type Outcome = Result<Write, StoreError>;
 
-/// Renewals come first, and otherwise writes keep their order.
-type Place = (bool, u64);
+/// Writes of one priority keep their order.
+type Place = (Priority, u64);
 
 pub(super) struct Queue {
     state: Mutex<State>,
@@ -42,7 +42,23 @@ struct State {
 /// A write, and the way to its caller.
 pub(super) struct Job {
     pub(super) put: Put,
-    pub(super) reply: oneshot::Sender<Outcome>,
+    reply: oneshot::Sender<Option<Outcome>>,
+}
+
+impl Job {
+    pub(super) fn answer(self, outcome: Outcome) {
+        let _ = self.reply.send(Some(outcome));
+    }
+
+    /// Tells the caller that the write has had no effect, and must be sent alone.
+    pub(super) fn hand_back(self) {
+        let _ = self.reply.send(None);
+    }
+
+    /// Waits until the caller has left.
+    pub(super) async fn abandoned(&mut self) {
+        self.reply.closed().await;
+    }
 }
 
 impl Queue {
@@ -60,7 +76,7 @@ impl Queue {
         let (reply, outcome) = oneshot::channel();
         let mut state = self.state.lock();
         state.arrivals += 1;
-        let place = (!put.is_renewal(), state.arrivals);
+        let place = (put.priority, state.arrivals);
         state.jobs.insert(place, Job { put, reply });
         let starts = state.workers < self.max_workers;
         state.workers += usize::from(starts);
@@ -76,14 +92,14 @@ impl Queue {
 pub(super) struct Queued<'a> {
     queue: &'a Queue,
     place: Place,
-    outcome: oneshot::Receiver<Outcome>,
+    outcome: oneshot::Receiver<Option<Outcome>>,
 }
 
 impl Queued<'_> {
-    /// This may be cancelled and called again.
-    pub(super) async fn outcome(&mut self) -> Outcome {
-        let ended = |_| StoreError::Interrupted("the batch's runtime has ended".into());
-        (&mut self.outcome).await.map_err(ended)?
+    /// `None` if the write was handed back. This may be cancelled and called again.
+    pub(super) async fn outcome(&mut self) -> Option<Outcome> {
+        let ended = |_| Some(Err(StoreError::Failed("the batch's runtime has ended".into())));
+        (&mut self.outcome).await.unwrap_or_else(ended)
     }
 
     /// Says whether the write was still waiting, and so will never be sent.
@@ -142,6 +158,6 @@ impl Drop for Worker {
 /// Tells each caller of `batch` about an error that they share.
 pub(super) fn fail(batch: Vec<Job>, error: &StoreError) {
     for job in batch {
-        let _ = job.reply.send(Err(error.duplicate()));
+        job.answer(Err(error.duplicate()));
     }
 }

@@ -2,90 +2,73 @@
 
 use std::{any::Any, sync::Arc, time::Duration};
 
-use futures_util::future::{BoxFuture, Either};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
-};
+use futures_util::future::BoxFuture;
 
 use super::{
     checkout::Checkout,
     database::{AnyDatabase, Database},
-    dialect::{Finding, Sql},
+    dialect::{LockOutcome, Locks, Sql},
     driver::{Driver, Isolation},
-    pool::PATIENCE,
+    pool::Lane,
 };
 use crate::store::{Begun, Commit, Hold, Source, StoreError, Transaction};
 
 #[derive(Clone)]
-pub(super) struct Terms {
+pub(super) struct BeginOptions {
     pub(super) hold: Option<Hold>,
     pub(super) lease: Duration,
     pub(super) isolation: Option<Isolation>,
-    /// One permit for each transaction that may be open.
-    pub(super) places: Arc<Semaphore>,
-    /// Locks to keep until the transaction has ended.
-    pub(super) held: Option<Arc<dyn Send + Sync>>,
 }
-
-/// What is given back once a transaction has ended.
-type Place = (OwnedSemaphorePermit, Option<Arc<dyn Send + Sync>>);
 
 struct Open<D: Driver, L: Sql> {
     /// Present until the transaction ends.
-    transaction: Option<(Checkout<D::Transaction>, Place)>,
+    transaction: Option<(Checkout<D::Transaction>, Locks)>,
     lease: Duration,
     database: Arc<Database<D, L>>,
 }
 
 pub(super) async fn begin<D: Driver, L: Sql>(
     database: Arc<Database<D, L>>,
-    terms: Terms,
+    options: BeginOptions,
 ) -> Result<Begun, StoreError> {
-    let opening = open(&database, &terms);
-    let mut open = match &terms.hold {
-        None => opening.await?,
-        Some(hold) => match database.or_record(opening, hold.id, hold.replaces.as_deref()).await? {
-            Either::Left(open) => open,
-            Either::Right(found) => return Ok(Begun::Found(found)),
-        },
+    let probe = async || database.sql.probe(&mut database.checkout(Lane::Shared).await?).await;
+    database.probed.get_or_try_init(probe).await?;
+    let Some(locks) = L::lock_for_transaction(&database, options.hold.as_ref()).await? else {
+        return Ok(Begun::Locked);
     };
-    let (sql, same_terms) = (Arc::clone(&database.sql), terms.clone());
-    let look = async move { (sql.look(open.checkout(), &same_terms).await, open) };
-    let (finding, open) = database.pool.background.finish(look).await;
-    if let Ok(Finding::Free) = finding {
+    let opening = open(Arc::clone(&database), options.clone(), locks);
+    let (open, outcome) = database.abandoned_transactions.finish(opening).await?;
+    if let Ok(LockOutcome::Free) = outcome {
         return Ok(Begun::Open(open));
     }
     let rolled_back = open.rollback().await;
-    let finding = finding?;
+    let outcome = outcome?;
     rolled_back?;
-    Ok(match (finding, terms.hold) {
-        (Finding::Found(found), _) => Begun::Found(found),
-        (Finding::Blocked, Some(Hold { id, replaces })) => {
-            match database.read(id, Source::Primary).await? {
-                Some(found) if replaces.is_none_or(|prefix| !found.record.starts_with(&prefix)) => {
-                    Begun::Found(found)
-                }
-                _ => Begun::Locked,
-            }
+    Ok(match (outcome, options.hold) {
+        (LockOutcome::Found(found), _) => Begun::Found(found),
+        (LockOutcome::Blocked, Some(Hold { id, replaces })) => {
+            let found = database.read(id, Source::Primary).await?;
+            let found = found.filter(|it| replaces.is_none_or(|own| !it.record.starts_with(&own)));
+            found.map_or(Begun::Locked, Begun::Found)
         }
         _ => Begun::Locked,
     })
 }
 
+/// Waits for a connection of the app's pool, begins on it, and tries to hold the id.
 async fn open<D: Driver, L: Sql>(
-    database: &Arc<Database<D, L>>,
-    terms: &Terms,
-) -> Result<Box<Open<D, L>>, StoreError> {
-    let Database { pool, sql, probed } = &**database;
-    let Ok(Ok(place)) = timeout(PATIENCE, Arc::clone(&terms.places).acquire_owned()).await else {
-        return Err(StoreError::Unreachable("`max_transactions` are open already".into()));
-    };
-    probed.get_or_try_init(|| async { sql.probe(&mut pool.checkout().await?).await }).await?;
-    let id = terms.hold.as_ref().map(|hold| hold.id);
-    let (place, lease, database) = ((place, terms.held.clone()), terms.lease, Arc::clone(database));
-    let guard = move |begun| Box::new(Open { transaction: Some((begun, place)), lease, database });
-    pool.begin(sql.begin(id, terms.isolation, lease), guard).await
+    database: Arc<Database<D, L>>,
+    options: BeginOptions,
+    (until_begun, until_ended): (Locks, Locks),
+) -> Result<(Box<Open<D, L>>, Result<LockOutcome, StoreError>), StoreError> {
+    let (sql, id) = (Arc::clone(&database.sql), options.hold.as_ref().map(|hold| hold.id));
+    let begun = database.driver.begin(&sql.begin(id, options.isolation, options.lease)).await;
+    drop(until_begun);
+    let begun = begun.map_err(|error| error.in_connecting(L::classify))?;
+    let mut transaction = Checkout::of_transaction(begun, L::classify);
+    let outcome = sql.look(&mut transaction, &options).await;
+    let transaction = Some((transaction, until_ended));
+    Ok((Box::new(Open { transaction, lease: options.lease, database }), outcome))
 }
 
 async fn roll_back<D: Driver>(
@@ -97,16 +80,12 @@ async fn roll_back<D: Driver>(
 }
 
 impl<D: Driver, L: Sql> Open<D, L> {
-    fn checkout(&mut self) -> &mut Checkout<D::Transaction> {
-        &mut self.transaction.as_mut().expect("taken only as the transaction ends").0
-    }
-
     /// The rollback happens even if this future is dropped.
     fn start_rollback(&mut self) -> Option<BoxFuture<'static, Result<(), StoreError>>> {
-        let (transaction, place) = self.transaction.take()?;
+        let (transaction, locks) = self.transaction.take()?;
         let sql = Arc::clone(&self.database.sql);
-        Some(Box::pin(self.database.pool.background.finish(async move {
-            let _place = place;
+        Some(Box::pin(self.database.abandoned_transactions.finish(async move {
+            let _locks = locks;
             roll_back::<D>(&*sql, transaction).await
         })))
     }
@@ -118,7 +97,7 @@ impl<D: Driver, L: Sql> Transaction for Open<D, L> {
     }
 
     fn handle_mut(&mut self) -> &mut dyn Any {
-        self.checkout().session_mut()
+        self.transaction.as_mut().expect("taken only as the transaction ends").0.session_mut()
     }
 
     fn time_limit(&self) -> Option<Duration> {
@@ -129,16 +108,23 @@ impl<D: Driver, L: Sql> Transaction for Open<D, L> {
         mut self: Box<Self>,
         record: Option<Commit>,
     ) -> BoxFuture<'static, Result<(), StoreError>> {
-        let (mut transaction, place) = self.transaction.take().expect("it ends only once");
+        let (mut transaction, locks) = self.transaction.take().expect("it ends only once");
         let sql = Arc::clone(&self.database.sql);
-        Box::pin(self.database.pool.background.finish(async move {
-            let _place = place;
+        Box::pin(self.database.abandoned_transactions.finish(async move {
+            let _locks = locks;
             if let Err(error) = sql.prepare_commit(&mut transaction, record).await {
                 // The first error is the one to report.
                 let _ = roll_back::<D>(&*sql, transaction).await;
                 return Err(error);
             }
-            transaction.commit::<D>().await
+            transaction.commit::<D>().await.map_err(|error| match error {
+                StoreError::Rejected(cause) | StoreError::Failed(cause)
+                    if transaction.last_code.as_deref().is_some_and(L::is_violation) =>
+                {
+                    StoreError::Violation(cause)
+                }
+                error => error,
+            })
         }))
     }
 

@@ -1,48 +1,31 @@
-//! Sorts the errors of MySQL and MariaDB by their number.
+//! The error numbers of MySQL and MariaDB whose meaning the store knows.
 
-use crate::store::{
-    StoreError,
-    sql::driver::{Origin, SqlError},
-};
+use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const DUPLICATE_KEY: &str = "1062";
 
-pub(super) fn classify(error: SqlError) -> StoreError {
-    let number = match &error.origin {
-        Origin::Server { code } => code.parse().unwrap_or(0),
-        Origin::Link => return StoreError::Interrupted(error.cause),
-        Origin::Pool => return StoreError::Unreachable(error.cause),
-    };
-    match number {
+pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
+    match code.parse().unwrap_or(0) {
         1146 => StoreError::Rejected(
-            format!("{error}; call `MySqlStore::migrate`, or your adapter's, first").into(),
+            format!("{cause}; call `MySqlStore::migrate`, or your adapter's, first").into(),
         ),
         // The XA transaction is no longer active, or the savepoint has gone with its work.
         1305 | 1397 | 1399 | 1402 | 1613 | 1614 => StoreError::Rejected(
             format!(
                 "the transaction was lost, as on a deadlock, yet the handler went on as if its \
-                 writes stood; return the failed statement's error ({error})"
+                 writes stood; return the failed statement's error ({cause})"
             )
             .into(),
         ),
+        // The row breaks a constraint, or is too large for its column or for a packet.
+        1062 | 3819 | 4025 | 1118 | 1153 | 1301 | 1406 => StoreError::Rejected(cause),
         // `read_only`, a read-only transaction, and InnoDB's read-only mode.
-        1290 | 1792 | 1836 | 1874 => StoreError::ReadOnly(error.cause),
+        1290 | 1792 | 1836 | 1874 => StoreError::ReadOnly(cause),
         1021 | 1114 => StoreError::Full,
-        // A wrong or expired password, a host or an account that is shut out, and a login method
-        // that the server has turned off. MySQL 8.4 gives a third of unknown users such a method.
-        1044 | 1045 | 1129 | 1130 | 1524 | 1698 | 1820 | 1862 | 3118 | 4151 => {
-            StoreError::Denied(error.cause)
-        }
-        // Conflicts, lock timeouts, and a server that is short of memory, connections or prepared
-        // statements all leave no trace, and may pass.
-        1020 | 1205 | 1213 | 1037 | 1041 | 1040 | 1203 | 1226 | 1461 => {
-            StoreError::Unreachable(error.cause)
-        }
-        // Shutdowns, kills, timeouts, lost connections and the engine's own faults can all come
-        // after a commit.
-        1053 | 1317 | 1927 | 1969 | 3024 | 4031 | 1152 | 1158..=1161 | 1030 | 1105 | 1180 => {
-            StoreError::Interrupted(error.cause)
-        }
-        _ => StoreError::Rejected(error.cause),
+        // A conflict, a lock timeout or a deadlock.
+        1020 | 1205 | 1213 => StoreError::Busy(cause),
+        // The server is closing the link.
+        1053 | 1927 | 4031 => StoreError::Interrupted(cause),
+        _ => StoreError::Failed(cause),
     }
 }

@@ -12,10 +12,11 @@ use bytes::Bytes;
 
 use super::{
     checkout::Checkout,
-    dialect::{Finding, Put, Sql, entry, id_bytes},
-    driver::{Begin, Isolation, Session, SqlError, Statement},
+    dialect::{LockOutcome, NOT_PRIMARY, Put, Sql, SweepCursor, entry, id_bytes},
+    driver::{Begin, Isolation, Row, Session, Statement},
+    error::Cause,
     index::IndexSql,
-    transaction::Terms,
+    transaction::BeginOptions,
 };
 use crate::{
     identity::RecordId,
@@ -25,33 +26,25 @@ use crate::{
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
 
-/// With no record in the way, the number is the sum of the flags below that apply. The server lets
-/// an administrator write in spite of `read_only`, so that is asked here.
-const LOOK: &str = "
+/// Selects the live record, unless it starts with a given prefix, and its lifetime. With no such
+/// record, the number says whether the session holds its lock.
+///
+/// If the first placeholder is 1, a session that is unfit to write gives a negative number instead.
+/// The server lets an administrator write in spite of `read_only`, so that is asked here. A write
+/// must not ask it, since a replica that replays the statement would answer otherwise.
+const READ: &str = "
     SELECT record AS bytes, CAST(COALESCE(
+        CASE WHEN NOT ? THEN NULL
+             WHEN CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only THEN -1
+             WHEN NOT @@autocommit THEN -2 END,
         CEILING(TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) / 1000),
-        (CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only)
-            + 2 * (NOT @@autocommit)
-            + 4 * COALESCE(@idem_locked, 0)
+        @idem_locked
     ) AS SIGNED) AS number
     FROM (SELECT 1) AS one LEFT JOIN idempotency_records
       ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)
      AND (LEFT(record, ?) = CAST(? AS BINARY)) IS NOT TRUE";
-const READ_ONLY: i64 = 1;
-const NO_AUTOCOMMIT: i64 = 2;
-const HAS_LOCK: i64 = 4;
-
-/// If the first placeholder is 1, a server that refuses writes gives [`NOT_PRIMARY`].
-const READ: &str = "
-    SELECT record AS bytes, CAST(IF(
-        ? AND (CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only OR NOT @@autocommit),
-        IF(@@autocommit, -1, -2),
-        CEILING(TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) / 1000)
-    ) AS SIGNED) AS number
-    FROM (SELECT 1) AS one LEFT JOIN idempotency_records
-      ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)";
-const NOT_PRIMARY: i64 = -1;
-const NOT_COMMITTING: i64 = -2;
+const NO_AUTOCOMMIT: i64 = -2;
+const HAS_LOCK: i64 = 1;
 
 const INSERT: &str = "
     INSERT INTO idempotency_records (record, expires_at, id)
@@ -60,8 +53,7 @@ const INSERT: &str = "
 const REPLACE: &str = "
     UPDATE idempotency_records
     SET record = ?, expires_at = UTC_TIMESTAMP(3) + INTERVAL ? * 1000 MICROSECOND
-    WHERE id = CAST(? AS BINARY) AND @@autocommit
-      AND CONCAT(@@read_only) IN ('0', 'OFF')
+    WHERE id = CAST(? AS BINARY)
       AND IF(expires_at <= UTC_TIMESTAMP(6), ?, LEFT(record, ?) = CAST(? AS BINARY))";
 
 const REMOVE: &str = "
@@ -69,13 +61,20 @@ const REMOVE: &str = "
     WHERE id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)
       AND LEFT(record, ?) = CAST(? AS BINARY)";
 
-/// This level takes no gap locks, which would hold up claims.
-const BEGIN_SWEEP: &str = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;START TRANSACTION";
+/// Under this format the server refuses to write at `READ COMMITTED`.
+const LOGS_STATEMENTS: &str = "
+    SELECT CAST(NULL AS BINARY) AS bytes, CAST(@@binlog_format = 'STATEMENT' AS SIGNED) AS number";
 
 /// A row that a claim is replacing is skipped, and a claim waits for one batch at most.
 const EXPIRED: &str = "
-    SELECT id AS bytes, CAST(0 AS SIGNED) AS number FROM idempotency_records
-    WHERE expires_at <= UTC_TIMESTAMP(6) ORDER BY expires_at LIMIT ? FOR UPDATE SKIP LOCKED";
+    SELECT id AS bytes, TIMESTAMPDIFF(MICROSECOND, '1970-01-01', expires_at) AS number
+    FROM idempotency_records
+    WHERE expires_at <= UTC_TIMESTAMP(6) AND (
+        expires_at > TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? MICROSECOND
+        OR expires_at = TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? MICROSECOND
+            AND id > CAST(? AS BINARY)
+    )
+    ORDER BY expires_at, id LIMIT ? FOR UPDATE SKIP LOCKED";
 
 const HAS_TABLE: &str = "
     SELECT CAST(NULL AS BINARY) AS bytes, CAST(COUNT(*) AS SIGNED) AS number
@@ -129,8 +128,15 @@ impl Sql for MySql {
             ORDER BY id LIMIT ?",
     };
 
-    fn classify(error: SqlError) -> StoreError {
-        errors::classify(error)
+    const CALLS_PER_CONNECTION: usize = 4;
+
+    fn classify(code: &str, cause: Cause) -> StoreError {
+        errors::classify(code, cause)
+    }
+
+    /// MySQL defers no constraint.
+    fn is_violation(_: &str) -> bool {
+        false
     }
 
     async fn write(
@@ -138,11 +144,7 @@ impl Sql for MySql {
         connection: &mut Checkout<impl Session>,
         put: Put,
     ) -> Result<Write, StoreError> {
-        end_leaked_transaction(connection).await?;
-        if put.replaces.is_some() && replace(connection, &put).await? {
-            return Ok(Write::Done);
-        }
-        // A round is lost only if a rival wrote between the look and the write.
+        // A round is lost only if a rival wrote between the read and the write.
         loop {
             let live = self.read(connection, put.id, Source::Primary).await?;
             let is_absent = live.is_none();
@@ -161,12 +163,7 @@ impl Sql for MySql {
         id: RecordId,
         source: Source,
     ) -> Result<Option<Entry>, StoreError> {
-        let read = Statement::new(READ).integer((source == Source::Primary).into());
-        match connection.fetch_first(read.bytes(id_bytes(id))).await? {
-            Some(row) if row.number == Some(NOT_PRIMARY) => Err(connection.refuses_writes()),
-            Some(row) if row.number == Some(NOT_COMMITTING) => Err(autocommit_is_off()),
-            row => Ok(row.and_then(entry)),
-        }
+        Ok(read(connection, id, source, None).await?.and_then(entry))
     }
 
     async fn remove(
@@ -175,7 +172,8 @@ impl Sql for MySql {
         id: RecordId,
         prefix: Bytes,
     ) -> Result<bool, StoreError> {
-        end_leaked_transaction(connection).await?;
+        // Every record starts with the empty prefix, so this only checks the session.
+        read(connection, id, Source::Primary, Some(Bytes::new())).await?;
         let remove = with_prefix(Statement::new(REMOVE).bytes(id_bytes(id)), Some(prefix));
         Ok(connection.execute(remove).await? > 0)
     }
@@ -183,11 +181,21 @@ impl Sql for MySql {
     async fn sweep(
         &self,
         connection: &mut Checkout<impl Session>,
+        from: SweepCursor,
         limit: u32,
-    ) -> Result<u64, StoreError> {
+    ) -> Result<(u64, SweepCursor), StoreError> {
+        // An administrator's sweep would otherwise make a replica differ from its primary.
+        read(connection, RecordId::from_bytes([0; 16]), Source::Primary, None).await?;
+        // The lower level takes no gap locks, which would hold up claims.
+        let level = match connection.fetch_number(Statement::new(LOGS_STATEMENTS)).await? {
+            0 => Isolation::ReadCommitted.as_sql(),
+            _ => Isolation::RepeatableRead.as_sql(),
+        };
         connection.in_transaction = true;
-        connection.run_script(BEGIN_SWEEP).await?;
-        let expired = connection.fetch(Statement::new(EXPIRED).integer(limit.into())).await?;
+        let begin = format!("SET TRANSACTION ISOLATION LEVEL {level};START TRANSACTION");
+        connection.run_script(&begin).await?;
+        let expired = Statement::new(EXPIRED).integer(from.expires_at).integer(from.expires_at);
+        let expired = connection.fetch(expired.bytes(from.id).integer(limit.into())).await?;
         // Given a list of ids, the planner may scan the table, and wait for every locked row.
         let mut script = String::new();
         for id in expired.iter().filter_map(|row| row.bytes.as_deref()?.try_into().ok()) {
@@ -196,7 +204,7 @@ impl Sql for MySql {
         }
         connection.run_script(&(script + transaction::COMMIT)).await?;
         connection.in_transaction = false;
-        Ok(expired.len() as u64)
+        Ok(SweepCursor::after(expired))
     }
 
     async fn migrate(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
@@ -223,9 +231,9 @@ impl Sql for MySql {
     async fn look(
         &self,
         transaction: &mut Checkout<impl Session>,
-        terms: &Terms,
-    ) -> Result<Finding, StoreError> {
-        transaction::begin(transaction, self.database(), terms).await
+        options: &BeginOptions,
+    ) -> Result<LockOutcome, StoreError> {
+        transaction::begin(transaction, self.database(), options).await
     }
 
     async fn prepare_commit(
@@ -244,32 +252,37 @@ impl Sql for MySql {
     }
 }
 
-/// When an app cancels a `begin`, sqlx returns the connection to its pool with the transaction open.
-/// No other instance would see a claim that was made there, and MySQL has no way to ask.
-async fn end_leaked_transaction(connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
-    connection.run_script(transaction::COMMIT).await
+/// The row of [`READ`]. With [`Source::Primary`], this fails unless the session is fit to write.
+async fn read(
+    connection: &mut Checkout<impl Session>,
+    id: RecordId,
+    source: Source,
+    unless_prefix: Option<Bytes>,
+) -> Result<Option<Row>, StoreError> {
+    let read = Statement::new(READ).integer((source == Source::Primary).into()).bytes(id_bytes(id));
+    let row = connection.fetch_first(with_prefix(read, unless_prefix)).await?;
+    match row.as_ref().and_then(|row| row.number) {
+        Some(NOT_PRIMARY) => Err(connection.refuses_writes()),
+        Some(NO_AUTOCOMMIT) => Err(StoreError::Rejected(
+            "`autocommit` is off, so no record would be committed: turn it on".into(),
+        )),
+        _ => Ok(row),
+    }
 }
 
-/// With no record in the way, this fails unless the connection is fit to write one.
+/// What a session that has just tried the lock for `id` finds.
 async fn look(
     connection: &mut Checkout<impl Session>,
     id: RecordId,
     replaces: Option<Bytes>,
-) -> Result<Finding, StoreError> {
-    let look = with_prefix(Statement::new(LOOK).bytes(id_bytes(id)), replaces);
-    let row = connection.fetch_first(look).await?;
-    let flags = row.as_ref().and_then(|row| row.number).unwrap_or(0);
-    match row.and_then(entry) {
-        Some(found) => Ok(Finding::Found(found)),
-        None if flags & READ_ONLY != 0 => Err(connection.refuses_writes()),
-        None if flags & NO_AUTOCOMMIT != 0 => Err(autocommit_is_off()),
-        None if flags & HAS_LOCK != 0 => Ok(Finding::Free),
-        None => Ok(Finding::Locked),
-    }
-}
-
-fn autocommit_is_off() -> StoreError {
-    StoreError::Rejected("`autocommit` is off, so no record would be committed: turn it on".into())
+) -> Result<LockOutcome, StoreError> {
+    let row = read(connection, id, Source::Primary, replaces).await?;
+    let has_lock = row.as_ref().and_then(|row| row.number) == Some(HAS_LOCK);
+    Ok(match row.and_then(entry) {
+        Some(found) => LockOutcome::Found(found),
+        None if has_lock => LockOutcome::Free,
+        None => LockOutcome::Locked,
+    })
 }
 
 /// Says whether the id had no row, live or expired.

@@ -19,9 +19,9 @@ use crate::{
         Commit, StoreError,
         sql::{
             checkout::Checkout,
-            dialect::{Finding, Put, id_bytes},
+            dialect::{LockOutcome, Put, id_bytes},
             driver::{Session, Statement},
-            transaction::Terms,
+            transaction::BeginOptions,
         },
     },
 };
@@ -47,13 +47,13 @@ const LOCK_ROW: &str = "
 pub(super) async fn begin(
     connection: &mut Checkout<impl Session>,
     database: &str,
-    terms: &Terms,
-) -> Result<Finding, StoreError> {
-    let seconds = terms.lease.as_millis().div_ceil(1000).clamp(1, MAX_TIMEOUT);
+    options: &BeginOptions,
+) -> Result<LockOutcome, StoreError> {
+    let seconds = options.lease.as_millis().div_ceil(1000).clamp(1, MAX_TIMEOUT);
     let mut setup =
         format!("{COMMIT};{SAVE_SESSION};SET wait_timeout={seconds},net_write_timeout={seconds}");
     let name = RecordId::from_bytes(rand::random());
-    let (id, replaces) = match &terms.hold {
+    let (id, replaces) = match &options.hold {
         Some(hold) => (hold.id, hold.replaces.clone()),
         None => (name, None),
     };
@@ -63,15 +63,15 @@ pub(super) async fn begin(
     let _ = write!(setup, ",@idem_lock='idem-{lock:x}',@idem_locked=GET_LOCK('idem-{lock:x}',0)");
     connection.run_script(&setup).await?;
 
-    let finding = look(connection, id, replaces).await?;
-    if let Finding::Free = finding {
-        let level = terms.isolation.map_or(String::new(), |level| {
+    let outcome = look(connection, id, replaces).await?;
+    if let LockOutcome::Free = outcome {
+        let level = options.isolation.map_or(String::new(), |level| {
             format!("SET TRANSACTION ISOLATION LEVEL {};", level.as_sql())
         });
         connection.transaction_name = Some(name);
         connection.run_script(&format!("{level}XA START '{name}';SAVEPOINT idem_handler")).await?;
     }
-    Ok(finding)
+    Ok(outcome)
 }
 
 /// This commits too. The driver's own `COMMIT` then finds nothing to do.

@@ -3,13 +3,11 @@
 //! - A batch takes its rows in the order of their ids, so two batches cannot deadlock.
 //! - It gives up on a lock almost at once. Its writes are then sent one by one, and only the one
 //!   whose row is locked goes on waiting. The same happens if the table rejects a row.
-//! - Renewals and large records are never batched, and a write leaves a queue that does not move.
+//! - Renewals and large records are never batched.
 
-use std::{fmt::Write as _, sync::Arc, time::Duration};
+use std::{fmt::Write as _, sync::Arc};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
-use tokio::time::timeout;
 
 use super::Postgres;
 use crate::{
@@ -20,22 +18,15 @@ use crate::{
             checkout::Checkout,
             database::Database,
             dialect::Put,
-            driver::{Driver, Statement},
-            pool::PATIENCE,
-            queue::{self, Job, Outcome, Queue, Worker},
+            driver::{Driver, Row, Statement},
+            pool::Lane,
+            queue::{self, Job, Outcome, Worker},
         },
     },
 };
 
 /// A larger record would slow the others down by more than it saves.
 const MAX_RECORD: usize = 32 << 10;
-
-/// How many batches a worker sends before it lets the app have its connection.
-const BATCHES_PER_CHECKOUT: usize = 16;
-
-/// How long a worker waits for a connection. A pool tests one before it lends it, so a limit near
-/// the round trip to a distant or busy server would keep every batch from being sent.
-const CHECKOUT_LIMIT: Duration = Duration::from_secs(1);
 
 /// `$1` has each write's id, record and prefix in a row. The others are arrays in text, which any
 /// driver can bind: where each write starts, its two lengths, its lifetime, and whether it may
@@ -79,106 +70,58 @@ const WRITE_BATCH: &str = "
     SELECT blocking AS bytes, position AS number FROM looked
     WHERE blocking IS NOT NULL OR id IN (SELECT id FROM written)";
 
-/// [`Batches`] on any driver.
-pub(in crate::store::sql) trait AnyBatches: Send + Sync {
-    /// `None` if the write has had no effect, and must be sent alone.
-    fn write<'a>(&'a self, put: &'a Put) -> BoxFuture<'a, Option<Outcome>>;
-}
-
-pub(in crate::store::sql) struct Batches<D> {
-    database: Arc<Database<D, Postgres>>,
-    queue: Arc<Queue>,
-}
-
-impl<D: Driver> Batches<D> {
-    pub(in crate::store::sql) fn new(database: Arc<Database<D, Postgres>>) -> Self {
-        // A second worker keeps the server busy while the first one's commit waits for the disk.
-        let workers = if database.pool.driver.max_connections() >= 4 { 2 } else { 1 };
-        Self { database, queue: Queue::new(workers) }
+pub(super) async fn submit<D: Driver>(database: Arc<Database<D, Postgres>>, put: Put) -> Outcome {
+    if put.lane() == Lane::Shared && put.record.len() <= MAX_RECORD {
+        let start = |worker| work(Arc::clone(&database), worker);
+        if let Some(outcome) = database.queue.submit(put.clone(), start).outcome().await {
+            return outcome;
+        }
     }
-}
-
-impl<D: Driver> AnyBatches for Batches<D> {
-    fn write<'a>(&'a self, put: &'a Put) -> BoxFuture<'a, Option<Outcome>> {
-        Box::pin(async move {
-            if put.is_renewal() || put.record.len() > MAX_RECORD {
-                return None;
-            }
-            let mut queued =
-                self.queue.submit(put.clone(), |worker| work(Arc::clone(&self.database), worker));
-            let outcome = match timeout(PATIENCE, queued.outcome()).await {
-                Ok(outcome) => outcome,
-                Err(_) if queued.withdraw() => return None,
-                Err(_) => queued.outcome().await,
-            };
-            match outcome {
-                Err(StoreError::Unreachable(_) | StoreError::Rejected(_) | StoreError::Full) => {
-                    None
-                }
-                outcome => Some(outcome),
-            }
-        })
-    }
+    database.write_alone(put).await
 }
 
 async fn work<D: Driver>(database: Arc<Database<D, Postgres>>, mut worker: Worker) {
     while worker.has_work() {
-        let checkout = timeout(CHECKOUT_LIMIT, database.pool.checkout()).await;
-        let mut connection = match checkout.unwrap_or_else(|_| Err(not_written())) {
-            Ok(connection) => Some(connection),
-            Err(error) => {
-                queue::fail(worker.take_batch(), &error);
-                continue;
+        // The batch is taken first, so that a dead link holds the worker only while callers wait.
+        let mut batch = worker.take_batch();
+        let statement = statement(&batch);
+        let fetch = |_, mut on: Checkout<D::Connection>| async move { on.fetch(statement).await };
+        let all_have_left = async {
+            for job in &mut batch {
+                job.abandoned().await;
             }
         };
-        for _ in 0..BATCHES_PER_CHECKOUT {
-            let Some(idle) = connection.take().filter(|_| worker.has_work()) else { break };
-            connection = send(&database, idle, worker.take_batch()).await;
-            // The callers that were just answered may have their next writes ready.
-            tokio::task::yield_now().await;
+        let fetched = tokio::select! {
+            biased;
+            () = all_have_left => continue,
+            fetched = database.run(Lane::Shared, fetch) => fetched,
+        };
+        match fetched {
+            Ok(rows) => answer(batch, rows),
+            // One row may be to blame.
+            Err(
+                StoreError::Busy(_)
+                | StoreError::Failed(_)
+                | StoreError::Full
+                | StoreError::Rejected(_),
+            ) => batch.into_iter().for_each(Job::hand_back),
+            Err(error) => queue::fail(batch, &error),
         }
+        // The callers that were just answered may have their next writes ready.
+        tokio::task::yield_now().await;
     }
 }
 
-/// Gives the connection back if all went well.
-async fn send<D: Driver>(
-    database: &Database<D, Postgres>,
-    mut connection: Checkout<D::Connection>,
-    mut batch: Vec<Job>,
-) -> Option<Checkout<D::Connection>> {
-    if batch.is_empty() {
-        return Some(connection);
-    }
-    let statement = statement(&batch);
-    let fetch = async move { connection.fetch(statement).await.map(|rows| (rows, connection)) };
-    let all_have_left = async {
-        for job in &mut batch {
-            job.reply.closed().await;
-        }
-    };
-    let fetched = tokio::select! {
-        biased;
-        fetched = database.pool.background.finish(fetch) => fetched,
-        () = all_have_left => return None,
-    };
-    let (rows, connection) = match fetched {
-        Ok(fetched) => fetched,
-        Err(error) => {
-            queue::fail(batch, &error);
-            return None;
-        }
-    };
+fn answer(batch: Vec<Job>, rows: Vec<Row>) {
     let mut jobs: Vec<_> = batch.into_iter().map(Some).collect();
     for row in rows {
         let at = row.number.and_then(|position| usize::try_from(position).ok()?.checked_sub(1));
         if let Some(job) = at.and_then(|at| jobs.get_mut(at)?.take()) {
-            let write = row.bytes.map_or(Write::Done, |record| Write::Blocked(record.into()));
-            let _ = job.reply.send(Ok(write));
+            job.answer(Ok(row.bytes.map_or(Write::Done, |record| Write::Blocked(record.into()))));
         }
     }
     // The others found no record to replace, or a rival committed after the statement began.
-    queue::fail(jobs.into_iter().flatten().collect(), &not_written());
-    Some(connection)
+    jobs.into_iter().flatten().for_each(Job::hand_back);
 }
 
 fn statement(batch: &[Job]) -> Statement {
@@ -202,8 +145,4 @@ fn statement(batch: &[Job]) -> Statement {
     }
     let statement = Statement::new(WRITE_BATCH).bytes(Bytes::from(bytes));
     arrays.into_iter().fold(statement, |statement, array| statement.bytes(Bytes::from(array + "}")))
-}
-
-fn not_written() -> StoreError {
-    StoreError::Unreachable("the write was left out of its batch".into())
 }

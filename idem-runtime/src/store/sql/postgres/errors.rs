@@ -1,38 +1,38 @@
-//! Sorts PostgreSQL's errors by their SQLSTATE, as appendix A of its manual lists them.
+//! The SQLSTATEs whose meaning the store knows, from appendix A of PostgreSQL's manual.
 
-use crate::store::{
-    StoreError,
-    sql::driver::{Origin, SqlError},
-};
+use super::session::LOST_STATEMENTS;
+use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const SERIALIZATION_FAILURE: &str = "40001";
 pub(super) const NO_SUCH_CURSOR: &str = "34000";
+pub(super) const INVALID_SETTING: &str = "22023";
 
-pub(super) fn classify(error: SqlError) -> StoreError {
-    let code = match &error.origin {
-        Origin::Server { code } => code.as_str(),
-        Origin::Link => return StoreError::Interrupted(error.cause),
-        Origin::Pool => return StoreError::Unreachable(error.cause),
-    };
+pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
     match (code, code.get(..2).unwrap_or_default()) {
         ("42P01", _) => StoreError::Rejected(
-            format!("{error}; call `PostgresStore::migrate`, or your adapter's, first").into(),
+            format!("{cause}; call `PostgresStore::migrate`, or your adapter's, first").into(),
         ),
         ("25P02", _) => StoreError::Rejected(
             "a failed statement aborted the transaction, yet the handler went on as if its writes \
              stood; return that statement's error"
                 .into(),
         ),
-        ("25006", _) => StoreError::ReadOnly(error.cause),
+        // The data is invalid, breaks a constraint or is too large.
+        (_, "22" | "23" | "54") => StoreError::Rejected(cause),
+        ("25006", _) => StoreError::ReadOnly(cause),
         ("53100", _) => StoreError::Full,
-        (_, "28") => StoreError::Denied(error.cause),
-        // Conflicts, lock timeouts, a server that is starting and one that is short of memory or
-        // connections all leave no trace, and may pass.
-        (SERIALIZATION_FAILURE | "40P01" | "55P03" | "57P03", _) | (_, "53") => {
-            StoreError::Unreachable(error.cause)
+        // A conflict, a deadlock or a lock timeout.
+        (SERIALIZATION_FAILURE | "40P01" | "55P03", _) => StoreError::Busy(cause),
+        // The server is closing the link.
+        ("57P01" | "57P02" | "57P05", _) => StoreError::Interrupted(cause),
+        ("08P01" | "26000" | "42P05", _) if cause.to_string().contains("prepared statement") => {
+            StoreError::Failed(format!("{cause}: {LOST_STATEMENTS}").into())
         }
-        // Lost connections, shutdowns and the server's own faults can all come after a commit.
-        ("40003", _) | (_, "08" | "57" | "58" | "XX") => StoreError::Interrupted(error.cause),
-        _ => StoreError::Rejected(error.cause),
+        _ => StoreError::Failed(cause),
     }
+}
+
+/// A constraint, or the `RAISE` of a constraint trigger.
+pub(super) fn is_violation(code: &str) -> bool {
+    code.starts_with("23") || code == "P0001"
 }

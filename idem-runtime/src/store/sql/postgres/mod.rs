@@ -3,24 +3,31 @@
 //! Look-ups by id compare `expires_at` with `clock_timestamp()`. That function is volatile, so the
 //! planner cannot be drawn to the index that is there for sweeping.
 
-pub(super) mod batch;
+mod batch;
 mod errors;
-pub(super) mod settings;
+mod session;
 mod transaction;
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use bytes::Bytes;
+use tokio::sync::OnceCell;
 
 use super::{
     checkout::Checkout,
-    dialect::{Finding, Put, Sql, entry, id_bytes},
-    driver::{Begin, Isolation, Session, SqlError, Statement},
+    database::Database,
+    dialect::{LockOutcome, NOT_PRIMARY, Put, Sql, SweepCursor, entry, id_bytes},
+    driver::{Begin, Driver, Isolation, Session, Statement},
+    error::{Cause, SqlError},
     index::IndexSql,
-    transaction::Terms,
+    pool::Lane,
+    transaction::BeginOptions,
 };
 use crate::{
     identity::RecordId,
@@ -63,7 +70,6 @@ const READ: &str = "
     END::bigint AS number
     FROM (SELECT) AS always LEFT JOIN idempotency_records
       ON id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()";
-const NOT_PRIMARY: i64 = -1;
 
 const REMOVE: &str = "
     DELETE FROM idempotency_records
@@ -72,13 +78,26 @@ const REMOVE: &str = "
 
 /// A row that a claim is replacing is skipped, and a claim waits for one batch at most.
 const SWEEP: &str = "
-    DELETE FROM idempotency_records WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM idempotency_records WHERE expires_at <= now()
-        ORDER BY expires_at LIMIT $1::bigint FOR UPDATE SKIP LOCKED
-    ))";
+    DELETE FROM idempotency_records WHERE id = ANY (ARRAY(
+        SELECT id FROM idempotency_records
+        WHERE expires_at BETWEEN to_timestamp(0) + $1::bigint * interval '1 us' AND now()
+        ORDER BY expires_at LIMIT $2::bigint FOR UPDATE SKIP LOCKED
+    )) AND expires_at <= clock_timestamp()
+    RETURNING uuid_send(id) AS bytes, (1000000 * extract(epoch FROM expires_at))::bigint AS number";
 
 const IS_MISSING: &str = "
     SELECT NULL::bytea AS bytes, (to_regclass('idempotency_records') IS NULL)::int::bigint AS number";
+
+/// The public roles to which default privileges have granted a table that the current role owns.
+const EXPOSED_TO: &str = "
+    SELECT convert_to(string_agg(DISTINCT coalesce(rolname, 'PUBLIC'), ','), 'UTF8') AS bytes,
+           NULL::bigint AS number
+    FROM pg_class, aclexplode(relacl) AS granted LEFT JOIN pg_roles ON pg_roles.oid = grantee
+    WHERE pg_class.oid = to_regclass('idempotency_records') AND pg_has_role(relowner, 'USAGE')
+      AND grantee <> relowner AND (grantee = 0 OR rolname IN ('anon', 'authenticated'))
+      AND grantee IN (SELECT (aclexplode(defaclacl)).grantee FROM pg_default_acl
+                      WHERE defaclobjtype = 'r')
+      AND current_setting('transaction_read_only') = 'off'";
 
 /// `IF NOT EXISTS` alone fails under a race. The number spells "idem-ddl".
 const LOCK_SCHEMA: &str = "SELECT pg_advisory_xact_lock(7594306391240893548)";
@@ -87,6 +106,8 @@ const LOCK_SCHEMA: &str = "SELECT pg_advisory_xact_lock(7594306391240893548)";
 pub(super) struct Postgres {
     /// Whether the server can notice, in mid-statement, that a client is gone.
     watches_clients: AtomicBool,
+    /// The script for connections that miss the hooks of the app's pool.
+    settings: OnceCell<String>,
 }
 
 impl Sql for Postgres {
@@ -120,8 +141,39 @@ impl Sql for Postgres {
             ORDER BY id LIMIT $3::bigint",
     };
 
-    fn classify(error: SqlError) -> StoreError {
-        errors::classify(error)
+    const CALLS_PER_CONNECTION: usize = 16;
+
+    /// The second keeps the server busy while the first one's commit waits for the disk.
+    const MAX_BATCHES: usize = 2;
+
+    fn classify(code: &str, cause: Cause) -> StoreError {
+        errors::classify(code, cause)
+    }
+
+    fn is_violation(code: &str) -> bool {
+        errors::is_violation(code)
+    }
+
+    async fn connect<D: Driver>(&self, driver: &D) -> Result<D::Connection, SqlError> {
+        // The login comes first, since the app's pool may not say why it has no connection.
+        let mut connection = driver.connect().await?;
+        if !driver.connect_runs_hooks() {
+            let settings = self.settings.get_or_try_init(|| session::settings_of_pool(driver));
+            connection.run_script(settings.await?).await?;
+        }
+        Ok(connection)
+    }
+
+    async fn inspect<D: Driver>(database: &Database<D, Self>) -> Result<(), StoreError> {
+        let one = database.checkout(Lane::Shared).await?;
+        session::check_prepared_statements(one, database.checkout(Lane::Renewal).await?).await
+    }
+
+    fn submit<D: Driver>(
+        database: Arc<Database<D, Self>>,
+        put: Put,
+    ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static {
+        batch::submit(database, put)
     }
 
     async fn write(
@@ -175,15 +227,21 @@ impl Sql for Postgres {
     async fn sweep(
         &self,
         connection: &mut Checkout<impl Session>,
+        from: SweepCursor,
         limit: u32,
-    ) -> Result<u64, StoreError> {
-        connection.execute(Statement::new(SWEEP).integer(limit.into())).await
+    ) -> Result<(u64, SweepCursor), StoreError> {
+        let sweep = Statement::new(SWEEP).integer(from.expires_at).integer(limit.into());
+        Ok(SweepCursor::after(connection.fetch(sweep).await?))
     }
 
     async fn migrate(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
         // Even a `CREATE INDEX` with nothing to do would queue behind every open write.
         if connection.fetch_number(Statement::new(IS_MISSING)).await? == 0 {
-            return Ok(());
+            let exposed = connection.fetch_first(Statement::new(EXPOSED_TO)).await?;
+            let Some(roles) = exposed.and_then(|row| row.bytes) else { return Ok(()) };
+            let roles = String::from_utf8_lossy(&roles);
+            let revoke = format!("{LOCK_SCHEMA};REVOKE ALL ON idempotency_records FROM {roles}");
+            return connection.run_script(&revoke).await;
         }
         // A script runs as one transaction.
         let create = format!("SET LOCAL client_min_messages = warning;{LOCK_SCHEMA};{SCHEMA}");
@@ -194,7 +252,7 @@ impl Sql for Postgres {
         // A server on Windows refuses the setting.
         let set = "SELECT set_config('client_connection_check_interval', '1000', true)";
         match connection.run_script(set).await {
-            Err(StoreError::Rejected(_)) => Ok(()),
+            Err(_) if connection.last_code.as_deref() == Some(errors::INVALID_SETTING) => Ok(()),
             other => other.map(|()| self.watches_clients.store(true, Relaxed)),
         }
     }
@@ -206,9 +264,9 @@ impl Sql for Postgres {
     async fn look(
         &self,
         transaction: &mut Checkout<impl Session>,
-        terms: &Terms,
-    ) -> Result<Finding, StoreError> {
-        transaction::look(transaction, terms.hold.as_ref()).await
+        options: &BeginOptions,
+    ) -> Result<LockOutcome, StoreError> {
+        transaction::look(transaction, options.hold.as_ref()).await
     }
 
     async fn prepare_commit(

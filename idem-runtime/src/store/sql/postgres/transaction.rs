@@ -19,7 +19,7 @@ use crate::{
         Commit, Hold, StoreError,
         sql::{
             checkout::Checkout,
-            dialect::{Finding, Put, entry, id_bytes},
+            dialect::{LockOutcome, NOT_PRIMARY, Put, entry, id_bytes},
             driver::{Begin, Isolation, Session, Statement},
         },
     },
@@ -27,30 +27,30 @@ use crate::{
 
 const IS_READ_ONLY: &str = "
     SELECT NULL::bytea AS bytes,
-           (current_setting('transaction_read_only') = 'on')::int::bigint AS number";
+           -(current_setting('transaction_read_only') = 'on')::int::bigint AS number";
 
 /// Under `READ COMMITTED` this sees whatever the lock's last holder committed. At the other levels
 /// it leaves the table alone: their snapshot is older than the lock, and under `SERIALIZABLE` a
 /// read would make the transactions of unrelated keys conflict. That takes a `LIMIT` of zero, since
 /// PostgreSQL 18 may test a `WHERE` only after it has read the row.
 ///
-/// With no record in the way, the number is the sum of the flags below that apply.
+/// The number is [`NOT_PRIMARY`], the lifetime of a record in the way, or the sum of the flags below.
 const AFTER_LOCKING: &str = "
-    SELECT record AS bytes, coalesce(
-        ceil(1000 * date_part('epoch', expires_at - clock_timestamp()))::bigint,
-        (current_setting('transaction_read_only') = 'on')::int
-            + 2 * (current_setting('idem.locked') = 'true')::int
-            + 4 * (current_setting('transaction_isolation') = 'read committed')::int
-    ) AS number
+    SELECT record AS bytes, CASE
+        WHEN current_setting('transaction_read_only') = 'on' THEN -1
+        WHEN record IS NOT NULL
+            THEN greatest(0, ceil(1000 * date_part('epoch', expires_at - clock_timestamp())))
+        ELSE (current_setting('idem.locked') = 'true')::int
+            + 2 * (current_setting('transaction_isolation') = 'read committed')::int
+    END::bigint AS number
     FROM (SELECT) AS always LEFT JOIN (
         SELECT record, expires_at FROM idempotency_records
         WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()
           AND (substr(record, 1, length($2::bytea)) = $2) IS NOT TRUE
         LIMIT (current_setting('transaction_isolation') = 'read committed')::int
     ) AS live ON true";
-const READ_ONLY: i64 = 1;
-const HAS_LOCK: i64 = 2;
-const SEES_COMMITS: i64 = 4;
+const HAS_LOCK: i64 = 1;
+const SEES_COMMITS: i64 = 2;
 
 /// Nothing is inserted if the name now leads to another table, such as a temporary one.
 const INSERT: &str = "
@@ -123,27 +123,27 @@ pub(super) fn begin(
 pub(super) async fn look(
     transaction: &mut Checkout<impl Session>,
     hold: Option<&Hold>,
-) -> Result<Finding, StoreError> {
+) -> Result<LockOutcome, StoreError> {
     let Some(hold) = hold else {
         return match transaction.fetch_number(Statement::new(IS_READ_ONLY)).await? {
-            READ_ONLY => Err(transaction.refuses_writes()),
-            _ => Ok(Finding::Free),
+            NOT_PRIMARY => Err(transaction.refuses_writes()),
+            _ => Ok(LockOutcome::Free),
         };
     };
     let look = Statement::new(AFTER_LOCKING).bytes(id_bytes(hold.id)).bytes(hold.replaces.clone());
     let row = transaction.fetch_first(look).await?;
     let flags = row.as_ref().and_then(|row| row.number).unwrap_or(0);
-    if let Some(found) = row.and_then(entry) {
-        return Ok(Finding::Found(found));
-    }
-    if flags & READ_ONLY != 0 {
+    if flags == NOT_PRIMARY {
         return Err(transaction.refuses_writes());
     }
+    if let Some(found) = row.and_then(entry) {
+        return Ok(LockOutcome::Found(found));
+    }
     Ok(match (flags & HAS_LOCK != 0, flags & SEES_COMMITS != 0) {
-        (true, true) => Finding::Free,
-        (false, true) => Finding::Locked,
-        (true, false) if would_insert(transaction, hold).await? => Finding::Free,
-        (_, false) => Finding::Blocked,
+        (true, true) => LockOutcome::Free,
+        (false, true) => LockOutcome::Locked,
+        (true, false) if would_insert(transaction, hold).await? => LockOutcome::Free,
+        (_, false) => LockOutcome::Blocked,
     })
 }
 

@@ -1,46 +1,39 @@
-//! Sorts SQLite's errors by their primary result code.
+//! The result codes of SQLite whose meaning the store knows.
 
-use crate::store::{
-    StoreError,
-    sql::{
-        checkout::Busy,
-        driver::{Origin, SqlError},
-    },
-};
+use crate::store::{StoreError, sql::error::Cause};
 
 const ERROR: i32 = 1;
 const BUSY: i32 = 5;
 const LOCKED: i32 = 6;
-const NOMEM: i32 = 7;
 const READONLY: i32 = 8;
-const INTERRUPT: i32 = 9;
-const IOERR: i32 = 10;
 const FULL: i32 = 13;
-const CANTOPEN: i32 = 14;
 const PROTOCOL: i32 = 15;
+const TOOBIG: i32 = 18;
+const CONSTRAINT: i32 = 19;
 
-pub(super) fn classify(error: SqlError) -> StoreError {
-    let code: i32 = match &error.origin {
-        Origin::Server { code } => code.parse().unwrap_or(0),
-        Origin::Link => return StoreError::Interrupted(error.cause),
-        Origin::Pool => return StoreError::Unreachable(error.cause),
-    };
+/// The only kind of constraint that SQLite can defer.
+pub(super) const FOREIGN_KEY: &str = "787";
+
+pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
     // These two have no code of their own.
-    let says = |words| error.to_string().contains(words);
-    match code & 0xff {
+    let says = |words| cause.to_string().contains(words);
+    match code.parse().unwrap_or(0) & 0xff {
         ERROR if says("no such table") => StoreError::Rejected(
-            format!("{error}; call `SqliteStore::migrate`, or your adapter's, first").into(),
+            format!("{cause}; call `SqliteStore::migrate`, or your adapter's, first").into(),
         ),
         ERROR if says("no such savepoint") => StoreError::Rejected(
             "the transaction was rolled back, yet the handler went on as if its writes stood; \
              return the failed statement's error"
                 .into(),
         ),
-        BUSY | LOCKED | PROTOCOL => Busy.into(),
-        READONLY => StoreError::ReadOnly(error.cause),
+        TOOBIG | CONSTRAINT => StoreError::Rejected(cause),
+        BUSY | LOCKED | PROTOCOL => busy(),
+        READONLY => StoreError::ReadOnly(cause),
         FULL => StoreError::Full,
-        NOMEM | CANTOPEN => StoreError::Unreachable(error.cause),
-        INTERRUPT | IOERR => StoreError::Interrupted(error.cause),
-        _ => StoreError::Rejected(error.cause),
+        _ => StoreError::Failed(cause),
     }
+}
+
+pub(super) fn busy() -> StoreError {
+    StoreError::Busy("another writer holds SQLite's lock".into())
 }

@@ -1,27 +1,34 @@
-//! SQLite's SQL. Every statement here that writes expects its turn from [`OneWriter`].
+//! SQLite's SQL. Every statement here that writes expects its turn from [`one_writer`].
 
 mod errors;
 mod one_writer;
 mod sidecar;
 
-use std::{sync::OnceLock, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
 
-pub(super) use self::one_writer::OneWriter;
 use self::sidecar::{Sidecar, now};
 use super::{
-    checkout::{Busy, Checkout},
-    dialect::{Finding, Put, Sql, id_bytes},
-    driver::{Begin, Isolation, Session, SqlError, Statement},
+    checkout::Checkout,
+    database::Database,
+    dialect::{LockOutcome, Locks, Put, Sql, SweepCursor, id_bytes},
+    driver::{Begin, Driver, Isolation, Session, Statement},
+    error::{Cause, SqlError},
     index::IndexSql,
-    transaction::Terms,
+    transaction::BeginOptions,
 };
 use crate::{
     identity::RecordId,
     record::millis,
-    store::{Commit, Entry, Source, StoreError, Write},
+    store::{Commit, Entry, Hold, Source, StoreError, Write},
 };
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
@@ -49,8 +56,11 @@ const SWEEP: &str = "
         SELECT rowid FROM main.idempotency_records WHERE expires_at <= ?1 LIMIT ?2
     )";
 
-/// Takes the write lock, if the driver's own `BEGIN` has not.
+/// Fails on a read-only file, and takes the write lock if the driver's own `BEGIN` has not.
 const LOCK: &str = "DELETE FROM main.idempotency_records WHERE 0";
+
+/// A call must give `Busy` soon, however long the app lets its own statements wait.
+const LIMIT_WAITS: &str = "PRAGMA busy_timeout = 100";
 
 const FILE: &str = "
     SELECT CAST(file AS BLOB) AS bytes, 0 AS number FROM pragma_database_list WHERE name = 'main'";
@@ -58,6 +68,8 @@ const FILE: &str = "
 #[derive(Default)]
 pub(super) struct Sqlite {
     sidecar: OnceLock<Sidecar>,
+    /// Held from before a writer asks for the write lock until it has given that back.
+    turn: Arc<Mutex<()>>,
 }
 
 /// A live row.
@@ -125,8 +137,42 @@ impl Sql for Sqlite {
 
     const ENDS_IDLE_TRANSACTIONS: bool = false;
 
-    fn classify(error: SqlError) -> StoreError {
-        errors::classify(error)
+    const CALLS_PER_CONNECTION: usize = 16;
+
+    fn classify(code: &str, cause: Cause) -> StoreError {
+        errors::classify(code, cause)
+    }
+
+    fn is_violation(code: &str) -> bool {
+        code == errors::FOREIGN_KEY
+    }
+
+    async fn connect<D: Driver>(&self, driver: &D) -> Result<D::Connection, SqlError> {
+        let mut connection = driver.connect().await?;
+        if !connection.is_borrowed() {
+            connection.run_script(LIMIT_WAITS).await?;
+        }
+        Ok(connection)
+    }
+
+    fn submit<D: Driver>(
+        database: Arc<Database<D, Self>>,
+        put: Put,
+    ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static {
+        one_writer::submit(database, put)
+    }
+
+    async fn lock_for_statement<D: Driver>(
+        database: &Database<D, Self>,
+    ) -> Result<Locks, StoreError> {
+        one_writer::lock_for_statement(database).await
+    }
+
+    async fn lock_for_transaction<D: Driver>(
+        database: &Database<D, Self>,
+        hold: Option<&Hold>,
+    ) -> Result<Option<(Locks, Locks)>, StoreError> {
+        one_writer::lock_for_transaction(database, hold).await
     }
 
     /// The connection must hold the write lock.
@@ -174,10 +220,12 @@ impl Sql for Sqlite {
     async fn sweep(
         &self,
         connection: &mut Checkout<impl Session>,
+        from: SweepCursor,
         limit: u32,
-    ) -> Result<u64, StoreError> {
+    ) -> Result<(u64, SweepCursor), StoreError> {
         let expired = self.sidecar(connection).await?.sweep();
-        connection.execute(Statement::new(SWEEP).integer(expired).integer(limit.into())).await
+        let sweep = Statement::new(SWEEP).integer(expired).integer(limit.into());
+        Ok((connection.execute(sweep).await?, from))
     }
 
     async fn migrate(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
@@ -188,7 +236,7 @@ impl Sql for Sqlite {
         loop {
             match connection.run_script(&script).await {
                 // Two connections that both change the mode do not wait for each other.
-                Err(error) if Busy::caused(&error) && Instant::now() < deadline => {
+                Err(StoreError::Busy(_)) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(rand::random_range(1..20))).await;
                 }
                 result => return result,
@@ -208,13 +256,16 @@ impl Sql for Sqlite {
     async fn look(
         &self,
         transaction: &mut Checkout<impl Session>,
-        terms: &Terms,
-    ) -> Result<Finding, StoreError> {
-        transaction.execute(Statement::new(LOCK)).await?;
-        let Some(hold) = &terms.hold else { return Ok(Finding::Free) };
+        options: &BeginOptions,
+    ) -> Result<LockOutcome, StoreError> {
+        // In memory, this would lock the table against readers too.
+        if !self.sidecar(transaction).await?.is_private {
+            transaction.execute(Statement::new(LOCK)).await?;
+        }
+        let Some(hold) = &options.hold else { return Ok(LockOutcome::Free) };
         let found = self.read(transaction, hold.id, Source::Any).await?;
         let found = found.filter(|found| is_in_the_way(found, hold.replaces.as_deref()));
-        Ok(found.map_or(Finding::Free, Finding::Found))
+        Ok(found.map_or(LockOutcome::Free, LockOutcome::Found))
     }
 
     async fn prepare_commit(

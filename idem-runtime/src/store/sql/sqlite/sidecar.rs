@@ -21,16 +21,15 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    identity::RecordId,
-    record::millis,
-    store::{StoreError, sql::pool::PATIENCE},
-};
+use crate::{identity::RecordId, record::millis, store::StoreError};
+
+/// How long a writer waits at the turnstile before it passes a holder that may be stuck.
+const TURNSTILE_WAIT: Duration = Duration::from_millis(100);
 
 pub(super) struct Sidecar {
     directory: PathBuf,
     /// The database has no file, so nobody else knows the directory.
-    is_private: bool,
+    pub(super) is_private: bool,
     /// The lease files of this process.
     extended: Mutex<HashMap<RecordId, PathBuf>>,
 }
@@ -63,7 +62,7 @@ impl Sidecar {
     /// Hold this while waiting for the write lock. SQLite's waiters only poll, so a process that
     /// writes without a pause would otherwise starve the others. It gives way to a stuck holder.
     pub(super) async fn turnstile(&self) -> Result<Option<Lock>, StoreError> {
-        let (path, deadline) = (self.directory.join("turnstile"), Instant::now() + PATIENCE);
+        let (path, deadline) = (self.directory.join("turnstile"), Instant::now() + TURNSTILE_WAIT);
         loop {
             match self.try_lock(&path)? {
                 None if Instant::now() < deadline => sleep(Duration::from_millis(1)).await,

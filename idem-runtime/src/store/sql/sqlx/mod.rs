@@ -10,7 +10,7 @@ mod store;
 
 use std::{
     ops::{Deref, DerefMut},
-    sync::OnceLock,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -19,14 +19,19 @@ use sqlx::{
     AssertSqlSafe, ColumnIndex, Connection, Database, Decode, Encode, Executor, IntoArguments,
     Pool, Row as _, Transaction, Type, pool::PoolConnection, query::Query,
 };
+use tokio::time::{sleep, timeout};
 
 use super::{
-    Argument, Begin, Dialect, Driver, Row, Session, SqlError, Statement, close_if_cancelled,
-    close_now,
+    Argument, Begin, Dialect, Driver, Row, Session, SqlError, Statement,
+    abandoned::AbandonedQueries, close_if_cancelled, close_now,
 };
 
-/// How long a spare connection may take to open.
-const SPARE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A pool retries some failed logins in silence. After this long, a plain login finds the cause.
+const DIAGNOSE_AFTER: Duration = Duration::from_millis(100);
+/// The app's own timeout is for its queue, and may be shorter than a login takes.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the store waits to borrow a connection before it reports that it is busy.
+const BORROW_WAIT: Duration = Duration::from_millis(400);
 
 /// What sqlx's own traits leave to each database.
 pub trait Backend: Database {
@@ -41,6 +46,13 @@ pub trait Backend: Database {
 
     fn rows_affected(result: &Self::QueryResult) -> u64;
 
+    /// Whether the database has no file, so that another pool's connection may not reach it.
+    fn is_in_memory(
+        _connection: &mut Self::Connection,
+    ) -> impl Future<Output = sqlx::Result<bool>> + Send {
+        async { Ok(false) }
+    }
+
     /// Forbids commits while a handler has the connection, and allows them again.
     fn forbid_commits(
         _connection: &mut Self::Connection,
@@ -53,39 +65,51 @@ pub trait Backend: Database {
 fn sorted<DB: Backend>(error: sqlx::Error) -> SqlError {
     match &error {
         sqlx::Error::Database(refusal) => SqlError::server(DB::error_code(&**refusal), error),
-        sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed => SqlError::pool(error),
-        _ => SqlError::link(error),
-    }
-}
-
-/// sqlx gives up on a login whose method it lacks, such as GSSAPI, ed25519 or RSA. The server is up,
-/// so this must count as its "access denied" and not as an outage.
-fn not_connected<DB: Backend>(error: sqlx::Error) -> SqlError {
-    let gave_up = matches!(error, sqlx::Error::Protocol(_) | sqlx::Error::Configuration(_));
-    match DB::DIALECT {
-        Dialect::Postgres if gave_up => SqlError::server("28000", error),
-        Dialect::MySql if gave_up => SqlError::server("1045", error),
-        _ => sorted::<DB>(error),
+        sqlx::Error::PoolTimedOut => SqlError::pool(error),
+        sqlx::Error::PoolClosed => SqlError::link(error),
+        _ => SqlError::other(error),
     }
 }
 
 pub(super) struct SqlxDriver<DB: Database> {
     pool: Pool<DB>,
-    spare: OnceLock<Pool<DB>>,
+    is_in_memory: AtomicBool,
+    abandoned_borrows: AbandonedQueries,
 }
 
-impl<DB: Database> SqlxDriver<DB> {
+impl<DB: Backend> SqlxDriver<DB> {
     pub(super) fn new(pool: Pool<DB>) -> Self {
-        Self { pool, spare: OnceLock::new() }
+        Self {
+            pool,
+            is_in_memory: false.into(),
+            abandoned_borrows: AbandonedQueries::for_pool_of(64),
+        }
+    }
+
+    /// Only a pool runs the app's `after_connect` hook, so the connection comes from a pool of one.
+    async fn open(&self) -> sqlx::Result<DB::Connection> {
+        let login = self.pool.connect_options();
+        let options = self.pool.options().clone().min_connections(0).max_connections(1);
+        let options = options.idle_timeout(None).max_lifetime(None).acquire_timeout(LOGIN_TIMEOUT);
+        let pool = options.connect_lazy_with((*login).clone());
+        let diagnose = async {
+            sleep(DIAGNOSE_AFTER).await;
+            DB::Connection::connect_with(&login).await?.close().await
+        };
+        tokio::select! {
+            biased;
+            opened = pool.acquire() => Ok(opened?.detach()),
+            Err(error) = diagnose => Err(error),
+        }
     }
 }
 
 impl<DB: Backend> Driver for SqlxDriver<DB>
 where
-    Pooled<DB>: Session,
+    SqlxConnection<DB>: Session,
     SqlxTransaction<DB>: Session + Sync,
 {
-    type Connection = Pooled<DB>;
+    type Connection = SqlxConnection<DB>;
     type Transaction = SqlxTransaction<DB>;
 
     fn dialect(&self) -> Dialect {
@@ -96,19 +120,26 @@ where
         self.pool.options().get_max_connections() as usize
     }
 
-    async fn acquire(&self) -> Result<Pooled<DB>, SqlError> {
-        self.pool.acquire().await.map(SqlxSession).map_err(not_connected::<DB>)
+    fn acquire_timeout(&self) -> Option<Duration> {
+        Some(self.pool.options().get_acquire_timeout())
     }
 
-    async fn acquire_spare(&self) -> Result<Pooled<DB>, SqlError> {
-        let login = (*self.pool.connect_options()).clone();
-        let spare = self.spare.get_or_init(|| {
-            let options = self.pool.options().clone().min_connections(0).max_connections(2);
-            options.acquire_timeout(SPARE_TIMEOUT).connect_lazy_with(login.clone())
-        });
-        // The app may have rotated its password since.
-        spare.set_connect_options(login);
-        spare.acquire().await.map(SqlxSession).map_err(not_connected::<DB>)
+    async fn connect(&self) -> Result<SqlxConnection<DB>, SqlError> {
+        if !self.is_in_memory.load(Relaxed) {
+            let mut own = self.open().await.map_err(|error| match error {
+                sqlx::Error::PoolTimedOut => SqlError::link(error),
+                error => sorted::<DB>(error),
+            })?;
+            if !DB::is_in_memory(&mut own).await.map_err(sorted::<DB>)? {
+                return Ok(SqlxSession(Held::Own(own)));
+            }
+            self.is_in_memory.store(true, Relaxed);
+        }
+        // To drop the pool's `acquire` midway could close the connection that holds the database.
+        let borrow = self.abandoned_borrows.finish(self.pool.acquire());
+        let borrowed = timeout(BORROW_WAIT, borrow).await.map_err(SqlError::pool)?;
+        let borrowed = borrowed.map_err(sorted::<DB>)?;
+        Ok(SqlxSession(Held::Borrowed(borrowed)))
     }
 
     async fn begin(&self, begin: &Begin) -> Result<SqlxTransaction<DB>, SqlError> {
@@ -116,7 +147,7 @@ where
             let mut transaction = self.pool.begin_with(AssertSqlSafe(begin.script())).await?;
             DB::forbid_commits(&mut transaction, true).await.map(|()| transaction)
         });
-        begun.await.map(SqlxTransaction::new).map_err(not_connected::<DB>)
+        begun.await.map(SqlxTransaction::new).map_err(sorted::<DB>)
     }
 
     async fn commit(transaction: &mut SqlxTransaction<DB>) -> Result<(), SqlError> {
@@ -134,10 +165,49 @@ where
     }
 }
 
-/// Something that leads to a connection, which it returns to the pool when it is dropped.
+/// Something that leads to a connection.
 pub struct SqlxSession<C>(C);
 
-pub(super) type Pooled<DB> = SqlxSession<PoolConnection<DB>>;
+/// How a [`SqlxSession`] came by its connection.
+pub trait Holder: DerefMut + Send + 'static {
+    fn is_borrowed(&self) -> bool {
+        false
+    }
+}
+
+pub(super) type SqlxConnection<DB> = SqlxSession<Held<DB>>;
+
+/// A connection for the store's own statements.
+pub enum Held<DB: Database> {
+    Own(DB::Connection),
+    Borrowed(PoolConnection<DB>),
+}
+
+impl<DB: Database> Holder for Held<DB> {
+    fn is_borrowed(&self) -> bool {
+        matches!(self, Self::Borrowed(_))
+    }
+}
+
+impl<DB: Database> Deref for Held<DB> {
+    type Target = DB::Connection;
+
+    fn deref(&self) -> &DB::Connection {
+        match self {
+            Self::Own(connection) => connection,
+            Self::Borrowed(connection) => connection,
+        }
+    }
+}
+
+impl<DB: Database> DerefMut for Held<DB> {
+    fn deref_mut(&mut self) -> &mut DB::Connection {
+        match self {
+            Self::Own(connection) => connection,
+            Self::Borrowed(connection) => connection,
+        }
+    }
+}
 
 /// The handle behind each `Tx` of sqlx.
 pub type SqlxTransaction<DB> = SqlxSession<Guarded<DB>>;
@@ -200,6 +270,8 @@ impl<DB: Backend> Guarded<DB> {
     }
 }
 
+impl<DB: Backend> Holder for Guarded<DB> {}
+
 impl<DB: Database> Deref for Guarded<DB> {
     type Target = DB::Connection;
 
@@ -227,7 +299,7 @@ where
 
 impl<C, DB> Session for SqlxSession<C>
 where
-    C: DerefMut<Target: Connection<Database = DB> + Sized> + Send + 'static,
+    C: Holder<Target: Connection<Database = DB> + Sized>,
     DB: Backend<Arguments: IntoArguments<DB>>,
     for<'c> &'c mut C::Target: Executor<'c, Database = DB>,
     i64: for<'q> Encode<'q, DB> + for<'r> Decode<'r, DB> + Type<DB>,
@@ -252,5 +324,9 @@ where
 
     fn discard(self) {
         close_now(self);
+    }
+
+    fn is_borrowed(&self) -> bool {
+        self.0.is_borrowed()
     }
 }

@@ -20,6 +20,11 @@ impl Backend for Sqlite {
         result.rows_affected()
     }
 
+    async fn is_in_memory(connection: &mut SqliteConnection) -> sqlx::Result<bool> {
+        let has_no_file = "SELECT file = '' FROM pragma_database_list WHERE name = 'main'";
+        sqlx::query_scalar(has_no_file).fetch_one(connection).await
+    }
+
     /// Some errors roll the whole transaction back, and later statements would then commit one by
     /// one. The hook turns each such commit into a rollback.
     async fn forbid_commits(connection: &mut SqliteConnection, forbid: bool) -> sqlx::Result<()> {

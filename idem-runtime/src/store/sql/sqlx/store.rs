@@ -23,10 +23,9 @@ macro_rules! sqlx_store {
     ($(#[$docs:meta])* $name:ident($pool:ty), $schema:expr) => {
         $(#[$docs])*
         ///
-        /// The pool can be the app's own: a handler without `Tx` holds no connection while it runs.
-        /// If the app keeps the pool busy, the store opens up to two connections beyond it, so that
-        /// no lease is lost and replays go on. From its first use, the store
-        /// [sweeps](Self::sweep) once a minute.
+        /// The pool is the app's own, and serves only `Tx` and `commit` steps. For all else the
+        /// store opens a few [connections of its own](Self::own_connections), which log in as the
+        /// pool's do. From its first use, it [sweeps](Self::sweep) once a minute.
         #[derive(Clone)]
         pub struct $name(crate::store::sql::SqlStore);
 
@@ -36,7 +35,7 @@ macro_rules! sqlx_store {
             use crate::{
                 identity::RecordId,
                 store::{
-                    Entry, Index, Put, Source, Store, StoreError, TransactionalStore, Write,
+                    Admission, Entry, Index, Put, Source, Store, StoreError, TransactionalStore, Write,
                     connect_error::{ConnectError, in_time},
                     sql::{SqlStore, sqlx::SqlxDriver},
                 },
@@ -51,6 +50,13 @@ macro_rules! sqlx_store {
                 /// find under that name.
                 pub fn new(pool: $pool) -> Self {
                     Self(SqlStore::new(Self::driver(pool)))
+                }
+
+                /// Sets how many connections the store may open beside the pool: see
+                /// [`SqlStore::own_connections`].
+                #[must_use]
+                pub fn own_connections(self, count: usize) -> Self {
+                    Self(self.0.own_connections(count))
                 }
 
                 /// The driver beneath this store, for an adapter whose library is built on sqlx.
@@ -75,10 +81,16 @@ macro_rules! sqlx_store {
                     self.0.sweep().await
                 }
 
+                /// Uses every right that the store needs, so that a standby, a role without them
+                /// or an unfit pooler is found at start-up.
+                pub async fn check(&self) -> Result<(), StoreError> {
+                    self.0.check().await
+                }
+
                 /// The last steps of connecting.
                 async fn prepared(self, store: &'static str) -> Result<Self, ConnectError> {
                     in_time(store, self.migrate()).await?;
-                    in_time(store, self.0.check()).await?;
+                    in_time(store, self.check()).await?;
                     Ok(self)
                 }
             }
@@ -102,6 +114,10 @@ macro_rules! sqlx_store {
 
                 fn transactions(&self) -> Option<&dyn TransactionalStore> {
                     self.0.transactions()
+                }
+
+                fn admission(&self) -> Option<&Admission> {
+                    self.0.admission()
                 }
 
                 fn index(&self) -> Option<&dyn Index> {
