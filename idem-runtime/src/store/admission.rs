@@ -8,7 +8,7 @@
 //! - A place that is given back goes straight to the next waiter, so nobody can jump the queue.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt,
     sync::Arc,
     time::Duration,
@@ -21,7 +21,10 @@ use tokio::{
 };
 
 use super::Priority;
-use crate::{identity::Caller, telemetry};
+use crate::{
+    identity::{Caller, RecordId},
+    telemetry,
+};
 
 /// How many new requests may wait in one queue.
 const MAX_NEW_WAITERS: usize = 4096;
@@ -77,6 +80,8 @@ struct State {
     arrivals: u64,
     grants: u64,
     last_answer: Instant,
+    /// The ids that the holders of places have locked.
+    held: HashSet<RecordId>,
 }
 
 #[derive(Default)]
@@ -100,7 +105,7 @@ struct Backlog {
 }
 
 /// The right to make one call, or to hold one transaction, until it is dropped.
-pub(crate) struct Place(Option<Queue>);
+pub(crate) struct Place(Option<Queue>, Option<RecordId>);
 
 /// Why a new request got no place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -163,7 +168,14 @@ impl Queue {
     ) -> Self {
         let places = places.max(1);
         let (classes, last_answer) = (BTreeMap::new(), Instant::now());
-        let state = State { free: places, classes, arrivals: 0, grants: 0, last_answer };
+        let state = State {
+            free: places,
+            classes,
+            arrivals: 0,
+            grants: 0,
+            last_answer,
+            held: HashSet::new(),
+        };
         Self(Arc::new(Shared { name, places, patience, max_new_waiters, state: Mutex::new(state) }))
     }
 
@@ -175,6 +187,12 @@ impl Queue {
     pub(crate) fn is_behind_on_begun_work(&self) -> bool {
         let state = self.0.state.lock();
         state.classes.get(&Priority::Begun).is_some_and(|it| it.waiters.len() > self.0.places)
+    }
+
+    /// Whether a request for `id` would have to wait, only to find that a copy of it had a place.
+    pub(crate) fn is_full_and_holds(&self, id: RecordId) -> bool {
+        let state = self.0.state.lock();
+        state.free == 0 && state.held.contains(&id)
     }
 
     /// Notes that the store has just answered a call.
@@ -196,7 +214,7 @@ impl Queue {
             let mut state = self.0.state.lock();
             if state.free > 0 {
                 state.free -= 1;
-                return Ok(Place(Some(self.clone())));
+                return Ok(Place(Some(self.clone()), None));
             }
             state.arrivals += 1;
             let (arrival, (grant, granted)) = (state.arrivals, oneshot::channel());
@@ -239,20 +257,32 @@ impl Drop for Waiting<'_> {
 
 impl Place {
     /// For a store that has no queue.
-    pub(crate) const UNLIMITED: Self = Self(None);
+    pub(crate) const UNLIMITED: Self = Self(None, None);
+
+    /// Notes that the transaction in this place has locked `id`.
+    pub(crate) fn holding(mut self, id: RecordId) -> Self {
+        if let Some(queue) = &self.0 {
+            queue.0.state.lock().held.insert(id);
+            self.1 = Some(id);
+        }
+        self
+    }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
         while let Some(queue) = self.0.take() {
             let mut state = queue.0.state.lock();
+            if let Some(id) = self.1.take() {
+                state.held.remove(&id);
+            }
             let Some(grant) = state.next_waiter() else {
                 state.free += 1;
                 return;
             };
             drop(state);
             // The waiter may have left at this very moment, and the place then goes to the next.
-            if let Err(mut unwanted) = grant.send(Self(Some(queue))) {
+            if let Err(mut unwanted) = grant.send(Self(Some(queue), None)) {
                 self.0 = unwanted.0.take();
             }
         }

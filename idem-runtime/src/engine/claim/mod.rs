@@ -239,15 +239,21 @@ impl<'a> Claimant<'a> {
         is_bound_here: bool,
     ) -> Result<ClaimReply, StoreError> {
         let (engine, task) = (self.engine, self.task);
+        let admission = engine.store.admission();
         let place = match self.place.take() {
             Some(place) => place,
+            None if admission.is_some_and(|it| it.transactions.is_full_and_holds(task.id())) => {
+                return Ok(ClaimReply::Locked);
+            }
             None => engine.transaction_place(Priority::New, task.caller()).await?,
         };
         let hold = Hold { id: task.id(), replaces: replaces.clone() };
         Ok(match engine.begin(Some(hold), task.policy.lease, Priority::New).await? {
             Begun::Open(transaction) => {
-                let (opened, bound_by) =
-                    (Opened { transaction, place }, is_bound_here.then_some(self.token));
+                let (opened, bound_by) = (
+                    Opened { transaction, place: place.holding(task.id()) },
+                    is_bound_here.then_some(self.token),
+                );
                 self.taken =
                     Some(Taken::Transaction(Held { opened, replaces, took_over, bound_by }));
                 ClaimReply::Taken
