@@ -8,16 +8,16 @@ use crate::{
     drivers::{Pool, Step},
 };
 
-/// Two steps commit a row each. The one between them writes a row too, and fails.
+/// Two steps commit a row each. The one between them writes a row too, and records a failure.
 #[idempotent(scope = "global")]
 async fn transfer<P: Pool>(Extension(insert): Extension<Step>, mut steps: Steps) {
     for (name, result) in [("debit", Ok(())), ("bonus", Err(())), ("credit", Ok(()))] {
         let insert = insert.clone();
         let step = async move |tx: &mut P::Tx| {
             assert!(P::perform(tx, &insert).await);
-            result
+            Ok::<Result<(), ()>, ()>(result)
         };
-        assert_eq!(steps.commit(name, step).await, result);
+        assert_eq!(steps.try_commit(name, step).await, Ok(result));
     }
 }
 
@@ -31,5 +31,5 @@ pub async fn a_step_commits_once_wherever_its_handler_crashes<P: Pool>(bank: Ban
         assert_eq!(crash.send(&routes, request).await.status(), 200, "{crash}");
         assert_eq!(bank.entries().await, before + 2, "{crash}");
     });
-    assert_eq!(points.await, 4);
+    assert_eq!(points.await, 6);
 }
