@@ -7,6 +7,7 @@ use tokio::time::timeout;
 use super::Engine;
 use crate::{
     identity::{Caller, RecordId},
+    record::CLAIM_BYTES,
     store::{Priority, Put, StoreError},
 };
 
@@ -16,7 +17,7 @@ const LIFETIME: Duration = Duration::from_secs(1);
 impl Engine {
     /// Writes a record of a claim's size, which then expires as any other does.
     pub(crate) async fn probe(&self) -> Result<(), StoreError> {
-        let record = Arc::from([0; 64]);
+        let record = Arc::from([0; CLAIM_BYTES]);
         // A resend takes a new id, since meeting its own first copy would not prove a write.
         let send = || self.store.write(Put::new(RecordId::random(), &record, LIFETIME));
         // It goes ahead of a flood, which says nothing against the store.

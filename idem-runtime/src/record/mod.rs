@@ -30,6 +30,9 @@ const CRASHED: u8 = b'c';
 const ANSWERED: u8 = b'a';
 const UNSTORED: u8 = b'u';
 
+/// The size of a plain handler's running record, without encryption.
+pub(crate) const CLAIM_BYTES: usize = HEAD + 48;
+
 /// Tells one claim of a key from every other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Token(pub(crate) [u8; 16]);
