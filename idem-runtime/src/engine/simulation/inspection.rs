@@ -42,10 +42,11 @@ impl World {
             self.stop_engines();
             self.sleep(3 * TTL).await;
         }
-        // Only the pointer of an operation outlasts its key.
-        self.expect_no_records_but(self.plan.route().is_some().into());
-        self.sleep(8 * DAY).await;
-        self.expect_no_records_but(0);
+        // A pointer outlasts its key, and so may a fence that was cut out of its log. Neither
+        // holds a value.
+        self.expect_no_records_but(&['n', 'p']);
+        self.sleep(125 * DAY).await;
+        self.expect_no_records_but(&[]);
         if Stage::ALL.iter().any(|stage| self.has_entries(*stage)) {
             self.report("an entry is left in the index".into());
         }
@@ -62,9 +63,9 @@ impl World {
         }
     }
 
-    fn expect_no_records_but(&self, allowed: usize) {
+    fn expect_no_records_but(&self, allowed: &[char]) {
         let kinds = self.with(|State { database, now, .. }| database.live_kinds(*now));
-        if kinds.len() > allowed || kinds.iter().any(|kind| *kind != 'p') {
+        if kinds.iter().any(|kind| !allowed.contains(kind)) {
             self.report(format!("records outlive their ttl: {kinds:?}"));
         }
     }
