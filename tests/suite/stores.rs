@@ -16,9 +16,9 @@ use crate::{
     harness::{Backend, Shop},
 };
 
-on_every_store!(a_record_of_version_1_replays_and_any_other_gives_503);
+on_every_store!(a_record_of_version_1_replays_and_an_unknown_one_gives_503);
 
-async fn a_record_of_version_1_replays_and_any_other_gives_503(backend: Backend) {
+async fn a_record_of_version_1_replays_and_an_unknown_one_gives_503(backend: Backend) {
     let idempotency = backend.idempotency().await;
     let server = backend.shop.serve(idempotency.clone()).await;
     let id = idempotency.record_id(&operation("/loose")).unwrap();
@@ -27,9 +27,10 @@ async fn a_record_of_version_1_replays_and_any_other_gives_503(backend: Backend)
     let replay = server.post("/loose").await;
     assert_eq!((replay.status, replay.is_replay(), &*replay.body), (201, true, &b"{}"[..]));
 
+    let relabelled = |version| [&[version], &version_1[1..]].concat();
     for path in ["/loose", "/available"] {
         let id = idempotency.record_id(&operation(path)).unwrap();
-        for unreadable in [&[&[2], &version_1[1..]].concat(), &version_1[..9], b""] {
+        for unreadable in [&*relabelled(2), &relabelled(3), &version_1[..9], b""] {
             backend.raw(id, Some(unreadable)).await;
             server.post(path).await.refused(503, "store_unavailable");
             assert_eq!(backend.raw(id, None).await.unwrap(), unreadable);

@@ -49,12 +49,12 @@ async fn a_record_that_was_altered_or_moved_gives_503(backend: Backend) {
     let id = |path| support.record_id(&operation(path)).unwrap();
     let first = server.post("/available").await.ran(201);
     let sealed = backend.raw(id("/available"), None).await.unwrap();
-    let flipped = [0, 1, 2, 19, 20, 44, sealed.len() - 1].map(|at| {
+    let flipped = [0, 1, 2, 10, 19, 28, 52, sealed.len() - 1].map(|at| {
         let mut altered = sealed.clone();
         altered[at] ^= 1;
         altered
     });
-    let relabelled = b"rfcau".map(|kind| [&[1, kind], &sealed[2..]].concat());
+    let relabelled = b"rfcou".map(|kind| [&[2, kind], &sealed[2..]].concat());
     for altered in flipped.iter().chain(&relabelled).chain([&sealed[..50].to_vec()]) {
         backend.raw(id("/available"), Some(altered)).await;
         server.post("/available").await.refused(503, "store_unavailable");

@@ -10,9 +10,9 @@ use super::scripted::{Fault, Scripted};
 use crate::harness::{Backend, Logs, Server, Shop, pool};
 
 /// How a running record starts, and so the mark of a claim on the wire.
-const CLAIM: &[u8] = b"\x01r";
+const CLAIM: &[u8] = b"\x02r";
 /// The same for a stored response.
-const ANSWER: &[u8] = b"\x01a";
+const ANSWER: &[u8] = b"\x02a";
 
 on_remote_stores! {
     a_killed_instance_holds_its_keys_until_the_lease_ends,

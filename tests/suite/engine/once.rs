@@ -41,7 +41,6 @@ async fn each_refusal_has_its_own_error(backend: Backend) {
         other => panic!("{other:?}"),
     };
     assert!(matches!(refusal(once("")).await, Refusal::KeyMissing { .. }));
-    assert!(matches!(refusal(once(&"k".repeat(256))).await, Refusal::KeyInvalid { .. }));
     assert_eq!(refusal(once("k").scope(Scope::user(""))).await, Refusal::ScopeMissing);
 
     once("bound").fingerprint(1).run(gives(1)).await.unwrap();

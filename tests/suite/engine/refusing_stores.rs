@@ -136,7 +136,7 @@ async fn a_key_stays_forgotten_while_a_takeover_is_withdrawn() {
         assert_eq!(idempotency.forget(&operation(), KeyState::Released).await, Ok(true));
         sleep(Duration::from_secs(1)).await;
         if lands_late {
-            assert_eq!(store.deliver_held().await, [Write::Done]);
+            assert_eq!(store.deliver_held().await, [Write::Missing]);
         }
         sleep(Duration::from_secs(60)).await;
         assert_eq!(idempotency.inspect(&operation()).await, Ok(None));
@@ -152,7 +152,7 @@ async fn a_key_stays_forgotten_if_the_store_repeats_the_calls_of_a_withdrawal() 
     store.on_writes(|_| Fault::Repeat);
     assert_eq!(idempotency.forget(&operation(), KeyState::Released).await, Ok(true));
     sleep(Duration::from_secs(1)).await;
-    assert_eq!(store.deliver_held().await, [Write::Done]);
+    assert_eq!(store.deliver_held().await, [Write::Missing]);
     sleep(Duration::from_secs(60)).await;
     assert_eq!(idempotency.inspect(&operation()).await, Ok(None));
 }

@@ -50,7 +50,7 @@ impl Sent {
 
     /// `kind` is the record's letter in `docs/format.md`.
     pub fn is(&self, kind: u8) -> bool {
-        self.record.starts_with(&[1, kind])
+        self.record.starts_with(&[2, kind])
     }
 
     async fn deliver(&self, store: &impl Store) -> Result<Write, StoreError> {
@@ -85,7 +85,7 @@ struct State {
     /// What reads get in place of the truth.
     stale: Option<Entry>,
     withholds: bool,
-    has_index: bool,
+    hides_index: bool,
 }
 
 impl Scripted {
@@ -150,8 +150,8 @@ impl<S: Store> Scripted<S> {
         self.state().withholds = true;
     }
 
-    pub fn pass_on_index(&self) {
-        self.state().has_index = true;
+    pub fn hide_index(&self) {
+        self.state().hides_index = true;
     }
 
     pub fn answer_reads_with(&self, stale: Entry) {
@@ -251,7 +251,7 @@ impl<S: Store> Store for Scripted<S> {
     }
 
     fn index(&self) -> Option<&dyn Index> {
-        self.0.store.index().filter(|_| self.state().has_index)
+        self.0.store.index().filter(|_| !self.state().hides_index)
     }
 }
 

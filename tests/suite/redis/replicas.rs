@@ -108,7 +108,7 @@ async fn a_claim_whose_reply_was_lost_still_needs_its_replica() {
     let server = shop.serve(Idempotency::connect(&link.reroute(&pair.url)).await.unwrap()).await;
     // The resend finds its own record, on a connection that has written nothing to wait for.
     pair.replication.set(Link::Stalled);
-    link.lose_reply_to(b"\x01r");
+    link.lose_reply_to(b"\x02r");
     server.post("/orders").await.refused(503, "store_unavailable");
     assert_eq!((link.lost_replies(), shop.runs()), (1, 0));
 }

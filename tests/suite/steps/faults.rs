@@ -10,7 +10,7 @@ use axum::{
     routing::post,
 };
 use idem_runtime::{
-    Idempotency, KeyState, Keyring, MemoryStore, Operation, Scope, Steps, StoreError, idempotent,
+    Idempotency, Keyring, MemoryStore, Operation, Scope, Steps, StoreError, idempotent,
     testing::crash_at_each_point,
 };
 use idem_tests::Link;
@@ -40,7 +40,7 @@ async fn an_owner_that_was_cut_off_records_nothing_after_its_successor(backend: 
 }
 
 fn is_checkpoint(sent: &Sent, value: &str) -> bool {
-    sent.record.starts_with(b"\x01k") && sent.record.ends_with(format!("{value}\"").as_bytes())
+    sent.record.starts_with(b"\x02k") && sent.record.ends_with(format!("{value}\"").as_bytes())
 }
 
 #[tokio::test(start_paused = true)]
@@ -130,7 +130,7 @@ async fn a_late_owner_does_not_bring_back_an_operation_that_has_finished_and_exp
 async fn a_response_that_is_not_stored_is_withheld() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
     let router = app.routes().layer(idempotency);
-    store.on_writes(|sent| if sent.record.starts_with(b"\x01a") { DOWN } else { Fault::None });
+    store.on_writes(|sent| if sent.record.starts_with(b"\x02a") { DOWN } else { Fault::None });
     assert_eq!(call(&router, "/orders", &[]).await.0, 503);
     store.heal();
     sleep(Duration::from_secs(10)).await;
@@ -254,18 +254,18 @@ async fn retries_that_get_nowhere_do_not_overfill_the_store() {
 }
 
 #[tokio::test]
-async fn forget_holds_the_key_while_it_erases_the_steps() {
+async fn forget_removes_a_key_only_after_it_has_erased_the_steps() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
     let router = app.routes().layer(idempotency.clone());
-    call(&router, "/orders", &[("x-fail", "b")]).await;
+    call(&router, "/orders", &[]).await;
     let operation = Operation::request(Scope::user("ada"), Method::POST, "/orders", "K");
-    // Without the write that holds the key meanwhile, it must remove nothing.
+    let state = idempotency.inspect(&operation).await.unwrap().unwrap().state;
     store.on_writes(|_| Fault::Fail(|| StoreError::Rejected("no".into())));
-    idempotency.forget(&operation, KeyState::Released).await.unwrap_err();
+    idempotency.forget(&operation, state).await.unwrap_err();
     assert_eq!(store.removals(), 0);
     store.heal();
-    assert_eq!(idempotency.forget(&operation, KeyState::Released).await, Ok(true));
-    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a3","b4","c5"]"#);
+    assert_eq!(idempotency.forget(&operation, state).await, Ok(true));
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a4","b5","c6"]"#);
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,7 +11,9 @@ mod surveys;
 use std::time::Duration;
 
 use axum::{Router, http::StatusCode, routing::post};
-use idem_runtime::{Attempt, Idempotency, KeyState, Keyring, MemoryStore, Steps, idempotent};
+use idem_runtime::{
+    Attempt, Idempotency, KeyState, Keyring, MemoryStore, Refusal, Steps, Store, idempotent,
+};
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -74,12 +76,12 @@ async fn inspect_lists_the_steps_and_forget_removes_them(backend: Backend) {
     let inspect = async || admin.inspect(&order).await.unwrap().unwrap();
     server.post("/orders").with("x-fail", "c").await.ran(502);
     assert_eq!(inspect().await.steps, ["a", "b"]);
-    assert!(admin.forget(&order, KeyState::Released).await.unwrap());
-    assert_eq!(server.post("/orders").await.ran(200).json(), json!(["a4", "b5", "c6"]));
+    assert_eq!(admin.forget(&order, KeyState::Released).await, Err(Refusal::Unfinished));
+    assert_eq!(server.post("/orders").await.ran(200).json(), json!(["a1", "b2", "c4"]));
     let finished = inspect().await;
     assert_eq!(finished.steps, ["a", "b", "c"]);
     assert!(admin.forget(&order, finished.state).await.unwrap());
-    assert_eq!(server.post("/orders").with("x-steps", "b").await.ran(200).json(), json!(["b7"]));
+    assert_eq!(server.post("/orders").with("x-steps", "b").await.ran(200).json(), json!(["b5"]));
     assert_eq!(inspect().await.steps, ["b"]);
 }
 
@@ -133,6 +135,18 @@ async fn a_derived_key_gives_one_downstream_key_for_each_operation() {
     assert!(keys.len() == 3 && keys[0] == keys[1] && keys[1] != keys[2], "{keys:?}");
 }
 
+async fn live_records(store: &MemoryStore) -> usize {
+    let (mut count, mut cursor) = (0, None);
+    loop {
+        let page = store.index().unwrap().records(cursor).await.unwrap();
+        count += page.heads.len();
+        cursor = page.next;
+        if cursor.is_none() {
+            return count;
+        }
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn steps_last_as_long_as_their_key_and_no_longer() {
     let (app, store) = (App::default(), MemoryStore::new());
@@ -154,22 +168,26 @@ async fn steps_last_as_long_as_their_key_and_no_longer() {
     sleep(Duration::from_millis(1100)).await;
     assert_eq!(call(&router, "/brief", &[]).await.1, r#"["a1005","b1006","c1007"]"#);
     sleep(Duration::from_secs(130)).await;
-    assert_eq!(store.used_bytes(), 0);
+    // The pointer, which gives the key's next operation other provider keys, stays for a week.
+    assert_eq!(live_records(&store).await, 1);
+    sleep(Duration::from_hours(7 * 24)).await;
+    assert_eq!(live_records(&store).await, 0);
 }
 
 #[tokio::test]
-async fn a_step_costs_one_write_and_retries_do_not_grow() {
+async fn a_step_costs_one_write_and_one_to_erase_it_and_retries_do_not_grow() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    let router = app.routes().layer(idempotency);
+    let router = app.routes().layer(idempotency.clone());
     let cost = async |headers: &[(&str, &str)]| {
         let before = store.writes_of(0);
         call(&router, "/orders", headers).await;
+        idempotency.drain().await;
         store.writes_of(0) - before
     };
     let names = (0..101).map(|at| format!("s{at}")).collect::<Vec<_>>().join(" ");
     let one = cost(&[("idempotency-key", "1"), ("x-steps", "a")]).await;
-    assert_eq!(cost(&[("idempotency-key", "2"), ("x-steps", &names)]).await, one + 100);
-    assert_eq!(store.writes_of(100), 1, "only the long answer is large");
+    assert_eq!(cost(&[("idempotency-key", "2"), ("x-steps", &names)]).await, one + 2 * 100);
+    assert!(store.sent(b'k').iter().all(|step| step.record.len() < 100), "none repeats another");
 
     let mut retries = Vec::new();
     for _ in 0..20 {
@@ -179,10 +197,9 @@ async fn a_step_costs_one_write_and_retries_do_not_grow() {
 }
 
 #[tokio::test]
-async fn values_are_sealed_when_responses_are_and_are_erased_by_forget() {
+async fn values_are_sealed_when_responses_are() {
     for is_sealed in [false, true] {
-        let memory = MemoryStore::new();
-        let (store, written) = (Scripted::around(memory.clone()), App::default());
+        let (store, written) = (Scripted::around(MemoryStore::new()), App::default());
         let noting = written.clone();
         store.on_writes(move |sent| {
             noting.step(&String::from_utf8_lossy(&sent.record), Default::default());
@@ -191,11 +208,9 @@ async fn values_are_sealed_when_responses_are_and_are_erased_by_forget() {
         let keyring = is_sealed.then(|| Keyring::new([1; 32]));
         let idempotency =
             keyring.into_iter().fold(Idempotency::new(store), Idempotency::encryption);
-        let router = App::default().routes().layer(idempotency.clone());
+        let router = App::default().routes().layer(idempotency);
         call(&router, "/orders", &[("x-steps", "secret b"), ("x-fail", "b")]).await;
         assert_eq!(written.ran().contains("secret"), !is_sealed);
-        idempotency.forget(&operation("/orders"), KeyState::Released).await.unwrap();
-        assert_eq!(memory.used_bytes(), 0);
     }
 }
 
@@ -220,27 +235,27 @@ async fn the_routes_keep_applies_to_a_handler_with_steps() {
 }
 
 #[tokio::test]
-async fn an_operation_with_one_step_costs_five_writes() {
+async fn an_operation_with_one_step_is_answered_after_five_writes() {
     let (store, idempotency) = Scripted::new();
     call(&App::default().routes().layer(idempotency), "/orders", &[("x-steps", "a")]).await;
-    // The claim, the pointer to the log, the note that it has begun, the step and the answer.
+    // The claim, the pointer to the log, the status, the step and the answer.
     assert_eq!(store.writes_of(0), 5);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_log_outlasts_its_key_and_its_first_link_expires_first() {
+async fn a_spent_log_outlasts_its_key() {
     #[idempotent(ttl = "3650d")]
     async fn lasting(_: User, mut steps: Steps) -> Result<(), ()> {
         steps.run("a", async |_| Ok(())).await
     }
 
     let (store, idempotency) = Scripted::new();
-    call(&Router::new().route("/", post(lasting)).layer(idempotency), "/", &[]).await;
-    let [answer, first, second] = [b'a', b'b', b'k'].map(|kind| store.sent(kind)[0].lifetime);
+    call(&Router::new().route("/", post(lasting)).layer(idempotency.clone()), "/", &[]).await;
+    idempotency.drain().await;
+    let [answer, spent] = [b'a', b'x'].map(|kind| store.sent(kind)[0].lifetime);
     // A key can be held for a `detached_timeout` after its log was last written, and its answer
     // can then be as late again.
-    assert!(first >= answer + 2 * Duration::from_mins(5), "{first:?}");
-    assert!(second > first, "{second:?}");
+    assert!(spent >= answer + 2 * Duration::from_mins(5), "{spent:?}");
 }
 
 #[tokio::test]

@@ -7,10 +7,12 @@ use std::{
 
 use axum::{
     body::Bytes,
-    http::{Method, StatusCode},
+    http::{Method, Response, StatusCode},
 };
 use futures_util::future::join_all;
-use idem_runtime::{Idempotency, KeyState, Keyring, MemoryStore, Operation, Steps, store::Entry};
+use idem_runtime::{
+    Idempotency, KeyState, Keyring, MemoryStore, Operation, Refusal, Steps, store::Entry,
+};
 use idem_tests::{Link, eventually};
 use metrics_util::debugging::DebuggingRecorder;
 use serde_json::json;
@@ -20,7 +22,7 @@ use super::app::{App, call};
 use crate::{
     engine::{
         operations::{Metrics, operation},
-        scripted::{DOWN, REJECTED, Scripted},
+        scripted::{DOWN, Fault, REJECTED, Scripted},
     },
     harness::{Backend, Logs},
 };
@@ -92,15 +94,17 @@ async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
         ("POST /patient", KeyState::Running),
     ];
     assert_eq!(seen, expected);
-    assert_eq!(admin.clone().namespace("other").unfinished().await.unwrap(), []);
+    assert!(admin.clone().namespace("other").unfinished().await.unwrap().is_empty());
 
     let keyless = Operation::with_id(listed[1].id);
     assert_eq!(admin.inspect(&keyless).await.unwrap().unwrap().steps, ["a", "b"]);
-    assert!(admin.forget(&keyless, KeyState::Crashed).await.unwrap());
+    assert_eq!(admin.forget(&keyless, KeyState::Crashed).await, Err(Refusal::Unfinished));
+    let operator = admin.operator("ada", "settled by hand");
+    operator.close(listed[1].seen, Response::new("")).await.unwrap();
     server.post("/orders").await.ran(200);
     app.open_gate();
     running.await.unwrap().ran(200);
-    assert_eq!(admin.unfinished().await.unwrap(), []);
+    assert!(admin.unfinished().await.unwrap().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -147,11 +151,12 @@ async fn failures_back_off_and_a_late_retry_then_runs_the_recovery_function() {
     let (app, store, logs) = (App::default(), MemoryStore::new(), Logs::capture());
     let (tries, start) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
     let noted = Arc::clone(&tries);
-    let failing = move |_: Steps| {
+    let failing = move |mut steps: Steps| {
         let mut tries = noted.lock().unwrap();
         tries.push(start.elapsed().as_secs() / 600);
         let number = tries.len();
         async move {
+            steps.run("refund", async |_| Ok::<_, ()>(())).await.unwrap();
             match number {
                 2 => std::panic::resume_unwind(Box::new("told to")),
                 ..=5 => StatusCode::BAD_GATEWAY,
@@ -196,9 +201,10 @@ async fn metrics_and_the_log_show_what_is_left_unfinished() {
 }
 
 #[tokio::test]
-async fn a_recovery_function_on_a_store_without_an_index_is_refused() {
-    let (logs, app, (_, idempotency)) = (Logs::capture(), App::default(), Scripted::new());
-    let router = app.routes().layer(app.recovering(idempotency, "/orders", MINUTE));
+async fn steps_on_a_store_without_an_index_are_refused() {
+    let (logs, app, (store, idempotency)) = (Logs::capture(), App::default(), Scripted::new());
+    store.hide_index();
+    let router = app.routes().layer(idempotency);
     assert_eq!((call(&router, "/orders", &[]).await.0, &*app.ran()), (500, ""));
     logs.have(&["ERROR", "`Store::index`"]);
 }
@@ -206,7 +212,6 @@ async fn a_recovery_function_on_a_store_without_an_index_is_refused() {
 #[tokio::test(start_paused = true)]
 async fn a_stale_read_takes_no_operation_off_the_list() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    store.pass_on_index();
     let router = app.routes().layer(app.recovering(idempotency, "/orders", MINUTE));
     call(&router, "/orders", &[("x-fail", "b")]).await;
     store.answer_reads_with(Entry::new(Bytes::from_static(b"\x01a an older answer"), MINUTE));
@@ -234,18 +239,16 @@ async fn a_late_retry_does_not_make_a_failed_recovery_final() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_unfinished_key_lasts_for_a_day_past_its_time_for_recovery() {
-    let app = App::default();
-    let idempotency = app.recovering(Idempotency::default(), "/brief", MINUTE);
-    call(&app.routes().layer(idempotency.clone()), "/brief", &[("x-fail", "b")]).await;
+async fn an_unfinished_key_outlasts_its_ttl_and_its_time_parked() {
+    let idempotency = Idempotency::default();
+    call(&App::default().routes().layer(idempotency.clone()), "/brief", &[("x-fail", "b")]).await;
     let found = idempotency.inspect(&operation("/brief")).await.unwrap().unwrap();
-    assert_eq!(found.expires_in, MINUTE + Duration::from_hours(24));
+    assert!(found.expires_in > Duration::from_hours(23 + 90 * 24), "{found:?}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_wait_after_a_crash_counts_from_the_owners_last_write() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    store.pass_on_index();
     let _worker = app.recovering(store.healthy(), "/orders", MINUTE);
     let router = app.routes().layer(idempotency);
     tokio::spawn(async move { call(&router, "/orders", &[("x-hold", "b")]).await });
@@ -258,17 +261,13 @@ async fn the_wait_after_a_crash_counts_from_the_owners_last_write() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_operation_that_recorded_nothing_is_unlisted_and_left_for_its_retry() {
+async fn no_step_runs_until_the_key_says_that_it_has_begun() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    store.pass_on_index();
-    let idempotency = app.recovering(idempotency, "/orders", MINUTE);
     let router = app.routes().layer(idempotency.clone());
-    store.on_next(b'b', [REJECTED]);
-    assert_eq!(call(&router, "/orders", &[]).await.0, 503);
-    assert_eq!(idempotency.unfinished().await.unwrap().len(), 1);
-    sleep(2 * MINUTE).await;
-    assert_eq!(idempotency.unfinished().await.unwrap(), []);
+    store.on_next(b'r', [Fault::None, REJECTED]);
+    assert_eq!((call(&router, "/orders", &[]).await.0, &*app.ran()), (503, ""));
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
+    assert!(idempotency.unfinished().await.unwrap().is_empty());
 }
 
 /// Recovers `route` by running the step `a`, which waits for the gate.
@@ -299,7 +298,6 @@ async fn recovery_has_the_downstream_keys_of_a_request_with_a_derived_key() {
 #[tokio::test(start_paused = true)]
 async fn a_recovery_that_falls_silent_holds_the_key_for_the_routes_lease() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    store.pass_on_index();
     let router = app.routes().layer(repeating_a(&app, idempotency, "/leased"));
     call(&router, "/leased", &[("x-fail", "a")]).await;
     sleep(2 * MINUTE).await;
@@ -313,7 +311,6 @@ async fn a_recovery_that_falls_silent_holds_the_key_for_the_routes_lease() {
 #[tokio::test(start_paused = true)]
 async fn a_late_recovery_does_not_bring_back_an_operation_that_has_finished_and_expired() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    store.pass_on_index();
     let router = app.routes().layer(repeating_a(&app, idempotency, "/brief"));
     call(&router, "/brief", &[("x-fail", "a")]).await;
     sleep(2 * MINUTE).await;

@@ -1,4 +1,4 @@
-//! How often the index is surveyed, and what that costs.
+//! How often the index is looked at, and what that costs.
 
 use std::time::Duration;
 
@@ -13,7 +13,6 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Leaves an operation on `path` unfinished, on an instance that recovers only `/orders`.
 async fn abandon(app: &App, path: &str, after: Duration) -> (Scripted, Router) {
     let (store, idempotency) = Scripted::new();
-    store.pass_on_index();
     let router = app.routes().layer(app.recovering(idempotency, "/orders", after));
     assert_eq!(call(&router, path, &[("x-fail", "b")]).await.0, 502);
     (store, router)
@@ -28,18 +27,20 @@ async fn recovery_is_late_by_a_quarter_of_its_wait_at_most() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_operation_that_is_not_due_costs_one_read_every_ten_seconds() {
+async fn an_operation_that_is_not_due_costs_no_read() {
     let (store, _router) = abandon(&App::default(), "/orders", 3600 * SECOND).await;
-    sleep(65 * SECOND).await;
-    assert_eq!(store.reads(), 6);
+    let before = store.reads();
+    sleep(3000 * SECOND).await;
+    assert_eq!(store.reads(), before);
 }
 
 #[tokio::test(start_paused = true)]
-async fn slow_surveys_take_a_fifth_of_the_time() {
-    let (store, _router) = abandon(&App::default(), "/leased", SECOND).await;
+async fn a_slow_read_of_an_operation_that_is_due_is_not_sent_again() {
+    let (store, _router) = abandon(&App::default(), "/orders", SECOND / 10).await;
     store.delay_reads(SECOND);
-    sleep(50 * SECOND).await;
-    assert_eq!(store.reads(), 10);
+    let before = store.reads();
+    sleep(SECOND).await;
+    assert_eq!(store.reads(), before + 1);
 }
 
 #[tokio::test(start_paused = true)]
