@@ -5,8 +5,11 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
 };
 
-use axum::{extract::FromRequestParts, response::Response};
-use http::{Extensions, request::Parts};
+use axum::{
+    extract::{FromRequestParts, OriginalUri},
+    response::Response,
+};
+use http::{Extensions, HeaderMap, Method, Request, Uri, request::Parts};
 
 use super::{
     jar::Jar,
@@ -35,6 +38,8 @@ pub(crate) struct Exchange {
     pub(super) jar: OnceLock<Jar>,
     /// Set if a refusal would be a page, and the request says where its form came from.
     pub(super) form_source: OnceLock<String>,
+    /// Set if the app renders refusals by their requests.
+    pub(super) head: OnceLock<Box<Parts>>,
 }
 
 /// Which of an annotated handler's extractors is about to run. A lone one is the last.
@@ -61,6 +66,7 @@ impl Exchange {
             upload: OnceLock::new(),
             jar: OnceLock::new(),
             form_source: OnceLock::new(),
+            head: OnceLock::new(),
         })
     }
 
@@ -98,10 +104,33 @@ impl Exchange {
         self.attempt_taken.load(Relaxed)
     }
 
+    /// Copies the request's head if a refusal may need it, since the extractors consume it first.
+    /// The extensions stay out, because they hold this exchange.
+    pub(super) fn keep_head(
+        &self,
+        method: &Method,
+        uri: &Uri,
+        headers: &HeaderMap,
+        extensions: &Extensions,
+    ) {
+        if self.idempotency.settings().request_renderer.is_some() {
+            self.head.get_or_init(|| {
+                let (mut head, ()) = Request::new(()).into_parts();
+                head.method = method.clone();
+                head.uri = extensions.get().map_or(uri, |OriginalUri(uri)| uri).clone();
+                head.headers = headers.clone();
+                Box::new(head)
+            });
+        }
+    }
+
     /// Renders a refusal as the app has asked, if its layer is there to say.
     pub(super) fn reject(parts: &Parts, refusal: &Refusal) -> Response {
-        let exchange = parts.extensions.get::<Arc<Self>>();
-        problem::render(exchange.map(|exchange| &exchange.idempotency), Audience::Program, refusal)
+        let exchange = parts.extensions.get::<Arc<Self>>().map(Arc::as_ref);
+        if let Some(exchange) = exchange {
+            exchange.keep_head(&parts.method, &parts.uri, &parts.headers, &parts.extensions);
+        }
+        problem::render(exchange, Audience::Program, refusal)
     }
 }
 

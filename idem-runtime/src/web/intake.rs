@@ -92,6 +92,9 @@ impl Intake {
     async fn read_in_place(request: &mut Request, rules: &Rules) -> Self {
         let exchange = Exchange::enter(request.extensions_mut(), Stage::Last).cloned();
         let extensions = request.extensions();
+        if let Some(exchange) = &exchange {
+            exchange.keep_head(request.method(), request.uri(), request.headers(), extensions);
+        }
         let observer = Observer::new(|| extensions.get().map_or("", MatchedPath::as_str));
         // CONNECT opens a tunnel, such as a WebSocket over HTTP/2, and a tunnel cannot be replayed.
         let is_safe = needs_no_key(request.method()) || request.method() == Method::CONNECT;

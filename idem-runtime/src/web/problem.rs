@@ -10,9 +10,7 @@ use http::{
 };
 use serde_json::json;
 
-use super::{
-    REPLAYED, capture::AsksForRetry, form, idempotency::Idempotency, rules::Preset, settings,
-};
+use super::{REPLAYED, capture::AsksForRetry, exchange::Exchange, form, rules::Preset, settings};
 use crate::{engine::policy::Keep, refusal::Refusal};
 
 /// RFC 9110 requires a challenge with every 401. Idem cannot know the app's scheme, and this one
@@ -55,22 +53,28 @@ impl Audience {
     }
 }
 
-pub(super) fn render(app: Option<&Idempotency>, audience: Audience, refusal: &Refusal) -> Response {
+pub(super) fn render(
+    exchange: Option<&Exchange>,
+    audience: Audience,
+    refusal: &Refusal,
+) -> Response {
     if let (Audience::Sender, Refusal::ResponseNotStored { status, .. }) = (audience, refusal) {
         // The event was handled, and the status is all that its sender wants to know.
         return (*status, [(REPLAYED, "true")]).into_response();
     }
-    let settings = app.map_or(&settings::DEFAULT, Idempotency::settings);
+    let settings = exchange.map_or(&settings::DEFAULT, |exchange| exchange.idempotency.settings());
     let link = settings.problem_docs.as_ref().map(|url| match url.contains('#') {
         true => url.clone(),
         false => format!("{url}#{}", refusal.code()),
     });
     let status = audience.status(refusal);
-    let mut response = match (audience, &settings.form_renderer, &settings.renderer) {
-        (Audience::Person, Some(render), _) => render(refusal),
-        (Audience::Person, None, _) => form::page(refusal),
-        (_, _, Some(render)) => render(refusal),
-        (_, _, None) => problem(refusal, status, link.as_deref()),
+    let for_this_request = || settings.request_renderer.as_ref()?(refusal, exchange?.head.get()?);
+    let mut response = match (audience, &settings.form_renderer) {
+        (Audience::Person, Some(render)) => render(refusal),
+        (Audience::Person, None) => form::page(refusal),
+        _ => for_this_request()
+            .or_else(|| settings.renderer.as_ref().map(|render| render(refusal)))
+            .unwrap_or_else(|| problem(refusal, status, link.as_deref())),
     };
     if audience == Audience::Sender {
         *response.status_mut() = status;

@@ -13,7 +13,6 @@ use super::{
     early::{self, Settled},
     exchange::Exchange,
     guarded::Respond,
-    idempotency::Idempotency,
     intake::{Action, Plan},
     problem::{self, Audience},
     rules::Cookies,
@@ -81,19 +80,22 @@ impl Work for Call {
 pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
     Box::pin(async move {
         let Plan { exchange, observer, action, is_safe, audience, cookies, relay } = plan;
-        let idempotency = exchange.as_ref().map(|exchange| &exchange.idempotency);
         let call = Call { exchange: exchange.clone(), handler, cookies, early: None };
-        let action = match (action, idempotency) {
+        let action = match (action, &exchange) {
             // Steps need a key, and one that nobody else has still lets them be recovered.
-            (Action::Bypass(policy, caller), Some(idempotency)) if call.steps().is_some() => {
+            (Action::Bypass(policy, caller), Some(exchange)) if call.steps().is_some() => {
                 let identity = Identity::keyless(RecordId::random(), caller);
-                let task =
-                    Task::new(&idempotency.engine.secrets, identity, Fingerprint::NONE, policy);
+                let task = Task::new(
+                    &exchange.idempotency.engine.secrets,
+                    identity,
+                    Fingerprint::NONE,
+                    policy,
+                );
                 Action::Protect(Task { derived: true, ..task })
             }
             (action, _) => action,
         };
-        let result = match (&action, idempotency) {
+        let result = match (&action, &exchange) {
             (Action::Protect(task), _)
                 if task.policy.stream.is_some() && call.transaction().is_some() =>
             {
@@ -102,11 +104,11 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
                      with `once(..).run_with_tx(..)` before the stream starts",
                 ))
             }
-            (Action::Protect(task), Some(idempotency))
+            (Action::Protect(task), Some(exchange))
                 if task.policy.stream.is_some() || relay.is_some() =>
             {
                 return Box::pin(protect_early(
-                    idempotency.clone(),
+                    Arc::clone(exchange),
                     *task,
                     call,
                     observer,
@@ -115,16 +117,22 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
                 ))
                 .await;
             }
-            (Action::Protect(task), Some(idempotency)) => {
-                let outcome = engine::execute(&idempotency.engine, task, call, &observer).await;
-                return respond(idempotency, audience, outcome).into_response();
+            (Action::Protect(task), Some(exchange)) => {
+                let outcome =
+                    engine::execute(&exchange.idempotency.engine, task, call, &observer).await;
+                return respond(exchange, audience, outcome).into_response();
             }
             (Action::Protect(_), None) => Err(super::exchange::missing_layer()),
             (Action::Refuse(refusal), _) => Err(refusal.clone()),
-            (Action::Bypass(policy, caller), Some(idempotency)) if !is_safe => {
+            (Action::Bypass(policy, caller), Some(exchange)) if !is_safe => {
                 let work = call.run_keyless(*policy, *caller);
-                Box::pin(engine::execute_keyless(&idempotency.engine, *caller, work, &observer))
-                    .await
+                Box::pin(engine::execute_keyless(
+                    &exchange.idempotency.engine,
+                    *caller,
+                    work,
+                    &observer,
+                ))
+                .await
             }
             (Action::Bypass(policy, caller), _) => call.run_keyless(*policy, *caller).await,
         };
@@ -135,7 +143,7 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
             }
             Err(refusal) => {
                 observer.refused(&refusal);
-                problem::render(idempotency, audience, &refusal)
+                problem::render(exchange.as_deref(), audience, &refusal)
             }
         }
     })
@@ -143,27 +151,32 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
 
 /// Serves a request whose response may leave before its record is made.
 async fn protect_early(
-    idempotency: Idempotency,
+    exchange: Arc<Exchange>,
     task: Task,
     mut call: Call,
     observer: Observer,
     audience: Audience,
     relay: Option<Relay>,
 ) -> Response {
-    early::serve(idempotency.engine.jobs.recordings.clone(), relay.clone(), move |handoff| {
-        call.early = Some(Box::new(Early { handoff, stream: task.policy.stream }));
-        Box::pin(async move {
-            let mut outcome = engine::execute(&idempotency.engine, &task, call, &observer).await;
-            if let (Outcome::Replayed(answer), Some(relay)) = (&mut outcome, relay) {
-                relay.set_last(&mut answer.headers);
-            }
-            respond(&idempotency, audience, outcome)
-        })
-    })
+    early::serve(
+        exchange.idempotency.engine.jobs.recordings.clone(),
+        relay.clone(),
+        move |handoff| {
+            call.early = Some(Box::new(Early { handoff, stream: task.policy.stream }));
+            Box::pin(async move {
+                let mut outcome =
+                    engine::execute(&exchange.idempotency.engine, &task, call, &observer).await;
+                if let (Outcome::Replayed(answer), Some(relay)) = (&mut outcome, relay) {
+                    relay.set_last(&mut answer.headers);
+                }
+                respond(&exchange, audience, outcome)
+            })
+        },
+    )
     .await
 }
 
-fn respond(idempotency: &Idempotency, audience: Audience, outcome: Outcome<Handled>) -> Settled {
+fn respond(exchange: &Exchange, audience: Audience, outcome: Outcome<Handled>) -> Settled {
     match outcome {
         Outcome::Ran(handled) | Outcome::Unprotected(handled) => {
             Settled::Answered(handled.response)
@@ -171,7 +184,7 @@ fn respond(idempotency: &Idempotency, audience: Audience, outcome: Outcome<Handl
         Outcome::Recovered(answer) => Settled::Answered(response_of(answer)),
         Outcome::Replayed(answer) => Settled::Answered(replay(answer)),
         Outcome::Refused(refusal) => {
-            Settled::Refused(problem::render(Some(idempotency), audience, &refusal))
+            Settled::Refused(problem::render(Some(exchange), audience, &refusal))
         }
     }
 }

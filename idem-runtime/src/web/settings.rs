@@ -3,16 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::response::{IntoResponse, Response};
+use http::request::Parts;
 
 use super::{idempotency::Idempotency, rules::Durations};
 use crate::{engine::policy, refusal::Refusal};
 
 type Renderer = Arc<dyn Fn(&Refusal) -> Response + Send + Sync>;
+type RequestRenderer = Arc<dyn Fn(&Refusal, &Parts) -> Option<Response> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) durations: Durations,
     pub(super) renderer: Option<Renderer>,
+    pub(super) request_renderer: Option<RequestRenderer>,
     pub(super) form_renderer: Option<Renderer>,
     pub(super) problem_docs: Option<String>,
 }
@@ -20,6 +23,7 @@ pub(crate) struct Settings {
 pub(super) static DEFAULT: Settings = Settings {
     durations: Durations::NONE,
     renderer: None,
+    request_renderer: None,
     form_renderer: None,
     problem_docs: None,
 };
@@ -91,6 +95,27 @@ impl Idempotency {
     ) -> Self {
         self.settings_mut().renderer =
             Some(Arc::new(move |refusal| render(refusal).into_response()));
+        self
+    }
+
+    /// As [`render_refusals`](Self::render_refusals), for only some requests, so that one app can
+    /// serve two conventions. `None` leaves a refusal in the app's usual format.
+    ///
+    /// `render` sees the request's method, its URI before any `nest`, and its headers, but no
+    /// extensions. Those are copied for each request to a protected route.
+    ///
+    /// ```
+    /// let idempotency = idem_runtime::Idempotency::default().render_refusals_for(|refusal, request| {
+    ///     request.uri.path().starts_with("/v1/").then(|| (refusal.status(), refusal.to_string()))
+    /// });
+    /// ```
+    #[must_use]
+    pub fn render_refusals_for<R: IntoResponse>(
+        mut self,
+        render: impl Fn(&Refusal, &Parts) -> Option<R> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings_mut().request_renderer =
+            Some(Arc::new(move |refusal, request| render(refusal, request).map(R::into_response)));
         self
     }
 

@@ -1,5 +1,6 @@
 //! The manual's recipes. Each file has one as the reader sees it, and then the tests that drive it.
 
+mod agentic_checkout;
 mod endpoints;
 mod forms;
 mod mysql;
