@@ -40,12 +40,14 @@
 //! 1. its response was not kept, which by default is a 5xx, 401, 403, 408, 425 or 429;
 //! 2. it crashed before its response was stored;
 //! 3. its process was frozen or cut off from the store until its `lease` ran out;
-//! 4. the store lost its record; or
-//! 5. `on_store_error` is `"run"`, and the store was down.
+//! 4. the store's clock stepped forward, past the end of that lease;
+//! 5. the store lost its record; or
+//! 6. `on_store_error` is `"run"`, and the store was down.
 //!
-//! `on_crash = "refuse"` rules out 2 and 3. What a handler writes through `Tx` or [`Steps::commit`]
-//! commits exactly once, even if the handler starts again. The manual's page on guarantees goes
-//! through each fault on each store.
+//! `on_crash = "refuse"` rules out 2 to 4. What a handler writes through `Tx` or [`Steps::commit`]
+//! commits exactly once, even if the handler starts again. An operation that has begun its [`Steps`]
+//! is finished, undone or parked for a person. The manual's page on guarantees goes through each
+//! fault on each store.
 //!
 //! # Features
 //!
@@ -62,7 +64,7 @@
 //! | `client` | `client`: keys, a journal and a reqwest middleware |
 //! | `utoipa`, `aide` | The header and the refusals in each operation's OpenAPI description |
 //! | `metrics` | Counters and timings, through the `metrics` crate |
-//! | `encryption` | `Keyring`, to encrypt stored responses and steps |
+//! | `encryption` | `Keyring`, to encrypt stored responses, steps and labels |
 //! | `testing` | `testing`: arguments for handlers under test, crashes at each step, and the stores' contract suites |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]

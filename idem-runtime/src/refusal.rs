@@ -40,7 +40,8 @@ pub enum Refusal {
     #[error("A request with this key is still running. Wait, then retry with the same key.")]
     InProgress,
 
-    /// 410: the handler ran, but its response was too large, too slow or broke off.
+    /// 410: the handler ran, but its response was too large, too slow, broke off or was erased. For
+    /// [`once`](crate::Idempotency::once), the value may also have changed its type.
     #[error(
         "A request with this key already ran and was answered with status {}{}, but the response \
          could not be stored. Do not send it again: look up its result instead.",

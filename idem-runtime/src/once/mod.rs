@@ -76,7 +76,9 @@ pub enum OnceError<E> {
     Failed(E),
     /// The future did not run, or its value is withheld until a store that asks for that has it.
     ///
-    /// [`Refusal::ResponseNotStored`] means that an earlier call has done the work.
+    /// With `Tx` or `Steps`, it may also have started and been stopped, as when a commit fails.
+    /// [`Refusal::is_temporary`] says whether to call again. [`Refusal::ResponseNotStored`] means
+    /// that an earlier call has done the work.
     #[error(transparent)]
     Refused(#[from] Refusal),
 }

@@ -113,7 +113,8 @@ impl Idempotency {
     ///
     /// A stored fingerprint is salted with the client's key. If that key can be guessed, whoever
     /// reads the store can test guesses at a password in the request. This secret prevents that, as
-    /// encryption does. Records from before the secret still match.
+    /// encryption does. Neither covers a derived key, whose record's id is made from the request.
+    /// Records from before the secret still match.
     ///
     /// An instance that lacks the secret answers 422 to a retry. So while instances overlap, first
     /// deploy it with [`also_match_fingerprint_secret`](Self::also_match_fingerprint_secret).

@@ -79,7 +79,7 @@ impl Idempotency {
 /// - An extractor's rejection is a response like any other. It binds the key, and `keep` decides
 ///   whether it is stored.
 /// - It sees a `DefaultBodyLimit` only if that is outside it.
-/// - Handlers beneath it can take [`Attempt`], but not `Tx`. An annotated one gives 500.
+/// - Handlers beneath it can take [`Attempt`], but not `Tx` or `Steps`. An annotated one gives 500.
 /// - Options that the attribute would not compile together are logged as an error, by the first
 ///   request at the latest, and requests get 500.
 #[derive(Clone)]

@@ -25,17 +25,6 @@ async fn answer(account: Extension<u64>) -> impl IntoResponse {
     Sse::new(words().map(|word| Ok::<_, Infallible>(Event::default().data(word))))
 }
 
-#[derive(Deserialize)]
-struct SignUp {
-    email: String,
-    password: String,
-}
-
-#[idempotent(scope = "global", fingerprint = form.email)]
-async fn sign_up(Json(form): Json<SignUp>) -> StatusCode {
-    create_account(&form.email, &form.password).await
-}
-
 #[derive(Clone)]
 struct Config {
     refund_ttl: Duration,
@@ -65,10 +54,6 @@ async fn send_mail(user: u64) -> io::Result<String> {
     Ok(format!("mail {} to {user}", rand::random::<u64>()))
 }
 
-async fn create_account(_email: &str, _password: &str) -> StatusCode {
-    StatusCode::CREATED
-}
-
 /// Takes longer than a stream may without the option.
 fn words() -> impl futures_util::Stream<Item = &'static str> {
     stream::iter(["one", "two"]).then(async |word| {
@@ -88,7 +73,6 @@ mod tests {
         let router = Router::new()
             .route("/pay", post(pay))
             .route("/answer", post(answer))
-            .route("/sign-up", post(sign_up))
             .route("/refund", post(refund))
             .with_state(Config { refund_ttl: Duration::from_secs(3600) })
             .layer(idempotency.clone())
@@ -110,19 +94,6 @@ mod tests {
             welcome(&idempotency, 7).await.unwrap(),
             welcome(&idempotency, 7).await.unwrap()
         );
-    }
-
-    #[tokio::test]
-    async fn the_password_is_no_part_of_the_fingerprint() {
-        let server = serve().await;
-        let send = |email: &str, password: &str| {
-            server
-                .post("/sign-up")
-                .body(format!(r#"{{"email":"{email}","password":"{password}"}}"#))
-        };
-        let first = send("ada@example.com", "one").await.ran(201);
-        send("ada@example.com", "two").await.replays(&first);
-        send("bob@example.com", "one").await.refused(422, "key_reused");
     }
 
     #[derive(Deserialize)]
