@@ -11,6 +11,7 @@ mod queues;
 mod rate_limit;
 mod refusals;
 mod reloads;
+mod slow_webhooks;
 mod sqlite;
 mod transactions;
 mod webhooks;

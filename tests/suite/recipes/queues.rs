@@ -1,14 +1,40 @@
-//! The recipe of `docs/queues.md`.
+//! The recipes of `docs/queues.md`.
 
-use std::time::Duration;
+use std::{
+    io,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
-use idem_runtime::{Idempotency, OnceError, Tx};
+use idem_runtime::{Idempotency, OnceError, Refusal, Steps, Store, Tx};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// The longest that the queue keeps a message, dead letters included.
+const RETENTION: Duration = Duration::from_secs(14 * 24 * 60 * 60);
 
 struct Deposit {
     /// Chosen by the producer, so that every copy of the message has the same one.
     id: String,
     account: i64,
     cents: i64,
+}
+
+fn for_this_service(store: impl Store) -> Idempotency {
+    Idempotency::new(store).namespace("ledger").default_ttl(RETENTION)
+}
+
+async fn consume(idempotency: &Idempotency, deposit: Deposit) -> Verdict {
+    let Deposit { id, account, cents } = deposit;
+    let once = idempotency.once("deposit", id).fingerprint((account, cents));
+    let booked = once.run_with_tx(async move |mut tx: Tx| {
+        let add = sqlx::query("UPDATE balances SET cents = cents + $1 WHERE account = $2");
+        add.bind(cents).bind(account).execute(&mut *tx).await.map(drop)
+    });
+    verdict(booked.await)
 }
 
 /// What to tell the queue.
@@ -19,26 +45,70 @@ enum Verdict {
     DeadLetter,
 }
 
-async fn consume(idempotency: &Idempotency, deposit: Deposit) -> Verdict {
-    let Deposit { id, account, cents } = deposit;
-    let once = idempotency.once("deposit", id).fingerprint((account, cents));
-    let once = once.ttl(Duration::from_secs(14 * 24 * 60 * 60));
-    let booked = once.run_with_tx(async move |mut tx: Tx| {
-        let add = sqlx::query("UPDATE balances SET cents = cents + $1 WHERE account = $2");
-        add.bind(cents).bind(account).execute(&mut *tx).await.map(drop)
-    });
-    match booked.await {
-        Ok(()) => Verdict::Acknowledge,
+fn verdict<T, E>(result: Result<T, OnceError<E>>) -> Verdict {
+    match result {
+        Ok(_) | Err(OnceError::Refused(Refusal::ResponseNotStored { .. })) => Verdict::Acknowledge,
         Err(OnceError::Refused(refusal)) if !refusal.is_temporary() => Verdict::DeadLetter,
         Err(_) => Verdict::DeliverAgain,
     }
 }
 
+#[derive(Serialize, Deserialize)]
+struct Payout {
+    id: String,
+    cents: u64,
+}
+
+async fn consume_payout(idempotency: &Idempotency, bank: Bank, payout: Payout) -> Verdict {
+    let once = idempotency.once("payout", &payout.id);
+    let paid = once.run_with_steps(async move |mut steps: Steps| {
+        // Recovery has no message, so the first step records it.
+        steps.run("payout", async |_| io::Result::Ok(payout)).await?;
+        pay_out(bank, steps).await
+    });
+    verdict(paid.await)
+}
+
+async fn pay_out(bank: Bank, mut steps: Steps) -> io::Result<()> {
+    let payout: Payout = steps.recorded("payout").await.ok_or(io::ErrorKind::NotFound)?;
+    let transfer =
+        steps.run("transfer", async |key| bank.transfer(key, payout.cents).await).await?;
+    steps.run("advice", async |key| bank.send_advice(key, transfer).await).await
+}
+
+fn with_recovery(idempotency: Idempotency, bank: Bank) -> Idempotency {
+    let after = Duration::from_secs(60);
+    idempotency.recover_once("payout", after, move |steps| pay_out(bank.clone(), steps))
+}
+
+/// Ignores its idempotency keys, so that a step which ran again would show.
+#[derive(Clone, Default)]
+struct Bank {
+    transfers: Arc<Mutex<Vec<u64>>>,
+    advices: Arc<Mutex<Vec<usize>>>,
+    sends_advice: Arc<AtomicBool>,
+}
+
+impl Bank {
+    async fn transfer(&self, _key: Uuid, cents: u64) -> io::Result<usize> {
+        let mut transfers = self.transfers.lock().unwrap();
+        transfers.push(cents);
+        Ok(transfers.len())
+    }
+
+    async fn send_advice(&self, _key: Uuid, transfer: usize) -> io::Result<()> {
+        self.sends_advice.load(SeqCst).then_some(()).ok_or(io::ErrorKind::TimedOut)?;
+        self.advices.lock().unwrap().push(transfer);
+        Ok(())
+    }
+}
+
 mod tests {
     use futures_util::future::join_all;
-    use idem_runtime::PostgresStore;
+    use idem_runtime::{MemoryStore, PostgresStore};
     use idem_tests::Postgres;
     use sqlx::Executor;
+    use tokio::time::sleep;
 
     use super::*;
     use crate::harness::pool;
@@ -48,7 +118,7 @@ mod tests {
         let pool = pool(&Postgres::shared_database().await);
         let store = PostgresStore::new(pool.clone());
         store.migrate().await.unwrap();
-        let idempotency = Idempotency::new(store);
+        let idempotency = for_this_service(store);
         let deliver = |cents| consume(&idempotency, Deposit { id: "m1".into(), account: 7, cents });
 
         assert_eq!(deliver(500).await, Verdict::DeliverAgain);
@@ -59,5 +129,69 @@ mod tests {
         let nameless = Deposit { id: String::new(), account: 7, cents: 1 };
         assert_eq!(consume(&idempotency, nameless).await, Verdict::DeadLetter);
         pool.fetch_one("SELECT FROM balances WHERE cents = 500").await.unwrap();
+    }
+
+    async fn never_runs<T>() -> io::Result<T> {
+        panic!("a finished message ran again")
+    }
+
+    #[tokio::test]
+    async fn a_finished_message_whose_value_cannot_be_replayed_is_acknowledged() {
+        let idempotency = for_this_service(MemoryStore::new());
+        let once = |key| idempotency.once("report", key);
+
+        once("large").run(async { io::Result::Ok("x".repeat(1_200_000)) }).await.unwrap();
+        assert_eq!(verdict(once("large").run(never_runs::<String>()).await), Verdict::Acknowledge);
+
+        once("retyped").run(async { io::Result::Ok(7) }).await.unwrap();
+        assert_eq!(
+            verdict(once("retyped").run(never_runs::<String>()).await),
+            Verdict::Acknowledge
+        );
+    }
+
+    #[tokio::test]
+    async fn two_services_on_one_store_each_handle_a_message() {
+        let store = MemoryStore::new();
+        for (service, value) in [(Idempotency::new(store.clone()), 1), (for_this_service(store), 2)]
+        {
+            let handled = service.once("deposit", "m1").run(async move { io::Result::Ok(value) });
+            assert_eq!(handled.await.unwrap(), value);
+        }
+    }
+
+    /// Delivers a payout that stops after its transfer.
+    async fn stuck_payout() -> (Bank, impl AsyncFn() -> Verdict) {
+        let bank = Bank::default();
+        let idempotency = with_recovery(for_this_service(MemoryStore::new()), bank.clone());
+        let own = bank.clone();
+        let deliver = async move || {
+            consume_payout(&idempotency, own.clone(), Payout { id: "p1".into(), cents: 500 }).await
+        };
+        assert_eq!(deliver().await, Verdict::DeliverAgain);
+        (bank, deliver)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_payout_is_finished_by_its_next_delivery_or_by_recovery() {
+        for (pause, advices_before) in [(0, 0), (120, 1)] {
+            let (bank, deliver) = stuck_payout().await;
+            bank.sends_advice.store(true, SeqCst);
+            sleep(Duration::from_secs(pause)).await;
+            assert_eq!(bank.advices.lock().unwrap().len(), advices_before);
+            assert_eq!(deliver().await, Verdict::Acknowledge);
+            assert_eq!(*bank.transfers.lock().unwrap(), [500]);
+            assert_eq!(*bank.advices.lock().unwrap(), [1]);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_payout_that_is_parked_goes_to_the_dead_letters() {
+        let (bank, deliver) = stuck_payout().await;
+        sleep(Duration::from_hours(21)).await;
+        bank.sends_advice.store(true, SeqCst);
+        assert_eq!(deliver().await, Verdict::DeadLetter);
+        assert_eq!(*bank.transfers.lock().unwrap(), [500]);
+        assert!(bank.advices.lock().unwrap().is_empty());
     }
 }

@@ -28,6 +28,7 @@ async fn payment(State(invoices): State<Invoices>, Json(event): Json<Event>) -> 
 }
 
 fn routes(invoices: Invoices, idempotency: Idempotency) -> Router {
+    let idempotency = idempotency.namespace("billing");
     Router::new().route("/webhooks", post(payment)).layer(idempotency).with_state(invoices)
 }
 
@@ -48,5 +49,17 @@ mod tests {
         let handled = deliver(2).await.ran(204);
         deliver(3).await.replays(&handled);
         assert_eq!(invoices.lock().unwrap()["in_1"], 500);
+    }
+
+    #[tokio::test]
+    async fn another_service_on_the_store_does_not_swallow_the_event() {
+        let idempotency = Idempotency::default();
+        let invoices = || Invoices::new(Mutex::new([("in_1".into(), 0)].into()));
+        let other = Router::new().route("/webhooks", post(payment)).layer(idempotency.clone());
+        for service in [other.with_state(invoices()), routes(invoices(), idempotency)] {
+            let server = Server::start(service).await;
+            let event = r#"{"id":"evt_1","invoice":"in_1","cents":500}"#;
+            server.post("/webhooks").keyless().body(event).await.ran(204);
+        }
     }
 }
