@@ -3,6 +3,7 @@
 mod agentic_checkout;
 mod endpoints;
 mod forms;
+mod manual;
 mod mysql;
 mod operations;
 mod options;
