@@ -39,12 +39,13 @@ use crate::{
 pub struct TestSteps {
     idempotency: Idempotency,
     values: Vec<(String, Value)>,
+    is_continuing: bool,
 }
 
 impl TestSteps {
     /// Steps in the store of `idempotency`, which `commit` steps write to.
     pub fn on(idempotency: &Idempotency) -> Self {
-        Self { idempotency: idempotency.clone(), values: Vec::new() }
+        Self { idempotency: idempotency.clone(), values: Vec::new(), is_continuing: false }
     }
 
     /// Records `value` for the step `name`.
@@ -59,6 +60,11 @@ impl TestSteps {
         self
     }
 
+    /// Makes [`Steps::is_continuing`] true, as it is for the work after a response.
+    pub fn continuing(self) -> Self {
+        Self { is_continuing: true, ..self }
+    }
+
     /// Calls `function` once, and gives what it returns. The error is for a step that stopped it,
     /// as one does whose value does not read.
     pub async fn call<F>(
@@ -68,13 +74,17 @@ impl TestSteps {
     where
         F: Future<Output: Send + 'static> + Send,
     {
-        let (Self { idempotency, values }, (sender, mut output)) = (self, oneshot::channel());
+        let Self { idempotency, values, is_continuing } = self;
+        let (sender, mut output) = oneshot::channel();
         let called = idempotency.once("test steps", RecordId::random()).run_with_steps(
             async move |mut steps| {
                 for (name, value) in values {
                     steps.run(&name, async move |_| Ok::<_, Infallible>(value)).await?;
                 }
                 steps.start_over();
+                if is_continuing {
+                    steps.start_continuing().await;
+                }
                 let _ = sender.send(function(steps).await);
                 Ok::<_, Infallible>(())
             },

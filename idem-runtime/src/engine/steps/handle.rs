@@ -169,6 +169,15 @@ impl Steps {
         attempt::downstream_key(seed, session.state.lock().names.label(name))
     }
 
+    /// Whether the response has been stored with [`Continue`](crate::Continue).
+    ///
+    /// A recovery function is also called for a handler that never got so far. This tells it to
+    /// return that response first, and to do what follows the response when it is called again.
+    pub fn is_continuing(&self) -> bool {
+        let state = self.0.session().state.lock();
+        state.status.as_ref().is_some_and(|status| status.phase == Phase::Continuing)
+    }
+
     /// Says that the step `name` was called `former` before a deploy. Call it before that step, in
     /// the handler and in its recovery and undo functions.
     ///
@@ -214,6 +223,13 @@ impl Steps {
     #[cfg(feature = "testing")]
     pub(crate) fn start_over(&mut self) {
         self.0.session().state.lock().names.start_over();
+    }
+
+    /// Goes on as after a response with `Continue`.
+    #[cfg(feature = "testing")]
+    pub(crate) async fn start_continuing(&mut self) {
+        self.0.or_stop(self.0.session().begin()).await;
+        self.0.session().enter(Phase::Continuing);
     }
 }
 
