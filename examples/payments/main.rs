@@ -1,8 +1,9 @@
-//! A payment that survives a crash at any point: `cargo run --example payments`.
+//! A payment that is finished, undone or parked, wherever it crashes: `cargo run --example payments`.
 //!
 //! It keeps `payments.db` and the stand-in provider's `provider.db` in the current directory, and
-//! prints how to crash it. `PORT` sets the port.
+//! prints what to try. `PORT` sets the port, and `DEADLINE` the seconds that a payment may take.
 
+mod app;
 #[path = "../checkout/auth.rs"]
 mod auth;
 mod crash;
@@ -12,63 +13,61 @@ mod pay;
 mod provider;
 mod stand_in;
 
-use std::time::Duration;
+use std::{num::NonZeroU16, path::Path, time::Duration};
 
-use axum::{
-    Json, Router,
-    extract::State,
-    http::Method,
-    routing::{get, post},
-};
-use idem_examples::Server;
-use idem_runtime::{Idempotency, SqliteStore};
-use serde_json::{Value, json};
-use sqlx::SqlitePool;
+use anyhow::Context;
+use idem_examples::{Server, setting};
+use uuid::Uuid;
 
-use crate::{auth::User, error::Error, provider::Provider};
-
-/// The caller's orders, beside the charges that the provider has for them.
-async fn books(
-    State((pool, provider)): State<(SqlitePool, Provider)>,
-    user: User,
-) -> Result<Json<Value>, Error> {
-    let (orders, charges) = (orders::of(&pool, &user).await?, provider.charges(&user).await?);
-    Ok(Json(json!({ "orders": orders, "charges": charges })))
-}
+use crate::app::App;
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
+    let seconds = setting("DEADLINE")?.unwrap_or_else(|| "30".into());
+    let seconds: NonZeroU16 = seconds
+        .parse()
+        .with_context(|| format!("DEADLINE is from 1 to 65535 seconds, unlike {seconds:?}"))?;
     let server = Server::bind(3005).await?;
-    let provider = Provider::at(stand_in::start("provider.db").await?)?;
-    let pool = orders::open("payments.db").await?;
+    let app = App::open(Path::new("."), Duration::from_secs(seconds.get().into())).await?;
 
-    let store = SqliteStore::new(pool.clone());
-    store.migrate().await?;
-    let (after, for_recovery) = (Duration::from_secs(10), provider.clone());
-    let recover = move |steps| pay::recover(for_recovery.clone(), steps);
-    let idempotency = Idempotency::new(store).recover(Method::POST, "/payments", after, recover);
-
-    let router = Router::new()
-        .route("/payments", post(pay::pay).with_state(provider.clone()))
-        .route("/books", get(books).with_state((pool, provider)))
-        .layer(idempotency.clone());
-
+    let (url, alice) = (&server.url, "-H 'Authorization: Bearer alice'");
+    let buy = |item: &str| {
+        format!(
+            r#"curl -i {url}/payments {alice} -H 'Idempotency-Key: {key}' -H 'Content-Type: application/json' -d '{{"item":"{item}","card":"tok_visa"}}'"#,
+            key = Uuid::new_v4(),
+        )
+    };
     println!(
-        r#"Pay, and see one order with its one charge:
+        "The stand-in provider is at {provider}.
 
-curl -i {url}/payments {alice} -H 'Idempotency-Key: {key}' -H 'Content-Type: application/json' -d '{{"cents":4200,"card":"tok_visa"}}'
+Buy tea. The receipt goes out after the response:
+
+{tea}
 curl {url}/books {alice}
 
-The card tok_declined is declined. To kill this process in mid-payment, use a new key and add
--H 'X-Crash: before-charge-is-recorded'. Start it again, and then retry without that header, or
-just wait ten seconds. The points are:
+The teapot turns out to be sold out after the charge, which is refunded:
 
-{points}
-"#,
-        url = server.url,
-        alice = "-H 'Authorization: Bearer alice'",
-        key = uuid::Uuid::new_v4(),
-        points = crash::POINTS.join("\n"),
+{teapot}
+
+Make the provider take a charge and never answer. After {seconds} seconds the books show one charge
+and its refund:
+
+curl {url}/provider/charges -d hang
+{more_tea}
+curl {url}/provider/charges -d work
+
+Its charges, refunds and receipts can each hang, fail or work. A payment whose receipt fails for
+{seconds} seconds is parked. The card tok_declined is declined.
+
+To kill this process in mid-payment, use a new key and add -H 'X-Crash: before-charge-is-recorded'.
+Start it again, and then retry without that header, or just wait ten seconds. A point is before or
+after one of these is recorded: {stages}.
+",
+        provider = app.provider.url,
+        tea = buy("tea"),
+        teapot = buy("teapot"),
+        more_tea = buy("tea"),
+        stages = crash::STAGES.join(", "),
     );
-    server.run(crash::add_to(router), &idempotency).await
+    server.run(crash::add_to(app.router), &app.idempotency).await
 }

@@ -1,6 +1,6 @@
-//! The shop's own table.
+//! The shop's own tables.
 
-use std::num::NonZeroU32;
+use std::path::Path;
 
 use axum::{
     Json,
@@ -8,91 +8,131 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::{SqliteConnection, SqlitePool, sqlite::SqliteConnectOptions};
 
-use crate::{auth::User, crash};
+use super::{auth::User, crash, provider::Charge};
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Item {
+    Tea,
+    Teapot,
+}
 
 #[derive(Deserialize)]
 pub struct Cart {
-    cents: NonZeroU32,
+    item: Item,
     /// The provider's token for a card. A card's number has no place in a step's value.
     card: String,
 }
 
-/// The first step's value, and so all that recovery knows.
+/// The first step's value, and so all that recovery and undo know.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub id: i64,
     pub customer: String,
-    pub cents: NonZeroU32,
+    pub item: String,
+    pub cents: u32,
     pub card: String,
 }
 
-#[derive(Serialize)]
-pub struct Receipt {
-    pub order: i64,
-    pub charge: String,
+#[derive(Serialize, Deserialize)]
+pub struct Sale {
+    order: i64,
+    charge: String,
 }
 
-impl IntoResponse for Receipt {
+impl IntoResponse for Sale {
     fn into_response(self) -> Response {
-        crash::here("after-outcome-is-recorded");
+        crash::at_response();
         (StatusCode::CREATED, Json(self)).into_response()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SoldOut;
+
+/// What a late retry gets once its payment has been undone, unless it was refused before.
+#[derive(Serialize, Deserialize)]
+pub struct Cancelled;
+
+impl IntoResponse for Cancelled {
+    fn into_response(self) -> Response {
+        crash::at_response();
+        let error = "The order was cancelled, and any charge was refunded.";
+        (StatusCode::GONE, Json(json!({ "error": error }))).into_response()
     }
 }
 
 #[derive(Serialize)]
 pub struct Row {
     id: i64,
-    cents: u32,
+    item: String,
     state: String,
     charge: Option<String>,
 }
 
-pub async fn open(file: &str) -> sqlx::Result<SqlitePool> {
+pub async fn open(file: &Path) -> sqlx::Result<SqlitePool> {
     let options = SqliteConnectOptions::new().filename(file).create_if_missing(true);
     let pool = SqlitePool::connect_with(options).await?;
-    let create = "CREATE TABLE IF NOT EXISTS orders (
-        id INTEGER PRIMARY KEY, customer TEXT NOT NULL, cents INTEGER NOT NULL,
-        state TEXT NOT NULL DEFAULT 'pending', charge TEXT
-    )";
-    sqlx::query(create).execute(&pool).await?;
+    let create = "
+        CREATE TABLE IF NOT EXISTS purchases (
+            id INTEGER PRIMARY KEY, customer TEXT NOT NULL, item TEXT NOT NULL,
+            state TEXT NOT NULL DEFAULT 'pending', charge TEXT
+        );
+        CREATE TABLE IF NOT EXISTS stock (item TEXT PRIMARY KEY, count INTEGER NOT NULL);
+        INSERT OR IGNORE INTO stock VALUES ('tea', 1000), ('teapot', 0);";
+    sqlx::raw_sql(create).execute(&pool).await?;
     Ok(pool)
 }
 
 pub async fn insert(db: &mut SqliteConnection, user: &User, cart: Cart) -> sqlx::Result<Order> {
-    let insert = sqlx::query("INSERT INTO orders (customer, cents) VALUES (?, ?)");
-    let id = insert.bind(&user.name).bind(cart.cents.get()).execute(db).await?.last_insert_rowid();
-    crash::here("before-order-is-recorded");
-    Ok(Order { id, customer: user.name.clone(), cents: cart.cents, card: cart.card })
+    let (item, cents) = match cart.item {
+        Item::Tea => ("tea", 450),
+        Item::Teapot => ("teapot", 4200),
+    };
+    let insert = sqlx::query("INSERT INTO purchases (customer, item) VALUES (?, ?)");
+    let inserted = crash::around("order", insert.bind(&user.name).bind(item).execute(db)).await?;
+    let (id, customer) = (inserted.last_insert_rowid(), user.name.clone());
+    Ok(Order { id, customer, item: item.into(), cents, card: cart.card })
 }
 
-pub async fn paid(db: &mut SqliteConnection, order: &Order, charge: &str) -> sqlx::Result<()> {
-    settle(db, order, "paid", Some(charge)).await
-}
-
-pub async fn cancel(db: &mut SqliteConnection, order: &Order) -> sqlx::Result<()> {
-    settle(db, order, "cancelled", None).await
-}
-
-async fn settle(
+/// Marks the order as paid, and takes its item out of the stock. If there is none, `try_commit`
+/// rolls the mark back.
+pub async fn sell(
     db: &mut SqliteConnection,
     order: &Order,
-    state: &str,
-    charge: Option<&str>,
-) -> sqlx::Result<()> {
-    crash::here("after-charge-is-recorded");
-    let update = sqlx::query("UPDATE orders SET state = ?, charge = ? WHERE id = ?");
-    update.bind(state).bind(charge).bind(order.id).execute(db).await?;
-    crash::here("before-outcome-is-recorded");
-    Ok(())
+    charge: Charge,
+) -> sqlx::Result<Result<Sale, SoldOut>> {
+    crash::around("sale", async {
+        let mark = sqlx::query("UPDATE purchases SET state = 'paid', charge = ? WHERE id = ?");
+        mark.bind(&charge.id).bind(order.id).execute(&mut *db).await?;
+        let take = sqlx::query("UPDATE stock SET count = count - 1 WHERE item = ? AND count > 0");
+        Ok(match take.bind(&order.item).execute(db).await?.rows_affected() {
+            0 => Err(SoldOut),
+            _ => Ok(Sale { order: order.id, charge: charge.id }),
+        })
+    })
+    .await
+}
+
+/// An order may be undone after its sale, and its item then goes back.
+pub async fn cancel(db: &mut SqliteConnection, order: &Order) -> sqlx::Result<Cancelled> {
+    crash::around("cancel", async {
+        let put_back = sqlx::query(
+            "UPDATE stock SET count = count + 1
+             WHERE item = (SELECT item FROM purchases WHERE id = ? AND state = 'paid')",
+        );
+        put_back.bind(order.id).execute(&mut *db).await?;
+        let mark = sqlx::query("UPDATE purchases SET state = 'cancelled' WHERE id = ?");
+        mark.bind(order.id).execute(db).await.map(|_| Cancelled)
+    })
+    .await
 }
 
 pub async fn of(pool: &SqlitePool, user: &User) -> sqlx::Result<Vec<Row>> {
-    let select = "SELECT id, cents, state, charge FROM orders WHERE customer = ? ORDER BY id";
+    let select = "SELECT id, item, state, charge FROM purchases WHERE customer = ? ORDER BY id";
     let rows = sqlx::query_as(select).bind(&user.name).fetch_all(pool).await?;
-    Ok(rows
-        .into_iter()
-        .map(|(id, cents, state, charge)| Row { id, cents, state, charge })
-        .collect())
+    Ok(rows.into_iter().map(|(id, item, state, charge)| Row { id, item, state, charge }).collect())
 }

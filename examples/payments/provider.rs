@@ -2,56 +2,99 @@
 
 use std::time::Duration;
 
-use reqwest::{Client, StatusCode};
+use reqwest::Client;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::{auth::User, crash, orders::Order};
+use super::{auth::User, crash, orders::Order};
 
 #[derive(Clone)]
 pub struct Provider {
     client: Client,
-    charges_url: String,
+    pub url: String,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Charge {
-    Succeeded { id: String },
-    Declined,
+pub struct Charge {
+    pub id: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Declined;
+
+/// What the provider has made of a call.
+#[derive(Deserialize)]
+struct Entry {
+    id: String,
+    status: String,
+}
+
+impl Entry {
+    fn into_charge(self) -> Result<Charge, Declined> {
+        if self.status == "succeeded" { Ok(Charge { id: self.id }) } else { Err(Declined) }
+    }
 }
 
 impl Provider {
     pub fn at(url: String) -> reqwest::Result<Self> {
-        let client = Client::builder().no_proxy().timeout(Duration::from_secs(30)).build()?;
-        Ok(Self { client, charges_url: format!("{url}/charges") })
+        let client = Client::builder().no_proxy().timeout(Duration::from_secs(5)).build()?;
+        Ok(Self { client, url })
     }
 
     /// Every parameter comes from the recorded order, so each try sends the same ones with `key`.
-    pub async fn charge(&self, key: Uuid, order: &Order) -> reqwest::Result<Charge> {
-        #[derive(Deserialize)]
-        struct Created {
-            id: String,
-        }
-
-        crash::here("after-order-is-recorded");
-        let Order { id, customer, cents, card } = order;
-        let charge = json!({ "order": id, "customer": customer, "cents": cents, "card": card });
-        let request =
-            self.client.post(&self.charges_url).header("idempotency-key", key.to_string());
-        let response = request.json(&charge).send().await?;
-        crash::here("before-charge-is-recorded");
-        if response.status() == StatusCode::PAYMENT_REQUIRED {
-            return Ok(Charge::Declined);
-        }
-        let Created { id } = response.error_for_status()?.json().await?;
-        Ok(Charge::Succeeded { id })
+    /// The key is also the charge's reference, which the provider keeps for good.
+    pub async fn charge(
+        &self,
+        key: Uuid,
+        order: &Order,
+    ) -> reqwest::Result<Result<Charge, Declined>> {
+        let more =
+            json!({ "cents": order.cents, "card": order.card, "reference": key.to_string() });
+        crash::around("charge", self.create("charges", key, order, more))
+            .await
+            .map(Entry::into_charge)
     }
 
-    pub async fn charges(&self, user: &User) -> reqwest::Result<Vec<Value>> {
-        let response = self.client.get(&self.charges_url).send().await?;
-        let mut charges: Vec<Value> = response.error_for_status()?.json().await?;
-        charges.retain(|charge| charge["customer"] == user.name);
-        Ok(charges)
+    /// The charge that was made with `key`, if any was.
+    pub async fn find_charge(&self, key: Uuid) -> reqwest::Result<Option<Charge>> {
+        let request = self.client.get(format!("{}/charges?reference={key}", self.url));
+        let find = async { request.send().await?.error_for_status()?.json().await };
+        let found: Vec<Entry> = crash::around("lookup", find).await?;
+        Ok(found.into_iter().find_map(|entry| entry.into_charge().ok()))
+    }
+
+    /// A charge that has been refunded already is as good as one that is refunded now.
+    pub async fn refund(&self, key: Uuid, order: &Order, charge: &Charge) -> reqwest::Result<()> {
+        let refund = self.create("refunds", key, order, json!({ "charge": charge.id }));
+        crash::around("refund", refund).await.map(drop)
+    }
+
+    pub async fn send_receipt(&self, key: Uuid, order: &Order) -> reqwest::Result<()> {
+        crash::around("receipt", self.create("receipts", key, order, json!({}))).await.map(drop)
+    }
+
+    async fn create(
+        &self,
+        kind: &str,
+        key: Uuid,
+        order: &Order,
+        mut parameters: Value,
+    ) -> reqwest::Result<Entry> {
+        parameters["order"] = json!(order.id);
+        parameters["customer"] = json!(order.customer);
+        let request = self.client.post(format!("{}/{kind}", self.url)).json(&parameters);
+        let response = request.header("idempotency-key", key.to_string()).send().await?;
+        response.error_for_status()?.json().await
+    }
+
+    /// The user's charges, refunds or receipts.
+    pub async fn list(&self, kind: &str, user: &User) -> reqwest::Result<Vec<Value>> {
+        let response = self.client.get(format!("{}/{kind}", self.url)).send().await?;
+        let entries: Vec<Value> = response.error_for_status()?.json().await?;
+        let own = entries.into_iter().filter(|entry| entry["customer"] == user.name);
+        let brief =
+            |it: Value| json!({ "id": it["id"], "order": it["order"], "status": it["status"] });
+        Ok(own.map(brief).collect())
     }
 }
