@@ -12,9 +12,11 @@ use idem_runtime::Idempotency;
 use crate::{
     LEASE,
     clients::{Answer, History, Route},
+    endings::Payment,
     faults::{Fault, Injected},
-    ledger::{Event, Ledger, Run, StepEvent},
-    steps::NAMES,
+    ledger::{Event, Ledger, PaymentEvent, Run},
+    provider::{Account, Effect},
+    server::Listed,
     stores::Kind,
 };
 
@@ -30,7 +32,9 @@ struct Lines<'a> {
     runs: Vec<Run>,
     silences: Vec<(u16, Range<Duration>)>,
     stored: Vec<(Option<Run>, Duration)>,
-    steps: Vec<(&'a str, &'a StepEvent)>,
+    decided: Option<Duration>,
+    is_marked_as_alerted: bool,
+    payment: Vec<&'a PaymentEvent>,
 }
 
 /// What all the operations of a round have in common.
@@ -40,8 +44,6 @@ struct Round<'a> {
     injected: &'a [Injected],
     /// The times when a whole server stood still.
     standstills: Vec<(u16, Range<Duration>)>,
-    /// When the store listed nothing as unfinished.
-    recovered: Option<Duration>,
 }
 
 pub fn audit(
@@ -49,21 +51,26 @@ pub fn audit(
     histories: &[History],
     ledger: &Ledger,
     injected: &[Injected],
-    recovered: Option<Duration>,
+    listed: Result<Vec<Listed>, Vec<Listed>>,
 ) -> Report {
     let (lines, mut standstills) = sort_out(histories, ledger);
     // A server that is killed as it thaws has had no time to write its freeze down.
     let freezes = injected.iter().filter(|injected| injected.fault == Fault::Freeze);
     standstills.extend(freezes.filter_map(|freeze| Some((freeze.server?, freeze.during.clone()))));
-    let round = Round { kind, committed: &ledger.committed, injected, standstills, recovered };
+    let round = Round { kind, committed: &ledger.committed, injected, standstills };
     let mut report = Report::default();
     for Injected { fault, .. } in injected {
         report.count("faults".into(), 1_u32);
         report.count(format!("faults: {fault:?}"), 1_u32);
     }
-    if recovered.is_none() {
-        report.violations.push(("an operation stayed listed as unfinished", String::new()));
-    }
+    let listed = listed.unwrap_or_else(|listed| {
+        let unsettled: Vec<_> =
+            listed.iter().filter(|it| !it.is_parked || it.is_attended).collect();
+        let first = unsettled.first().map(|it| &lines[it.number as usize]);
+        report.violations.push(("a payment stayed unfinished", format!("{unsettled:?} {first:?}")));
+        listed
+    });
+    let no_account = Account::default();
     for (history, lines) in histories.iter().zip(&lines) {
         let History { operation, answers, requests, hang_ups } = history;
         let (route, last) = (operation.route, answers.last());
@@ -75,26 +82,31 @@ pub fn audit(
         let is_confirmed = lines.stored.iter().any(|(run, _)| run.is_some());
         report.count("operations: response confirmed outside a transaction".into(), is_confirmed);
         let mut broken = round.broken_promises(history, lines);
-        match route {
-            Route::Refuse => {
-                report
-                    .count("Refuse: outcome unknown".into(), last == Some(&Answer::OutcomeUnknown));
-            }
-            Route::Steps => {
-                let is_recovered =
-                    operation.is_abandoned && matches!(last, Some(Answer::Replayed(_)));
-                report.count("Steps: abandoned, and finished by recovery".into(), is_recovered);
-                report
-                    .count("Steps: cancelled by recovery".into(), last == Some(&Answer::Cancelled));
-                broken.extend(round.broken_steps(history, lines));
-            }
-            Route::Retry | Route::Tx => {}
+        let account = ledger.books.get(&operation.number).unwrap_or(&no_account);
+        if route == Route::Refuse {
+            report.count("Refuse: outcome unknown".into(), last == Some(&Answer::OutcomeUnknown));
+        } else if route.is_payment() {
+            let payment = Payment {
+                kind,
+                history,
+                events: &lines.payment,
+                started: lines.runs.iter().map(|run| run.started).min(),
+                decided: lines.decided,
+                is_marked_as_alerted: lines.is_marked_as_alerted,
+                is_listed_as_parked: listed
+                    .iter()
+                    .any(|it| it.number == operation.number && it.is_parked),
+                account,
+                committed: &ledger.committed,
+            };
+            report.count_payment(&payment);
+            broken.extend(payment.broken_promises());
         }
         for promise in broken {
             let story = round.story(&lines.runs);
             report
                 .violations
-                .push((promise, format!("{operation:?} {answers:?} {lines:?}{story}")));
+                .push((promise, format!("{operation:?} {answers:?} {lines:?} {account:?}{story}")));
         }
     }
     report
@@ -122,15 +134,18 @@ fn sort_out<'a>(
                 }
             }
             Event::Stored { record, run, at } => lines[numbers[record]].stored.push((*run, *at)),
-            Event::Step { operation, name, event } => {
-                lines[*operation as usize].steps.push((name, event));
+            Event::Released { record, is_undoing, is_alerted, at } => {
+                let lines = &mut lines[numbers[record]];
+                lines.decided = lines.decided.into_iter().chain(is_undoing.then_some(*at)).min();
+                lines.is_marked_as_alerted |= is_alerted;
             }
+            Event::Payment { operation, event } => lines[*operation as usize].payment.push(event),
         }
     }
     (lines, standstills)
 }
 
-fn those_that_hold<const N: usize>(checks: [(bool, &'static str); N]) -> Vec<&'static str> {
+pub fn those_that_hold<const N: usize>(checks: [(bool, &'static str); N]) -> Vec<&'static str> {
     checks.into_iter().filter_map(|(is_broken, promise)| is_broken.then_some(promise)).collect()
 }
 
@@ -180,52 +195,6 @@ impl Round<'_> {
         ])
     }
 
-    fn broken_steps(
-        &self,
-        History { answers, .. }: &History,
-        lines: &Lines<'_>,
-    ) -> Vec<&'static str> {
-        let (mut broken, last) = (Vec::new(), answers.last());
-        let is_finished = matches!(last, Some(Answer::Fresh(_) | Answer::Replayed(_)));
-        for name in NAMES {
-            let (mut ran, mut keys, mut returned) = (Vec::new(), HashSet::new(), Vec::new());
-            for (_, event) in lines.steps.iter().filter(|(step, _)| *step == name) {
-                match event {
-                    StepEvent::Ran { execution, provider_key, owner_since } => {
-                        ran.push((execution, owner_since));
-                        keys.insert(provider_key);
-                    }
-                    StepEvent::Returned { execution, at } => returned.push((execution, *at)),
-                }
-            }
-            let recorded_at = returned.iter().map(|(_, at)| *at).min();
-            let mut commits =
-                ran.iter().map(|(id, _)| *id).filter(|id| self.committed.contains(id));
-            let recorded = returned.first().map(|(execution, _)| *execution);
-            let is_commit = self.kind.is_sql() && name != NAMES[1];
-            broken.extend(those_that_hold([
-                (keys.len() > 1, "a step had two provider keys"),
-                (returned.iter().any(|(id, _)| Some(*id) != recorded), "a step had two values"),
-                (
-                    recorded_at.is_some_and(|at| ran.iter().any(|(_, since)| **since > at)),
-                    "a recorded step ran again",
-                ),
-                (
-                    is_commit && (commits.next(), commits.next()) != (recorded, None),
-                    "a `commit` step did not commit exactly once, with its recorded value",
-                ),
-                (is_finished != recorded.is_some(), "a response did not agree with its steps"),
-                (
-                    // The last request came after that time, so it must have had nothing to do.
-                    recorded_at.zip(self.recovered).is_some_and(|(at, recovered)| at < recovered)
-                        && !matches!(last, Some(Answer::Replayed(_))),
-                    "an operation was left unfinished",
-                ),
-            ]));
-        }
-        broken
-    }
-
     /// Whether the run's server crashed before another run started, or was silent for long enough
     /// to miss its renewals. That takes two thirds of a lease, some of it in delays too short to note.
     fn may_lose_its_key(&self, run: &Run, lines: &Lines<'_>) -> bool {
@@ -272,6 +241,27 @@ impl Round<'_> {
 impl Report {
     fn count(&mut self, what: String, more: impl Into<u64>) {
         *self.counts.entry(what).or_default() += more.into();
+    }
+
+    fn count_payment(&mut self, payment: &Payment<'_>) {
+        self.count("payments".into(), 1_u32);
+        for ending in payment.endings() {
+            self.count(format!("payments: {ending:?}"), 1_u32);
+        }
+        for (what, holds) in [
+            ("abandoned by their clients", payment.history.operation.is_abandoned),
+            ("decision to undo confirmed", payment.decided.is_some()),
+            ("alerted", payment.is_marked_as_alerted),
+            ("went forward over a second past the deadline", payment.overrun() > LEASE),
+        ] {
+            self.count(format!("payments: {what}"), holds);
+        }
+        for (verb, ..) in payment.verbs() {
+            self.count(format!("operators: {verb:?}"), 1_u32);
+        }
+        for effect in [Effect::Charge, Effect::Refund, Effect::Receipt] {
+            self.count(format!("provider: {effect:?}"), payment.account.count(effect) as u64);
+        }
     }
 
     pub fn absorb(&mut self, other: Self) {

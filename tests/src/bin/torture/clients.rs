@@ -1,11 +1,12 @@
 //! Clients that send duplicates, hang up, and retry until they have an answer.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use axum::http::Method;
+use axum::http::{Method, StatusCode};
 use futures_util::{StreamExt, future::join_all, stream};
 use idem_runtime::{Idempotency, Scope};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     sync::Semaphore,
     task::JoinHandle,
@@ -13,28 +14,44 @@ use tokio::{
 };
 
 use crate::{
-    PATIENCE,
+    LEASE, PATIENCE,
     ledger::{RecordKey, Run},
-    server::Receipt,
+    operator::CLOSED,
+    server::{Listed, Receipt},
+    steps::{CANCELLED, DECLINED, Fate, NEVER_BEGAN, SOLD_OUT, Script},
     stores::Kind,
 };
 
 /// This many users send each key, with the same body.
 const USERS: u32 = 4;
-/// The clients share their cores with the servers and the store, and must not starve those.
+/// Each open operation may hold three sockets, of the 1,024 that a process often gets.
 const MOST_OPEN: usize = 256;
-/// No operation starts while one has waited this long. A store that is overloaded then catches up,
-/// so a client runs out of patience only if its key is stuck.
-const OVERDUE: Duration = Duration::from_secs(10);
+/// Operators attend to every payment from this number on, so that few stay parked in a long run.
+const ALL_ATTENDED: u32 = 3000;
 /// How many responses a burst has, and how many bytes are in each.
 const BURST: (usize, u32) = (16, 500_000);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Route {
     Retry,
     Refuse,
     Tx,
+    /// A payment with recovery, undo and the default deadline.
     Steps,
+    /// The same, with a short deadline.
+    Brief,
+    /// A payment with recovery, a short deadline and no undo.
+    Bare,
+}
+
+impl Route {
+    pub fn path(self) -> String {
+        format!("/{self:?}").to_lowercase()
+    }
+
+    pub fn is_payment(self) -> bool {
+        matches!(self, Self::Steps | Self::Brief | Self::Bare)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +59,9 @@ pub struct Operation {
     pub number: u32,
     pub route: Route,
     pub work: Duration,
-    /// Its handler fails before the last step and its client gives up, so only recovery can end it.
+    /// Only a payment has a use for it.
+    pub script: Script,
+    /// Its handler fails before the sale and its client gives up, so only the servers can end it.
     pub is_abandoned: bool,
     padding: u32,
     copies: u64,
@@ -54,11 +73,31 @@ pub enum Answer {
     Fresh(Run),
     Replayed(Run),
     OutcomeUnknown,
-    /// Recovery found that no step had finished.
-    Cancelled,
+    /// A payment was refused, cancelled or closed, or never began.
+    Other {
+        status: StatusCode,
+        is_replay: bool,
+    },
+    Parked,
     GaveUp,
     Stuck,
     Unexpected(String),
+}
+
+impl Answer {
+    /// The status of a payment's answer, if it got one.
+    pub fn status(&self) -> Option<StatusCode> {
+        match self {
+            Self::Fresh(_) | Self::Replayed(_) => Some(StatusCode::CREATED),
+            Self::Other { status, .. } => Some(*status),
+            Self::Parked => Some(StatusCode::FAILED_DEPENDENCY),
+            _ => None,
+        }
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        matches!(self, Self::Fresh(_) | Self::Other { is_replay: false, .. })
+    }
 }
 
 pub struct History {
@@ -75,7 +114,11 @@ pub fn plan(random: &mut StdRng, kind: Kind, count: u32) -> Vec<Operation> {
         false => &[Route::Retry, Route::Refuse, Route::Steps],
     };
     let operation = |number| {
-        let route = routes[(number / USERS) as usize % routes.len()];
+        let key = (number / USERS) as usize;
+        let route = match routes[key % routes.len()] {
+            Route::Steps => [Route::Steps, Route::Brief, Route::Bare][key / routes.len() % 3],
+            route => route,
+        };
         let work = Duration::from_millis(match random.random_range(0..100) {
             // A transaction holds the only write lock.
             _ if (kind, route) == (Kind::Sqlite, Route::Tx) => random.random_range(0..2),
@@ -85,10 +128,26 @@ pub fn plan(random: &mut StdRng, kind: Kind, count: u32) -> Vec<Operation> {
             _ => random.random_range(0..5),
         });
         let copies = if random.random_bool(0.2) { 3 } else { 1 };
-        let is_abandoned = route == Route::Steps && random.random_bool(0.1);
-        Operation { number, route, work, is_abandoned, padding: 0, copies, seed: random.random() }
+        let is_abandoned = route.is_payment() && random.random_bool(0.1);
+        let is_attended = number >= ALL_ATTENDED || random.random_bool(0.6);
+        let (script, seed) =
+            (Script { route, fate: fate(random, route), is_attended }, random.random());
+        Operation { number, route, work, script, is_abandoned, padding: 0, copies, seed }
     };
     (0..count).map(operation).collect()
+}
+
+fn fate(random: &mut StdRng, route: Route) -> Fate {
+    match random.random_range(0..10) {
+        // Only a deadline ends these.
+        0 if route != Route::Steps => Fate::ChargeHangs,
+        1 if route != Route::Steps => Fate::ReceiptHangs,
+        2 => Fate::Declined,
+        // Without an undo, nothing would give the charge back.
+        3..6 if route != Route::Bare => Fate::Scarce,
+        6..8 => Fate::Continued,
+        _ => Fate::Sold,
+    }
 }
 
 /// Gives some of `operations` large responses, which are ready at the same moment.
@@ -102,10 +161,6 @@ pub fn enlarge(operations: &mut [Operation]) {
 }
 
 impl Operation {
-    fn path(&self) -> String {
-        format!("/{:?}", self.route).to_lowercase()
-    }
-
     fn user_and_key(&self) -> (String, String) {
         ((self.number % USERS).to_string(), (self.number / USERS).to_string())
     }
@@ -113,7 +168,8 @@ impl Operation {
     pub fn record(&self, idempotency: &Idempotency) -> RecordKey {
         let (user, key) = self.user_and_key();
         let scope = Scope::custom(user.as_bytes());
-        let request = idem_runtime::Operation::request(scope, Method::POST, &self.path(), key);
+        let request =
+            idem_runtime::Operation::request(scope, Method::POST, &self.route.path(), key);
         *idempotency.record_id(&request).unwrap().as_bytes()
     }
 }
@@ -122,30 +178,17 @@ pub struct Clients {
     client: reqwest::Client,
     ports: Arc<[u16]>,
     open: Arc<Semaphore>,
-    /// The operations from the oldest that may be open, each with its start.
-    running: VecDeque<(Instant, JoinHandle<History>)>,
-    ended: Vec<History>,
+    running: Vec<JoinHandle<History>>,
 }
 
 impl Clients {
     pub fn new(ports: &[u16]) -> Self {
         let open = Arc::new(Semaphore::new(MOST_OPEN));
-        Self {
-            client: client(),
-            ports: ports.into(),
-            open,
-            running: VecDeque::new(),
-            ended: Vec::new(),
-        }
+        Self { client: client(), ports: ports.into(), open, running: Vec::new() }
     }
 
-    /// Waits while [`MOST_OPEN`] operations have no answer, or one is [`OVERDUE`].
+    /// Waits while [`MOST_OPEN`] operations have no answer.
     pub async fn start(&mut self, operation: Operation) {
-        while let Some((_, oldest)) =
-            self.running.pop_front_if(|(at, task)| task.is_finished() || at.elapsed() > OVERDUE)
-        {
-            self.ended.push(oldest.await.unwrap());
-        }
         let (client, ports) = (self.client.clone(), Arc::clone(&self.ports));
         let place = Arc::clone(&self.open).acquire_owned().await;
         let task = tokio::spawn(async move {
@@ -157,15 +200,40 @@ impl Clients {
             };
             join_all(copies).await.into_iter().reduce(merge).unwrap()
         });
-        self.running.push_back((Instant::now(), task));
+        self.running.push(task);
     }
 
-    pub async fn finish(mut self) -> Vec<History> {
-        for (_, task) in self.running {
-            self.ended.push(task.await.unwrap());
-        }
-        self.ended
+    pub async fn finish(self) -> Vec<History> {
+        stream::iter(self.running).then(async |running| running.await.unwrap()).collect().await
     }
+}
+
+/// Waits until no request is open, and the store lists only parked payments that nobody attends to.
+/// The error is what it listed last, if that time never came.
+pub async fn until_settled(ports: &[u16]) -> Result<Vec<Listed>, Vec<Listed>> {
+    async fn get<T: DeserializeOwned>(
+        client: &reqwest::Client,
+        port: u16,
+        path: &str,
+    ) -> Option<T> {
+        let request = client.get(format!("http://127.0.0.1:{port}{path}")).timeout(PATIENCE);
+        request.send().await.ok()?.json().await.ok()
+    }
+
+    let (client, deadline, mut listed) = (client(), Instant::now() + PATIENCE, Vec::new());
+    while Instant::now() < deadline {
+        let open = join_all(ports.iter().map(|port| get(&client, *port, "/open"))).await;
+        if let Some(now) = get::<Vec<Listed>>(&client, ports[0], "/unfinished").await {
+            let is_settled = now.iter().all(|it| it.is_parked && !it.is_attended);
+            // A payment that moves between two lists as they are read is missed once.
+            if is_settled && now == listed && open.iter().all(|open| *open == Some(0)) {
+                return Ok(now);
+            }
+            listed = now;
+        }
+        sleep(LEASE / 4).await;
+    }
+    Err(listed)
 }
 
 pub async fn ask_again(ports: &[u16], histories: &mut [History]) {
@@ -185,7 +253,7 @@ impl History {
     }
 }
 
-fn client() -> reqwest::Client {
+pub fn client() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().build().unwrap()
 }
 
@@ -199,7 +267,7 @@ async fn ask(client: &reqwest::Client, ports: &[u16], operation: Operation, copy
         // It grows, so that a starved server gets to answer in the end.
         let patience = Duration::from_secs(1) + Duration::from_millis(200) * history.requests;
         let timeout = if hangs_up { operation.work / 2 } else { patience };
-        let sent = send(client, *ports.choose(&mut random).unwrap(), operation, gives_up);
+        let sent = send(client, *ports.choose(&mut random).unwrap(), operation, copy);
         let answered = tokio::time::timeout(timeout, sent).await;
         history.requests += 1;
         history.hang_ups += u32::from(answered.is_err());
@@ -219,27 +287,33 @@ async fn send(
     client: &reqwest::Client,
     port: u16,
     operation: Operation,
-    fails: bool,
+    copy: u64,
 ) -> Option<Answer> {
     let (user, key) = operation.user_and_key();
     let request = client
-        .post(format!("http://127.0.0.1:{port}{}", operation.path()))
+        .post(format!("http://127.0.0.1:{port}{}", operation.route.path()))
         .header("x-user", user)
         .header("idempotency-key", key)
         .header("x-operation", operation.number)
         .header("x-padding", operation.padding)
-        .header("x-fails", u32::from(fails))
+        .header("x-script", serde_json::to_string(&operation.script).unwrap())
+        .header("x-fails", u32::from(operation.is_abandoned))
+        .header("x-only-asks", u32::from(copy == operation.copies))
         .header("x-work-ms", operation.work.as_millis().to_string());
     let response = request.send().await.ok()?;
     let replayed = response.headers().contains_key("idempotent-replayed");
-    let (status, body) = (response.status().as_u16(), response.bytes().await.ok()?);
+    let (status, body) = (response.status(), response.bytes().await.ok()?);
     let receipt = serde_json::from_slice::<Receipt>(&body).ok();
     let run = receipt.filter(|it| it.padding.len() == operation.padding as usize).map(|it| it.run);
-    Some(match (status, run) {
+    let is_other = [DECLINED, SOLD_OUT, CANCELLED, CLOSED, NEVER_BEGAN].contains(&status);
+    Some(match (status.as_u16(), run) {
         (201, Some(run)) if replayed => Answer::Replayed(run),
         (201, Some(run)) => Answer::Fresh(run),
         (409 | 503, _) => return None,
-        (410, _) if operation.route == Route::Steps && body.is_empty() => Answer::Cancelled,
+        _ if operation.route.is_payment() && is_other && body.is_empty() => {
+            Answer::Other { status, is_replay: replayed }
+        }
+        (424, _) if operation.route.is_payment() => Answer::Parked,
         (424, _) if operation.route == Route::Refuse => Answer::OutcomeUnknown,
         _ => Answer::Unexpected(format!("{status} {:.300}", String::from_utf8_lossy(&body))),
     })

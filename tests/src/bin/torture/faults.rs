@@ -10,10 +10,14 @@ use tokio::{sync::Mutex, time::sleep};
 use crate::{
     ledger::{self, Ledger},
     now,
+    observed::{ANSWER, CHECKPOINT, CLAIM, RELEASE},
+    provider::Provider,
     stores::{Kind, Store},
 };
 
-const SERVERS: usize = 4;
+fn count_of_servers(kind: Kind) -> usize {
+    if kind == Kind::Memory { 1 } else { 4 }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -58,13 +62,16 @@ pub fn plan(random: &mut StdRng, kind: Kind, count: u32, store_fault_every: u32)
     use Fault::*;
     let on_a_server = match kind.has_links() {
         true => &[Kill, Freeze, StallLink, CutLink, SlowLink, LoseReplies, LoseReplyToWrite][..],
+        false if kind == Kind::Memory => &[Freeze],
         false => &[Kill, Freeze, Freeze],
     };
     let mut on_the_store = kind.faults().iter().cycle();
     let planned = |turn| {
         let (fault, server) = match turn % store_fault_every == store_fault_every / 2 {
             true => (on_the_store.next(), None),
-            false => (on_a_server.choose(random), Some(random.random_range(0..SERVERS))),
+            false => {
+                (on_a_server.choose(random), Some(random.random_range(0..count_of_servers(kind))))
+            }
         };
         // Most are too short to excuse a repeat.
         let millis = if random.random_bool(0.25) { 1100..1800 } else { 20..250 };
@@ -77,10 +84,11 @@ pub fn plan(random: &mut StdRng, kind: Kind, count: u32, store_fault_every: u32)
 pub struct Fleet {
     pub ports: Vec<u16>,
     /// The store's URL, past the links.
-    pub url: String,
+    url: String,
     servers: Vec<(Mutex<Option<Process>>, Option<Proxy>)>,
     store: Mutex<Store>,
     kind: Kind,
+    provider: Provider,
     runs: NamedTempFile,
     events: NamedTempFile,
 }
@@ -88,17 +96,17 @@ pub struct Fleet {
 impl Fleet {
     pub async fn start(kind: Kind) -> Self {
         let (store, mut servers) = (Store::start(kind).await, Vec::new());
-        for _ in 0..SERVERS {
+        for _ in 0..count_of_servers(kind) {
             let link = match store.server() {
                 Some((port, _)) => Some(Proxy::to(port).await),
                 None => None,
             };
             servers.push((Mutex::new(None), link));
         }
-        let ports = (0..SERVERS).map(|_| free_port()).collect();
+        let ports = servers.iter().map(|_| free_port()).collect();
         let [runs, events] = [(); 2].map(|()| NamedTempFile::new().unwrap());
-        let fleet =
-            Self { ports, url: store.url(), servers, store: store.into(), kind, runs, events };
+        let (url, provider) = (store.url(), Provider::start().await);
+        let fleet = Self { ports, url, servers, store: store.into(), kind, provider, runs, events };
         for (at, (process, _)) in fleet.servers.iter().enumerate() {
             *process.lock().await = Some(fleet.launch(at).await);
         }
@@ -110,7 +118,8 @@ impl Fleet {
         let store = link.map_or(self.url.clone(), |link| link.reroute(&self.url));
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.args(["serve", &port.to_string(), &store]);
-        Process::listening(command.args([self.runs.path(), self.events.path()]), port).await
+        command.args([self.runs.path(), self.events.path()]).arg(self.provider.port.to_string());
+        Process::listening(&mut command, port).await
     }
 
     pub async fn inject(&self, Planned { fault, server, length, pick }: Planned) -> Injected {
@@ -141,9 +150,8 @@ impl Fleet {
             Fault::SlowLink => for_a_while(Link::Slow(Duration::from_millis(10))).await,
             Fault::LoseReplies => for_a_while(Link::LosingReplies).await,
             Fault::LoseReplyToWrite => {
-                // A claim, a response, and in SQL a commit.
-                let markers: [&[u8]; 3] = [b"\x01r", b"\x01a", b"COMMIT"];
-                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 3 } else { 2 }];
+                let markers = [CLAIM, ANSWER, RELEASE, CHECKPOINT, b"COMMIT"];
+                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 5 } else { 4 }];
                 link.iter().for_each(|link| link.lose_reply_to(marker));
             }
             _ => unreachable!("{fault:?} hits no single server"),
@@ -157,6 +165,7 @@ impl Fleet {
             runs: ledger::read(self.runs.path()),
             events: ledger::read(self.events.path()),
             committed,
+            books: self.provider.books(),
         }
     }
 }

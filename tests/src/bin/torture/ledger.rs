@@ -11,6 +11,8 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use crate::provider::Books;
+
 /// The bytes of a `RecordId`.
 pub type RecordKey = [u8; 16];
 
@@ -33,25 +35,68 @@ pub enum Event {
         record: Option<RecordKey>,
         during: Range<Duration>,
     },
-    /// The store confirmed a response. One that cancels an operation names no run.
+    /// The store confirmed a response. One that refuses, cancels or closes a payment names no run.
     Stored {
         record: RecordKey,
         run: Option<Run>,
         at: Duration,
     },
-    Step {
+    /// The store confirmed a released key, whose record says at least one of these.
+    Released {
+        record: RecordKey,
+        is_undoing: bool,
+        is_alerted: bool,
+        at: Duration,
+    },
+    Payment {
         operation: u32,
-        name: String,
-        event: StepEvent,
+        event: PaymentEvent,
     },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub enum PaymentEvent {
+    Step {
+        name: String,
+        event: StepEvent,
+    },
+    /// The undo function started, and found these forward steps recorded.
+    UndoStarted {
+        at: Duration,
+        saw: Vec<String>,
+    },
+    /// `on_parked` was called.
+    Alerted,
+    VerbTried {
+        verb: Verb,
+        id: u64,
+    },
+    /// The operator was told that this try did nothing.
+    VerbRefused {
+        id: u64,
+    },
+    VerbDone {
+        verb: Verb,
+        at: Duration,
+        seen: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Verb {
+    Resume,
+    Undo,
+    Resolve,
+    Close,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub enum StepEvent {
-    /// Its closure was called, by a handler or a recovery that began at `owner_since`.
-    Ran { execution: i64, provider_key: Option<String>, owner_since: Duration },
+    /// Its closure was called, by a handler or a function that began at `owner_since`. That came to
+    /// the step at `reached`, which is before the engine let it start.
+    Ran { execution: i64, provider_key: Option<String>, owner_since: Duration, reached: Duration },
     /// It returned the value of this execution to its handler, so that value is recorded.
-    Returned { execution: i64, at: Duration },
+    Returned { execution: i64, is_ok: bool, at: Duration },
 }
 
 pub struct Writer {
@@ -89,6 +134,7 @@ pub struct Ledger {
     pub events: Vec<(u16, Event)>,
     /// The runs and the executions of steps whose transactions committed.
     pub committed: HashSet<i64>,
+    pub books: Books,
 }
 
 /// A kill can cut a line short. What the line was to announce has then not happened.

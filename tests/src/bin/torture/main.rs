@@ -4,10 +4,13 @@
 
 mod audit;
 mod clients;
+mod endings;
 mod faults;
 mod ledger;
 mod observed;
+mod operator;
 mod pair;
+mod provider;
 mod server;
 mod sql;
 mod steps;
@@ -32,6 +35,10 @@ use crate::{
 const LEASE: Duration = Duration::from_secs(1);
 /// Only a hang takes this long, however starved the machine is.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// One turn in this many is a flood.
+const FLOOD_EVERY: usize = 20;
+/// A flood has the operations of this many turns, and starts them all at once.
+const FLOOD: usize = 8;
 
 #[derive(Parser)]
 struct Arguments {
@@ -60,49 +67,72 @@ struct Arguments {
 enum Role {
     /// Be one of the servers.
     #[command(hide = true)]
-    Serve { port: u16, store: String, runs: PathBuf, events: Option<PathBuf> },
+    Serve {
+        port: u16,
+        store: String,
+        runs: PathBuf,
+        events: Option<PathBuf>,
+        provider: Option<u16>,
+    },
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    if let Some(Role::Serve { port, store, runs, events }) = &arguments.role {
-        server::serve(store, ledger::Writer::open(*port, runs, events.as_deref())).await;
+    if let Some(Role::Serve { port, store, runs, events, provider }) = &arguments.role {
+        server::serve(store, ledger::Writer::open(*port, runs, events.as_deref()), *provider).await;
     }
     let violations = LocalSet::new().run_until(unless_stopped(torture(&arguments))).await;
     if violations == Some(0) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
+/// A round's last payments mostly wait for their deadlines, so the next store starts meanwhile.
 async fn torture(arguments: &Arguments) -> usize {
-    let mut total = audit::Report::default();
-    for seed in &arguments.seeds {
-        for kind in &arguments.stores {
-            let started = Instant::now();
-            let report = round(arguments, *seed, *kind).await;
-            println!("{kind}, seed {seed}, {} s\n{report}", started.elapsed().as_secs());
-            total.absorb(report);
-        }
+    let rounds = |seed| arguments.stores.iter().map(move |kind| (seed, *kind));
+    let mut rounds = arguments.seeds.iter().copied().flat_map(rounds);
+    let mut start_next = async || {
+        let (seed, kind) = rounds.next()?;
+        Some((seed, kind, Fleet::start(kind).await))
+    };
+    let (mut total, mut next) = (audit::Report::default(), start_next().await);
+    while let Some((seed, kind, fleet)) = next {
+        let (started, report) = (Instant::now(), round(arguments, seed, kind, fleet).await);
+        let timed = async { (report.await, started.elapsed().as_secs()) };
+        let (report, seconds);
+        ((report, seconds), next) = tokio::join!(timed, start_next());
+        println!("{kind}, seed {seed}, {seconds} s\n{report}");
+        total.absorb(report);
     }
     println!("In all\n{total}");
     total.violations.len()
 }
 
-/// Each turn starts one fault and its share of the operations, so neither can outrun the other.
-async fn round(arguments: &Arguments, seed: u64, kind: Kind) -> audit::Report {
+/// Each turn starts one fault and its share of the operations, so neither can outrun the other. Once
+/// the faults are over, this returns what waits for the operations and audits them.
+async fn round(
+    arguments: &Arguments,
+    seed: u64,
+    kind: Kind,
+    fleet: Fleet,
+) -> impl Future<Output = audit::Report> {
     let mut random = StdRng::seed_from_u64(seed ^ (kind as u64) << 32);
     let rounds = (arguments.seeds.len() * arguments.stores.len()) as u32;
     let every = arguments.store_fault_every;
     let faults = faults::plan(&mut random, kind, arguments.faults.div_ceil(rounds), every);
     let mut operations = clients::plan(&mut random, kind, arguments.operations.div_ceil(rounds));
     let (count, turns) = (operations.len(), faults.len().max(1));
-    let step = Duration::from_secs(turns as u64) / arguments.rate / count.max(1) as u32;
+    let floods_before = |turn: usize| (turn + FLOOD_EVERY / 2) / FLOOD_EVERY;
+    let weight_before = |turn| turn + floods_before(turn) * (FLOOD - 1);
+    let first_of = |turn| count * weight_before(turn) / weight_before(turns);
+    let turn_time = Duration::from_secs(1) / arguments.rate;
 
-    let fleet = Rc::new(Fleet::start(kind).await);
+    let fleet = Rc::new(fleet);
     let mut clients = Clients::new(&fleet.ports);
     let (mut on_servers, mut on_store) = (JoinSet::new(), JoinSet::new());
     let (mut injected, mut due) = (Vec::new(), Instant::now());
     for turn in 0..turns {
-        let share = &mut operations[count * turn / turns..count * (turn + 1) / turns];
+        let share = &mut operations[first_of(turn)..first_of(turn + 1)];
+        sleep_until(due).await;
         // The store is whole for half of the turns, however long its last fault took.
         if (turn as u32).is_multiple_of(every) {
             injected.extend(on_store.join_next().await.map(Result::unwrap));
@@ -115,19 +145,23 @@ async fn round(arguments: &Arguments, seed: u64, kind: Kind) -> audit::Report {
             let running = if planned.server.is_some() { &mut on_servers } else { &mut on_store };
             running.spawn_local(async move { fleet.inject(planned).await });
         }
-        due = due.max(Instant::now());
-        for operation in share {
-            sleep_until(due).await;
+        let (start, is_flood) =
+            (due.max(Instant::now()), floods_before(turn + 1) > floods_before(turn));
+        let step = if is_flood { Duration::ZERO } else { turn_time / share.len().max(1) as u32 };
+        for (earlier, operation) in (0..).zip(share) {
+            sleep_until(start + step * earlier).await;
             clients.start(*operation).await;
-            due += step;
         }
+        due = start + turn_time;
     }
     injected.extend(on_servers.join_all().await.into_iter().chain(on_store.join_all().await));
 
-    let mut histories = clients.finish().await;
-    let recovered = steps::all_finished(&fleet.url).await;
-    clients::ask_again(&fleet.ports, &mut histories).await;
-    audit::audit(kind, &histories, &fleet.ledger().await, &injected, recovered)
+    async move {
+        let mut histories = clients.finish().await;
+        let listed = clients::until_settled(&fleet.ports).await;
+        clients::ask_again(&fleet.ports, &mut histories).await;
+        audit::audit(kind, &histories, &fleet.ledger().await, &injected, listed)
+    }
 }
 
 /// The time on a clock that all the processes share.

@@ -6,6 +6,7 @@ use idem_runtime::{
     Store, StoreError,
     store::{Admission, Entry, Index, Put, RecordId, Source, TransactionalStore, Write},
 };
+use serde_json::Value;
 
 use crate::{
     ledger::{Event, Run, Writer},
@@ -16,8 +17,13 @@ use crate::{
 const NOTABLE: Duration = Duration::from_millis(25);
 /// The longest that the engine pauses after a failed renewal.
 const BACK_OFF: Duration = Duration::from_millis(200);
-/// How a stored response starts.
-const ANSWER: &[u8] = b"\x01a";
+// How these kinds of record start in format 2.
+pub const CLAIM: &[u8] = b"\x02r";
+pub const ANSWER: &[u8] = b"\x02a";
+pub const RELEASE: &[u8] = b"\x02f";
+pub const CHECKPOINT: &[u8] = b"\x02k";
+/// The length of a released key's head, owner and fingerprint. Its progress follows as JSON.
+const BEFORE_PROGRESS: usize = 11 + 16 + 16;
 
 /// A store whose slow, failed and final writes go into the ledger.
 pub struct Observed<S>(pub S, pub Arc<Writer>);
@@ -52,6 +58,15 @@ impl<S: Store> Store for Observed<S> {
         };
         if is_there && record.starts_with(ANSWER) {
             self.1.event(Event::Stored { record: *id.as_bytes(), run: run_in(record), at: now() });
+        }
+        if is_there && record.starts_with(RELEASE) && record.len() > BEFORE_PROGRESS {
+            let progress: Value = serde_json::from_slice(&record[BEFORE_PROGRESS..]).unwrap();
+            let is_undoing = progress["begun"]["phase"] == "undoing";
+            let is_alerted = progress["begun"]["parked"]["is_alerted"] == true;
+            if is_undoing || is_alerted {
+                let record = *id.as_bytes();
+                self.1.event(Event::Released { record, is_undoing, is_alerted, at: now() });
+            }
         }
         Ok(written)
     }

@@ -13,7 +13,7 @@ macro_rules! database {
                 ledger::Writer,
                 observed::Observed,
                 server::{Created, Opened, Order},
-                steps::{self, Database},
+                steps::{self, Database, Outcome, Shop},
             };
 
             type Tx = $tx;
@@ -29,12 +29,16 @@ macro_rules! database {
                 sqlx::query_scalar("SELECT mark FROM ledger").fetch_all(&pool).await.unwrap()
             }
 
-            pub async fn open(url: &str, ledger: &Arc<Writer>) -> Option<Opened> {
+            pub async fn open(
+                url: &str,
+                ledger: &Arc<Writer>,
+                shop: Option<&Shop>,
+            ) -> Option<Opened> {
                 let store = $store::new(Pool::<$driver>::connect_lazy(url).unwrap());
                 store.migrate().await.ok()?;
                 let idempotency = Idempotency::new(Observed(store, Arc::clone(ledger)));
                 let routes = Router::new().route("/tx", post(transact));
-                Some(steps::add::<This>((idempotency, routes), ledger))
+                Some(steps::add::<This>((idempotency, routes), shop))
             }
 
             async fn mark(tx: &mut Tx, mark: i64) -> Result<(), StatusCode> {
@@ -59,13 +63,14 @@ macro_rules! database {
                 async fn commit(
                     steps: &mut Steps,
                     name: &str,
-                    execute: impl FnOnce() -> steps::Value + Send,
-                ) -> Result<steps::Value, StatusCode> {
+                    execute: impl FnOnce() -> Outcome + Send,
+                ) -> Result<Outcome, StatusCode> {
                     let step = async move |tx: &mut Tx| {
-                        let value = execute();
-                        mark(tx, value.execution).await.map(|()| value)
+                        let outcome = execute();
+                        let (Ok(value) | Err(value)) = outcome;
+                        mark(tx, value.execution).await.map(|()| outcome)
                     };
-                    steps.commit(name, step).await
+                    steps.try_commit(name, step).await
                 }
             }
         }

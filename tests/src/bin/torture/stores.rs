@@ -19,6 +19,8 @@ pub enum Kind {
     Standby,
     Mysql,
     Sqlite,
+    /// In the one server that there is then, which is never killed.
+    Memory,
 }
 
 impl Kind {
@@ -43,7 +45,7 @@ impl Kind {
             Self::Redis | Self::Postgres | Self::Mysql => &[RestartStore, FreezeStore, Burst],
             Self::Sentinel | Self::Standby => &[PlannedFailover, KillPrimary, FreezePrimary, Burst],
             Self::Cluster => &[MigrateSlots, PlannedFailover, KillPrimary, FreezePrimary, Burst],
-            Self::Sqlite => &[Burst],
+            Self::Sqlite | Self::Memory => &[Burst],
         }
     }
 }
@@ -61,6 +63,7 @@ pub enum Store {
     Pair(Box<Pair>),
     MySql(MySql),
     Sqlite(TempDir),
+    Memory,
 }
 
 impl Store {
@@ -75,12 +78,13 @@ impl Store {
             Kind::Standby => Self::Pair(Box::new(Pair::start().await)),
             Kind::Mysql => Self::MySql(MySql::start().await),
             Kind::Sqlite => Self::Sqlite(TempDir::new().unwrap()),
+            Kind::Memory => Self::Memory,
         };
         match store {
             Self::Postgres(_) | Self::Pair(_) => sql::postgres::prepare(&store.url()).await,
             Self::MySql(_) => sql::mysql::prepare(&store.url()).await,
             Self::Sqlite(_) => sql::sqlite::prepare(&store.url()).await,
-            Self::Redis(_) | Self::Replicated(_) => {}
+            Self::Redis(_) | Self::Replicated(_) | Self::Memory => {}
         }
         store
     }
@@ -93,6 +97,7 @@ impl Store {
             Self::Pair(pair) => pair.url.clone(),
             Self::MySql(mysql) => mysql.url(),
             Self::Sqlite(files) => format!("sqlite://{}/idem.db?mode=rwc", files.path().display()),
+            Self::Memory => "memory://".into(),
         }
     }
 
@@ -103,7 +108,7 @@ impl Store {
             Self::Postgres(postgres) => Some((postgres.port, postgres.process())),
             Self::Pair(pair) => Some((pair.name.port, pair.primary.process())),
             Self::MySql(mysql) => Some((mysql.port, mysql.process())),
-            Self::Replicated(_) | Self::Sqlite(_) => None,
+            Self::Replicated(_) | Self::Sqlite(_) | Self::Memory => None,
         }
     }
 
@@ -112,7 +117,7 @@ impl Store {
             Self::Postgres(_) | Self::Pair(_) => sql::postgres::committed(&self.url()).await,
             Self::MySql(_) => sql::mysql::committed(&self.url()).await,
             Self::Sqlite(_) => sql::sqlite::committed(&self.url()).await,
-            Self::Redis(_) | Self::Replicated(_) => Vec::new(),
+            Self::Redis(_) | Self::Replicated(_) | Self::Memory => Vec::new(),
         }
     }
 
@@ -147,7 +152,7 @@ impl Store {
             (_, Self::Postgres(postgres)) => postgres.restart().await,
             (_, Self::Pair(pair)) => pair.fail_over(fault, length).await,
             (_, Self::MySql(mysql)) => mysql.restart().await,
-            (_, Self::Sqlite(_)) => unreachable!("it has no server"),
+            (_, Self::Sqlite(_) | Self::Memory) => unreachable!("it has no server"),
         }
     }
 }
