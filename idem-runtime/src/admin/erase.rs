@@ -22,7 +22,7 @@ pub struct Erasure {
     /// How many finished keys have lost what was stored with them.
     pub erased: u64,
     /// The operations that are running or unfinished, and were left alone. Erase again once they
-    /// have ended.
+    /// have ended. A record that this instance cannot open is here too.
     pub left: Vec<RecordId>,
 }
 
@@ -79,8 +79,13 @@ impl Idempotency {
     }
 
     async fn erase_key(&self, id: RecordId) -> Result<Fate, Refusal> {
-        let Some(found) = self.calls().load(id, Source::Primary).await? else {
-            return Ok(Fate::HadNothing);
+        let found = match self.calls().try_load(id, Source::Primary).await? {
+            None => return Ok(Fate::HadNothing),
+            Some(Ok(found)) => found,
+            Some(Err((unreadable, _))) => {
+                tracing::warn!(%id, %unreadable, "a record was not erased");
+                return Ok(Fate::Left(id));
+            }
         };
         let (State::Answered(answer) | State::Unstored(answer)) = &found.record.state else {
             let is_under_way =

@@ -148,6 +148,11 @@ impl Idempotency {
         Ok(Overview { counts, oldest: oldest.into_iter().min_by_key(|summary| summary.began_at) })
     }
 
+    /// The routes that have had [`Steps`](crate::Steps), in order, as [`Filter::route`] takes them.
+    pub async fn routes(&self) -> Result<Vec<String>, Refusal> {
+        self.calls().routes(self.engine.index()?).await.map_err(|error| refusal("index", error))
+    }
+
     /// One page of the namespace's unfinished operations.
     ///
     /// ```
@@ -159,7 +164,7 @@ impl Idempotency {
     /// ```
     pub async fn list(&self, filter: &Filter) -> Result<Listed, Refusal> {
         let (index, failed) = (self.engine.index()?, |error| refusal("index", error));
-        let mut routes = self.calls().routes(index).await.map_err(failed)?;
+        let mut routes = self.routes().await?;
         routes.retain(|route| {
             filter.route.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(route))
         });
