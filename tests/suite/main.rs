@@ -6,6 +6,7 @@ mod harness;
 mod contract;
 mod engine;
 mod layers;
+mod operator;
 mod postgres;
 mod proxy;
 mod recipes;

@@ -99,6 +99,31 @@ impl Backend {
         }
     }
 
+    /// Whether any record in the store has `text` in the clear.
+    pub async fn holds(&self, text: &str) -> bool {
+        async fn on(store: impl Store, text: &str) -> bool {
+            let mut cursor = None;
+            loop {
+                let page = store.index().unwrap().records(cursor).await.unwrap();
+                for (id, _) in page.heads {
+                    let entry = store.read(id, Source::Any).await.unwrap();
+                    if entry.is_some_and(|it| String::from_utf8_lossy(&it.record).contains(text)) {
+                        return true;
+                    }
+                }
+                let Some(next) = page.next else { return false };
+                cursor = Some(next);
+            }
+        }
+        match self.kind {
+            Kind::Memory => on(self.memory.clone(), text).await,
+            Kind::Redis => on(RedisStore::connect(&self.url).await.unwrap(), text).await,
+            Kind::Postgres => on(PostgresStore::new(pool(&self.url)), text).await,
+            Kind::MySql => on(MySqlStore::new(pool_of(2, &self.url)), text).await,
+            Kind::Sqlite => on(SqliteStore::new(pool_of(2, &self.url)), text).await,
+        }
+    }
+
     /// The stored bytes, after they are replaced with `planted` if that is given.
     pub async fn raw(&self, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {
         async fn on(store: impl Store, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {

@@ -1,0 +1,181 @@
+//! Resume, undo, resolve and close.
+
+use std::time::Duration;
+
+use axum::http::Response;
+use futures_util::future::join_all;
+use idem_runtime::{
+    KeyState,
+    operations::{MendError, Operator, Seen, Stage},
+};
+
+use super::app::{App, Mood, PAY, RENT, operation};
+use crate::harness::{Backend, Kind, Logs};
+
+on_every_store!(
+    resume_gives_a_parked_operation_a_new_deadline_and_goes_on_record,
+    undo_runs_the_undo_function_and_nothing_goes_forward,
+    a_resolved_value_can_be_given_again_until_it_is_used,
+    close_gives_a_late_retry_its_response,
+    a_verb_acts_only_on_the_state_that_was_seen,
+    of_many_operators_and_a_retry_only_one_decides,
+);
+
+const VERBS: [&str; 4] = ["resume", "undo", "resolve", "close"];
+
+async fn act(operator: &Operator, verb: &str, seen: Seen) -> Result<(), MendError> {
+    match verb {
+        "resume" => operator.resume(seen).await,
+        "undo" => operator.undo(seen).await,
+        "resolve" => operator.resolve(seen, "charge", "by-hand").await,
+        _ => operator.close(seen, Response::new("closed")).await,
+    }
+}
+
+async fn resume_gives_a_parked_operation_a_new_deadline_and_goes_on_record(backend: Backend) {
+    let (logs, app) = (Logs::capture(), App::on(&backend).await);
+    let parked = app.parked("1042").await;
+    app.order(RENT, "1042").await.refused(424, "parked");
+    let seen = app.examine(RENT, "1042").await.unwrap().seen;
+    app.operator().resume(seen.to_string().parse().unwrap()).await.unwrap();
+    let tried = |it: &idem_runtime::Unfinished| it.recoveries == 1 && it.state != KeyState::Running;
+    let resumed = app.until(RENT, "1042", tried).await;
+    assert_eq!(resumed.stage, Stage::Forward);
+    assert!(resumed.deadline >= parked.deadline + Duration::from_hours(20));
+    let note = resumed.interventions.last().unwrap();
+    assert_eq!((&*note.operator, &*note.verb, &*note.reason), ("grace", "resume", "Ticket 7"));
+    assert!(note.at >= resumed.began_at && note.at.elapsed().is_ok());
+    logs.have(&[&resumed.id.to_string(), "grace", "resume", "Ticket 7"]);
+
+    app.provider.set(Mood::Up);
+    app.operator().resume(resumed.seen).await.unwrap();
+    assert_eq!(app.outcome(RENT, "1042").await.body, "charge-1 for response-of-ada");
+    assert_eq!(app.provider.done(), "charge receipt");
+    let ended = app.idempotency.inspect(&operation(RENT, "1042")).await.unwrap().unwrap();
+    assert_eq!(ended.interventions.iter().filter(|it| it.verb == "resume").count(), 2);
+}
+
+async fn undo_runs_the_undo_function_and_nothing_goes_forward(backend: Backend) {
+    let app = App::on(&backend).await;
+    let (stuck, without_undo) = (app.stuck(PAY, "1042").await, app.stuck(RENT, "1043").await);
+    app.provider.set(Mood::Up);
+    app.operator().undo(stuck.seen).await.unwrap();
+    let retry = app.order(PAY, "1042").until_answered().await;
+    assert_eq!((retry.status, &*retry.body), (410, &b"refunded"[..]));
+    assert_eq!(app.provider.done(), "refund");
+
+    let refused = app.operator().undo(without_undo.seen).await.unwrap_err();
+    assert!(refused.to_string().contains("no undo function"), "{refused}");
+}
+
+async fn a_resolved_value_can_be_given_again_until_it_is_used(backend: Backend) {
+    let app = App::on(&backend).await;
+    let seen = async || app.examine(PAY, "1042").await.unwrap().seen;
+    let is_fixed = |result| matches!(result, Err(MendError::Invalid(why)) if why.contains("cannot be changed"));
+    app.stuck(PAY, "1042").await;
+    assert!(is_fixed(app.operator().resolve(seen().await, "order", "another").await));
+
+    app.operator().resolve(seen().await, "charge", &7).await.unwrap();
+    app.order(PAY, "1042").await.refused(500, "misconfigured");
+    let unread = app.examine(PAY, "1042").await.unwrap();
+    assert!(unread.steps[1].is_resolved);
+    assert!(unread.last_failure.clone().unwrap().message.unwrap().contains("\"charge\""));
+
+    app.operator().resolve(seen().await, "charge", "by-hand").await.unwrap();
+    let used = app.stuck(PAY, "1042").await;
+    assert_eq!((used.steps.len(), used.steps[1].is_resolved), (2, false));
+    assert!(is_fixed(app.operator().resolve(seen().await, "charge", "another").await));
+
+    app.provider.set(Mood::Up);
+    assert_eq!(app.order(PAY, "1042").await.ran(200).body, "by-hand for response-of-ada");
+    assert_eq!(app.provider.done(), "receipt");
+}
+
+async fn close_gives_a_late_retry_its_response(backend: Backend) {
+    let app = App::on(&backend).await;
+    let parked = app.parked("1042").await;
+    app.provider.set(Mood::Up);
+    let response = Response::builder().status(201).header("location", "/orders/1042");
+    let response = response.header("set-cookie", "session=staff").body("by hand").unwrap();
+    // An operator's tool has none of the app's functions.
+    let tool = backend.idempotency().await;
+    tool.operator("grace", "Ticket 7").close(parked.seen, response).await.unwrap();
+
+    let retry = app.outcome(RENT, "1042").await;
+    assert_eq!((retry.status, &*retry.body), (201, &b"by hand"[..]));
+    assert_eq!(retry.headers["location"], "/orders/1042");
+    assert!(!retry.headers.contains_key("set-cookie"));
+    app.order(RENT, "1042").body("another order").await.refused(422, "key_reused");
+    assert_eq!(app.provider.done(), "");
+    let ended = tool.inspect(&operation(RENT, "1042")).await.unwrap().unwrap();
+    assert_eq!(ended.interventions.last().unwrap().verb, "close");
+}
+
+async fn a_verb_acts_only_on_the_state_that_was_seen(backend: Backend) {
+    let app = App::on(&backend).await;
+    let all_give = async |seen, error: MendError| {
+        for verb in VERBS {
+            assert_eq!(act(&app.operator(), verb, seen).await, Err(error.clone()), "{verb}");
+        }
+    };
+    let before_a_retry = app.stuck(PAY, "1042").await.seen;
+    let before_a_verb = app.stuck(PAY, "1042").await.seen;
+    all_give(before_a_retry, MendError::Changed).await;
+    app.operator().resolve(before_a_verb, "charge", "by-hand").await.unwrap();
+    all_give(before_a_verb, MendError::Changed).await;
+
+    app.provider.set(Mood::Hangs);
+    app.operator().resume(app.examine(PAY, "1042").await.unwrap().seen).await.unwrap();
+    let recovering = app.until(PAY, "1042", |it| it.state == KeyState::Running).await.seen;
+    all_give(recovering, MendError::Running).await;
+
+    app.provider.set(Mood::Up);
+    assert_eq!(app.outcome(PAY, "1042").await.status, 200);
+    all_give(recovering, MendError::Changed).await;
+    let ended = app.idempotency.inspect(&operation(PAY, "1042")).await.unwrap().unwrap();
+    let verbs: Vec<_> = ended.interventions.iter().map(|it| &*it.verb).collect();
+    assert_eq!((verbs, &*app.provider.done()), (vec!["resolve charge", "resume"], "receipt"));
+}
+
+async fn of_many_operators_and_a_retry_only_one_decides(backend: Backend) {
+    let (app, tool) = (App::on(&backend).await, backend.idempotency().await);
+    let operators = [app.operator(), tool.operator("alan", "Ticket 8")];
+    for (order, has_retry) in [("1", false), ("2", true), ("3", true)] {
+        app.provider.set(Mood::Down);
+        let (seen, before) = (app.stuck(PAY, order).await.seen, app.provider.done());
+        app.provider.set(Mood::Up);
+        let retry = has_retry.then(|| app.order(PAY, order).spawn());
+        let clicks = ["undo", "close", "undo", "close"].into_iter().flat_map(|verb| {
+            operators.iter().map(move |it| async move { act(it, verb, seen).await.map(|()| verb) })
+        });
+        let (won, lost): (Vec<_>, Vec<_>) =
+            join_all(clicks).await.into_iter().partition(Result::is_ok);
+        assert!(
+            lost.iter().all(|it| matches!(it, Err(MendError::Changed | MendError::Running))),
+            "{lost:?}"
+        );
+        join_all(retry).await;
+
+        let expected = match won[..] {
+            [] if has_retry => ("charge-1 for response-of-ada", "charge receipt"),
+            [Ok("undo")] => ("refunded", "refund"),
+            [Ok("close")] => ("closed", ""),
+            _ => panic!("{won:?}"),
+        };
+        assert_eq!(app.outcome(PAY, order).await.body, expected.0);
+        assert_eq!(app.provider.done()[before.len()..].trim(), expected.1);
+    }
+}
+
+#[tokio::test]
+async fn a_verb_needs_a_name_and_a_reason() {
+    let app = App::on(&Backend::start(Kind::Memory).await).await;
+    let (seen, long) = (app.stuck(PAY, "1042").await.seen, "x".repeat(2001));
+    for (name, reason) in [(" ", "why"), ("grace", "\n"), (&long[..256], "why"), ("grace", &long)] {
+        for verb in VERBS {
+            let result = act(&app.idempotency.operator(name, reason), verb, seen).await;
+            assert!(matches!(result, Err(MendError::Invalid(_))), "{result:?}");
+        }
+    }
+    assert_eq!(app.examine(PAY, "1042").await.unwrap().seen, seen);
+}
