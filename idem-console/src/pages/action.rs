@@ -1,0 +1,263 @@
+//! A verb's form, which says what the verb will do and asks for a reason.
+
+use std::time::Duration;
+
+use axum::{
+    Extension, Form,
+    extract::{
+        Query, State,
+        rejection::{FormRejection, QueryRejection},
+    },
+    response::{Html, IntoResponse, Redirect, Response},
+};
+use idem_runtime::{Idempotency, KeyState, Unfinished, operations::Stage, store::RecordId};
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::{
+    layout::{Page, Section},
+    operation::Arrival,
+    parts::{self, notice},
+    timeline,
+    wording::{self, Tone},
+};
+use crate::{
+    guard::Visit,
+    lookup::{Found, Id},
+    problem::Problem,
+    verb::{Arguments, JSON, Verb},
+};
+
+/// A double click's second request waits this often, and this long, for the first to finish.
+const LOOKS: u32 = 10;
+const PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Deserialize)]
+pub(super) struct Shown {
+    /// How many interventions the operation had when the form was made.
+    interventions: Option<usize>,
+}
+
+pub(super) async fn show(
+    State(idempotency): State<Idempotency>,
+    Extension(visit): Extension<Visit>,
+    verb: Verb,
+    Id(id): Id,
+) -> Result<Response, Problem> {
+    Ok(match Found::load(&idempotency, &visit.access, id).await? {
+        Found::Unfinished(operation) if verb.applies_to(&operation) => {
+            let step = step_in_doubt(&operation).or(resolved_step(&operation)).unwrap_or_default();
+            let typed = Arguments { step: step.into(), ..Arguments::default() };
+            page(&visit, verb, &operation, &typed, None).into_response()
+        }
+        _ => Redirect::to(&visit.links.operation(id)).into_response(),
+    })
+}
+
+pub(super) async fn submit(
+    State(idempotency): State<Idempotency>,
+    Extension(visit): Extension<Visit>,
+    verb: Verb,
+    Id(id): Id,
+    shown: Result<Query<Shown>, QueryRejection>,
+    typed: Result<Form<Arguments>, FormRejection>,
+) -> Result<Response, Problem> {
+    let (Query(shown), Form(typed)) = (shown?, typed?);
+    let Err(problem) = typed.carry_out(&idempotency, &visit.access, id, verb).await else {
+        return Ok(back(&visit, id, Arrival::Acted));
+    };
+    let is_repeat = |found: &Found| {
+        let next = shown.interventions.and_then(|count| found.interventions().get(count));
+        next.is_some_and(|it| {
+            it.operator == visit.access.name.trim()
+                && it.verb.split(' ').next() == Some(verb.name())
+                && it.reason == typed.reason.trim()
+        })
+    };
+    let mut looks = 1;
+    loop {
+        let Ok(found) = Found::load(&idempotency, &visit.access, id).await else {
+            return Err(problem);
+        };
+        match found {
+            _ if problem.is_conflict() && is_repeat(&found) => {
+                return Ok(back(&visit, id, Arrival::Repeated));
+            }
+            Found::Unfinished(it)
+                if problem.is_conflict() && it.state == KeyState::Running && looks < LOOKS => {}
+            Found::Unfinished(operation) => {
+                let page = page(&visit, verb, &operation, &typed, Some(&problem));
+                return Ok((problem.status, page).into_response());
+            }
+            Found::Key(_) if problem.is_conflict() => {
+                return Ok(back(&visit, id, Arrival::TooLate));
+            }
+            Found::Key(_) => return Err(problem),
+        }
+        looks += 1;
+        tokio::time::sleep(PAUSE).await;
+    }
+}
+
+fn back(visit: &Visit, id: RecordId, arrival: Arrival) -> Response {
+    Redirect::to(&(visit.links.operation(id) + arrival.query())).into_response()
+}
+
+/// The step that failed last, unless it has a value by now.
+fn step_in_doubt(operation: &Unfinished) -> Option<&str> {
+    let failed = operation.last_failure.as_ref()?.step.as_deref()?;
+    operation.steps.iter().all(|step| step.name != failed).then_some(failed)
+}
+
+fn resolved_step(operation: &Unfinished) -> Option<&str> {
+    operation.steps.iter().rfind(|step| step.is_resolved).map(|step| step.name.as_str())
+}
+
+/// The timeline stands beside the form, so the operator sees the state that the form acts on.
+fn page(
+    visit: &Visit,
+    verb: Verb,
+    operation: &Unfinished,
+    typed: &Arguments,
+    problem: Option<&Problem>,
+) -> Html<String> {
+    let (links, id) = (&visit.links, operation.id);
+    let (heading, button) = match verb {
+        Verb::Resume => ("Resume", "Resume now"),
+        Verb::Undo => ("Undo", "Undo it"),
+        Verb::Resolve => ("Resolve a step of", "Record the value"),
+        Verb::Close => ("Close", "Close it for good"),
+    };
+    let title = format!("{heading} {}", parts::name(operation));
+    let target =
+        format!("{}?interventions={}", links.verb(id, verb), operation.interventions.len());
+    let content = html! {
+        div.heading { h1 { (title) } (parts::badge(operation.state)) }
+        p.lead { (wording::situation(operation)) }
+        @if let Some(problem) = problem {
+            (notice(Tone::Bad, problem.title, &problem.detail))
+        } @else if operation.state == KeyState::Running {
+            (notice(Tone::Warning, "It is running", "Nothing can be done to it until this try has stopped."))
+        }
+        div.columns.even {
+            form.card.fields method="post" action=(target) {
+                input type="hidden" name="seen" value=(operation.seen);
+                @match verb {
+                    Verb::Resume => (resume(visit, operation)),
+                    Verb::Undo => (undo(operation)),
+                    Verb::Resolve => (resolve(typed)),
+                    Verb::Close => (close(operation, typed)),
+                }
+                label {
+                    span { "Reason" }
+                    input name="reason" value=(typed.reason) required maxlength="2000" autocomplete="off";
+                    small { "It goes on record with your name, " (visit.access.name) ", and the time." }
+                }
+                div.buttons {
+                    button.primary.danger[matches!(verb, Verb::Undo | Verb::Close)] { (button) }
+                    a.button href=(links.operation(id)) { "Cancel" }
+                }
+            }
+            (timeline::of_unfinished(visit, operation))
+        }
+    };
+    Page::new(&title, Section::Operations).render(visit, content)
+}
+
+fn resume(visit: &Visit, operation: &Unfinished) -> Markup {
+    let is_late = operation.age >= operation.deadline;
+    let warning = html! {
+        p {
+            "The provider may have forgotten this operation's key by now. If "
+            @match step_in_doubt(operation) {
+                Some(step) => code { (step) },
+                None => "a step with no value",
+            }
+            " took effect after all, running it again would repeat that, as in a second charge. "
+            "Check the provider's records."
+        }
+        a href=(visit.links.verb(operation.id, Verb::Resolve)) { "It took effect: resolve the step first" }
+    };
+    html! {
+        p {
+            @if operation.resumes_as == Stage::Undoing {
+                "The route's undo function runs now."
+            } @else if operation.has_recovery {
+                "The route's recovery function runs now."
+            } @else {
+                "The route has no recovery function, so nothing runs until the client retries."
+            }
+            " Steps that have a value are skipped, and the others run."
+            @if is_late { " The operation gets a new deadline." }
+        }
+        @if is_late { (notice(Tone::Warning, "Its deadline has passed", warning)) }
+    }
+}
+
+fn undo(operation: &Unfinished) -> Markup {
+    html! {
+        p {
+            "The route's undo function runs now, to reverse what has been done, as with a refund. "
+            b { "The operation can never go forward again." }
+            " A later retry gets the undo function's response."
+        }
+        @if operation.is_answered {
+            (notice(Tone::Warning, "Its client has been told that it succeeded", "Nothing tells them of the undo unless they retry, or the undo function does."))
+        }
+    }
+}
+
+fn resolve(typed: &Arguments) -> Markup {
+    html! {
+        p {
+            "The step gets this value and " b { "does not run" } ". Do this only if its effect has "
+            "taken place, as when the provider's dashboard shows the charge. The operation goes on "
+            "at its next try, or when you resume it."
+        }
+        label {
+            span { "Step" }
+            input name="step" value=(typed.step) required autocomplete="off" spellcheck="false";
+            small { "Its name, exactly as the code has it." }
+        }
+        label {
+            span { "Value" }
+            textarea name="value" rows="3" required spellcheck="false" { (typed.value) }
+            small {
+                "What the step would have returned, as JSON. A text needs its quotes, as in "
+                code { "\"ch_1\"" } ". If the code cannot read it, you can give it again."
+            }
+        }
+    }
+}
+
+fn close(operation: &Unfinished, typed: &Arguments) -> Markup {
+    html! {
+        p {
+            "The operation ends now. " b { "No step runs and nothing is undone" } ", so settle it by "
+            "hand first. Its values and labels are dropped, and a late retry gets this response"
+            @if operation.is_answered { ", in place of the one that its client has had" } "."
+        }
+        label {
+            span { "Status" }
+            input name="status" value=(typed.status) type="number" min="200" max="599" required;
+            small { "Such as 200 if you have finished the work, or 410 if you have reversed it." }
+        }
+        label {
+            span { "Body" }
+            textarea name="body" rows="3" spellcheck="false" { (typed.body) }
+            small {
+                @if operation.route.starts_with("once ") {
+                    "With a 2xx status, the value that a later call gets, as JSON."
+                } @else { "It may be empty." }
+            }
+        }
+        label {
+            span { "Content type" }
+            select name="content_type" {
+                @for it in [JSON, "text/plain; charset=utf-8"] {
+                    option selected[it == typed.content_type] { (it) }
+                }
+            }
+        }
+    }
+}

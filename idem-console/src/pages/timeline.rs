@@ -1,0 +1,112 @@
+//! What has happened to an operation, in order.
+
+use std::time::Duration;
+
+use idem_runtime::{
+    Inspection, Unfinished,
+    operations::{Intervention, LastFailure, RecordedStep},
+};
+use maud::{Markup, html};
+
+use super::{
+    parts,
+    wording::{self, Tone},
+};
+use crate::guard::Visit;
+
+/// A value may have 4 MiB. The JSON has the rest of it.
+const VALUE_BYTES_SHOWN: usize = 2000;
+
+pub(super) fn of_unfinished(visit: &Visit, operation: &Unfinished) -> Markup {
+    let mut events: Vec<(Duration, Markup)> = Vec::new();
+    let when = |age| html! { (parts::time(operation.began_at + age)) };
+    for it in &operation.interventions {
+        events
+            .push((it.at.duration_since(operation.began_at).unwrap_or_default(), intervention(it)));
+    }
+    for it in &operation.steps {
+        events.push((it.at, step(visit, operation, it, when(it.at))));
+    }
+    if let Some(it) = &operation.last_failure {
+        events.push((it.at, failure(it, when(it.at))));
+    }
+    if operation.deadline <= operation.age {
+        let passed = html! { "The deadline passed" };
+        let passed = event(Tone::Warning, passed, when(operation.deadline), html! {});
+        events.push((operation.deadline, passed));
+    }
+    events.sort_by_key(|(age, _)| *age);
+    card(html! {
+        (event(Tone::Busy, html! { "The first step began" }, when(Duration::ZERO), html! {}))
+        @for (_, event) in events { (event) }
+    })
+}
+
+/// Once an operation has ended, its steps have lost their values and their times.
+pub(super) fn of_key(key: &Inspection) -> Markup {
+    if key.steps.is_empty() && key.interventions.is_empty() {
+        return html! {};
+    }
+    let steps = html! {
+        @for (at, name) in key.steps.iter().enumerate() { @if at > 0 { ", " } code { (name) } }
+    };
+    card(html! {
+        @if !key.steps.is_empty() {
+            (event(Tone::Good, html! { "Recorded steps: " (steps) }, html! {}, html! {}))
+        }
+        @for it in &key.interventions { (intervention(it)) }
+    })
+}
+
+fn card(events: Markup) -> Markup {
+    html! { section.card { header { h2 { "Timeline" } } ol.timeline { (events) } } }
+}
+
+fn event(tone: Tone, what: Markup, when: Markup, details: Markup) -> Markup {
+    html! { li.(tone.class()) { div.event { span { (what) } (when) } (details) } }
+}
+
+fn step(visit: &Visit, operation: &Unfinished, step: &RecordedStep, when: Markup) -> Markup {
+    let what = html! {
+        code { (step.name) }
+        @if step.is_resolved { " was given a value, which no code has read yet" }
+        @else { " was recorded" }
+    };
+    let value = html! {
+        @match &step.json {
+            Some(json) => {
+                pre { (json[..json.floor_char_boundary(VALUE_BYTES_SHOWN)]) }
+                @if json.len() > VALUE_BYTES_SHOWN {
+                    a href=(visit.links.json(operation.id)) {
+                        "See all " (wording::number(json.len() as u64)) " bytes"
+                    }
+                }
+            }
+            None if visit.access.sees_values => {
+                p.muted { "It ran, but its value could not be stored. Resolve it to give it one." }
+            }
+            None => p.muted { "You may not see its value." },
+        }
+    };
+    event(Tone::Good, what, when, value)
+}
+
+fn failure(failure: &LastFailure, when: Markup) -> Markup {
+    let message = html! { @if let Some(message) = &failure.message { p.quote { (message) } } };
+    event(Tone::Bad, parts::failure(failure), when, message)
+}
+
+fn intervention(it: &Intervention) -> Markup {
+    let what = html! {
+        b { (it.operator) }
+        @match it.verb.split_once(' ').unwrap_or((&it.verb, "")) {
+            ("resume", _) => " resumed it",
+            ("undo", _) => " had it undone",
+            ("close", _) => " closed it",
+            ("resolve", step) => { " resolved " code { (step) } }
+            _ => { ": " (it.verb) }
+        }
+    };
+    let reason = html! { @if !it.reason.is_empty() { p.quote { (it.reason) } } };
+    event(Tone::Busy, what, parts::time(it.at), reason)
+}

@@ -1,0 +1,97 @@
+//! The JSON, as a script uses it.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use idem_runtime::Unfinished;
+use serde_json::{Value, json};
+
+use crate::shop::{CARD, Reply, Shop, json_of};
+
+async fn act(shop: &Shop, operation: &Unfinished, verb: &str, mut body: Value) -> Reply {
+    body["seen"] = shop.get(&json_of(operation)).send().await.json()["seen"].take();
+    body["reason"] = "Ticket 7".into();
+    shop.post_json(&format!("{}/{verb}", json_of(operation)), body).send().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_has_the_data_of_the_pages() {
+    let shop = Shop::new();
+    let (stuck, parked) = (shop.stuck("1041").await, shop.parked("1042").await);
+    let get = async |path: &str| shop.get(path).send().await.shows(200, &[]).json();
+
+    let overview = get("/console/api/overview").await;
+    assert_eq!(overview["is_ready"], true);
+    let counts = json!([
+        { "route": "POST /rent", "stage": "parked", "count": 1 },
+        { "route": "POST /pay", "stage": "forward", "count": 1 },
+    ]);
+    assert_eq!(overview["counts"], counts);
+
+    let first = get("/console/api/operations?limit=1").await;
+    assert_eq!(first["operations"][0]["id"], json!(parked.id));
+    assert_eq!(first["operations"][0]["verbs"], json!(["resume", "resolve", "close"]));
+    let after = first["next"].as_str().unwrap();
+    let second = get(&format!("/console/api/operations?limit=1&after={after}")).await;
+    assert_eq!(second["operations"][0]["labels"], json!({ "order": "1041" }));
+    assert_eq!(second["next"], Value::Null);
+
+    let one = get(&json_of(&stuck)).await;
+    assert_eq!((&one["state"], &one["deadline_ms"]), (&json!("released"), &json!(72_000_000)));
+    assert_eq!(one["steps"][0]["value"], json!(["1041", CARD]));
+    assert_eq!(one["last_failure"]["step"], "charge");
+    assert_eq!(one["last_failure"]["message"], "No answer on 1041");
+    let key = json!({ "scope": "global", "route": "POST /pay", "key": "1041" });
+    assert_eq!(shop.post_json("/console/api/find", key).send().await.json(), one);
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_has_the_four_verbs() {
+    let shop = Shop::new();
+    let (resumed, undone, closed) =
+        (shop.parked("1").await, shop.stuck("2").await, shop.stuck("3").await);
+    let charge = json!({ "step": "charge", "value": "ch_seen" });
+    act(&shop, &resumed, "resolve", charge).await.shows(204, &[]);
+    act(&shop, &resumed, "resume", json!({})).await.shows(204, &[]);
+    act(&shop, &undone, "undo", json!({})).await.shows(204, &[]);
+    act(&shop, &closed, "close", json!({ "status": 201, "body": "{}" })).await.shows(204, &[]);
+
+    assert_eq!(shop.outcome("/rent", "1").await, (200, "ch_seen".into()));
+    assert_eq!(shop.outcome("/pay", "2").await, (410, "refunded".into()));
+    assert_eq!(shop.outcome("/pay", "3").await, (201, "{}".into()));
+    assert_eq!(shop.provider.charges.load(SeqCst), 0);
+    let ended = shop.get(&json_of(&closed)).send().await.json();
+    assert_eq!((&ended["state"], &ended["status"]), (&json!("done"), &json!(201)));
+    assert_eq!(ended["interventions"][0]["operator"], "ada");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_value_keeps_every_digit_and_may_be_null() {
+    let shop = Shop::new();
+    let stuck = shop.parked("1042").await;
+    for value in ["123456789012345678901234567890", "null"] {
+        let seen = shop.examine("/rent", "1042").await.unwrap().seen;
+        let body = format!(r#"{{"seen":"{seen}","reason":"why","step":"charge","value":{value}}}"#);
+        shop.post_json(&format!("{}/resolve", json_of(&stuck)), body).send().await.shows(204, &[]);
+        shop.get(&json_of(&stuck)).send().await.shows(200, &[&format!(r#""value":{value},"#)]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_is_a_problem_with_a_code() {
+    let shop = Shop::new();
+    let stale = shop.stuck("1042").await;
+    shop.stuck("1042").await;
+    let undo = |body: String| shop.post_json(&format!("{}/undo", json_of(&stale)), body).send();
+    let seen = stale.seen.to_string();
+    let cases = [
+        (undo(json!({ "seen": seen, "reason": "why" }).to_string()).await, 409, "changed"),
+        (undo("{".into()).await, 400, "invalid"),
+        (act(&shop, &stale, "resolve", json!({ "step": "charge" })).await, 400, "invalid"),
+        (act(&shop, &stale, "close", json!({ "status": 200, "bdy": "" })).await, 400, "invalid"),
+        (act(&shop, &stale, "forget", json!({})).await, 404, "not_found"),
+    ];
+    for (reply, status, code) in cases {
+        assert_eq!(reply.shows(status, &[]).json()["error"], code);
+    }
+    assert_eq!(shop.examine("/pay", "1042").await.unwrap().interventions, []);
+}

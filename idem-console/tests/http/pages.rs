@@ -1,0 +1,166 @@
+//! What the pages show, and how one leads to the next.
+
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
+
+use axum::Router;
+use idem_runtime::{
+    Idempotency, MemoryStore, Scope, Store, StoreError,
+    store::{Entry, Index, Put, RecordId, Source, Write},
+};
+
+use crate::shop::{CARD, Shop, authorize, page_of};
+
+#[tokio::test(start_paused = true)]
+async fn the_first_page_says_whether_anything_is_wrong() {
+    let shop = Shop::new();
+    let first = async || shop.get("/console").send().await;
+    first().await.shows(200, &["The store is ready", "Nothing is unfinished"]);
+    shop.stuck("1041").await;
+    first().await.shows(200, &["1 operation is unfinished, and none is parked", "order 1041"]);
+    shop.parked("1042").await;
+    let page = first().await.shows(200, &["1 operation is parked", "No answer on 1042"]);
+    assert!(page.text.find("POST /rent").unwrap() < page.text.find("POST /pay").unwrap());
+    shop.click(&page, "Waiting for a person").await.shows(200, &["order 1042"]).lacks("order 1041");
+}
+
+/// It serves reads and refuses writes, as a standby does.
+struct Standby(MemoryStore);
+
+impl Store for Standby {
+    async fn write(&self, _: Put<'_>) -> Result<Write, StoreError> {
+        Err(StoreError::ReadOnly("it is a standby".into()))
+    }
+
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.0.read(id, source).await
+    }
+
+    async fn remove(&self, _: RecordId, _: &[u8]) -> Result<bool, StoreError> {
+        Err(StoreError::ReadOnly("it is a standby".into()))
+    }
+
+    fn index(&self) -> Option<&dyn Index> {
+        self.0.index()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_is_not_ready_is_reported_with_its_cause() {
+    let mut shop = Shop::new();
+    shop.router = idem_console::router(Idempotency::new(Standby(MemoryStore::new())), authorize);
+    let page = shop.get("/").send().await;
+    page.shows(200, &["The store is not ready", "it is a standby"]).lacks("Nothing is unfinished");
+    assert_eq!(shop.get("/api/overview").send().await.json()["is_ready"], false);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_shows_its_steps_its_failure_and_the_verbs_that_apply() {
+    let shop = Shop::new();
+    let (stuck, parked) = (shop.stuck("1041").await, shop.parked("1042").await);
+    let texts = ["order 1041", CARD, "charge</code> failed with 502", "No answer on 1041", "/undo"];
+    shop.get(&page_of(&stuck)).send().await.shows(200, &texts).lacks("The deadline passed");
+    let page = shop.get(&page_of(&parked)).send().await;
+    page.shows(200, &["Parked", "The deadline passed", "/resume", "/close"]).lacks("/undo");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_search_takes_a_label_or_an_id() {
+    let (shop, uuid) = (Shop::new(), "0b7f3c52-6f0e-4a53-9d0c-2f1f6f5f8a11");
+    let stuck = shop.stuck("1042").await;
+    shop.stuck(uuid).await;
+    let search = async |query: &str| shop.get(&format!("/console/operations?{query}")).send().await;
+    for query in
+        ["q=1042", "q=+ORDER%3D1042+&route=&stage=", "q=1042&route=POST+/pay&stage=forward"]
+    {
+        search(query).await.shows(200, &["order 1042"]).lacks(uuid);
+    }
+    search(&format!("q={uuid}")).await.shows(200, &[&format!("order {uuid}")]);
+    shop.follow(search(&format!("q={}", stuck.id)).await).await.shows(200, &["<h1>order 1042"]);
+    for query in ["q=104", "q=1042&stage=parked", "route=POST+/rent"] {
+        search(query).await.shows(200, &["No unfinished operation matches"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_next_page_keeps_the_filter() {
+    let shop = Shop::new();
+    shop.parked("1040").await;
+    for order in ["1041", "1042", "1043"] {
+        shop.stuck(order).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    let first = shop.get("/console/operations?stage=forward&limit=2").send().await;
+    let first = first.shows(200, &["order 1041", "order 1042"]).lacks("order 1043");
+    let second = shop.click(&first, "Next page").await.shows(200, &["order 1043"]);
+    let second = second.lacks("order 1042").lacks("Next page");
+    shop.click(&second, "First page").await.shows(200, &["order 1041"]).lacks("order 1040");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_finds_its_operation_even_after_the_end() {
+    let shop = Shop::new();
+    shop.stuck("1042").await;
+    let form = shop.get("/console/find").send().await;
+    let find = async |scope, caller, route, key| {
+        let fields = [("scope", scope), ("caller", caller), ("route", route), ("key", key)];
+        shop.submit(&form, &fields).send().await
+    };
+    shop.follow(find("global", "", "post /pay", " 1042 ").await).await.shows(200, &["order 1042"]);
+    shop.provider.is_up.store(true, SeqCst);
+    shop.order("/pay", "1042").await.shows(200, &[]);
+    let ended = shop.follow(find("global", "", "POST /pay", "1042").await).await;
+    ended.shows(200, &["It has ended", "200 OK", "charge"]).lacks(CARD);
+
+    let mail = shop.idempotency.once("mail", 7).scope(Scope::user(42));
+    mail.run(async { Ok::<_, ()>(()) }).await.unwrap();
+    shop.follow(find("user", "42", "once mail", "7").await).await.shows(200, &["It has ended"]);
+
+    find("user", "43", "once mail", "null").await.shows(404, &["no record", r#"value="43""#]);
+    find("user", "", "once mail", "7").await.shows(400, &["Give the caller"]);
+    find("user", "42", "/pay", "7").await.shows(400, &["Give a method and a path"]);
+    find("global", "", "POST /pay", " ").await.shows(400, &["Give the key"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_address_gets_a_page_that_leads_on() {
+    let shop = Shop::new();
+    let stuck = shop.stuck("1042").await;
+    let cases = [
+        ("/console/operations/7".into(), 404, "32 hexadecimal digits"),
+        ("/console/operations/%FF".into(), 400, "not valid"),
+        (format!("/console/operations/{:032}", 7), 404, "may have expired"),
+        (format!("{}/delete", page_of(&stuck)), 404, "The verbs are"),
+        ("/console/operations?stage=lost".into(), 400, "A stage is"),
+        ("/console/operations?after=1".into(), 400, "damaged"),
+        ("/console/operations?limit=-1".into(), 400, "limit"),
+    ];
+    for (path, status, text) in cases {
+        let page = shop.get(&path).send().await.shows(status, &[text]);
+        shop.click(&page, "Go to the overview").await.shows(200, &["order 1042"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_works_under_any_path() {
+    type Mount = fn(Router) -> Router;
+    let mounts: [(&str, Mount); 6] = [
+        ("/", |console| Router::new().fallback("the app's own").merge(console)),
+        ("/a/b/c", |console| Router::new().nest("/a", Router::new().nest("/b/c", console))),
+        ("/ops/", |console| Router::new().nest("/ops/", console)),
+        ("/api/", |console| Router::new().nest_service("/api", console)),
+        ("/t/7/ops", |console| Router::new().nest("/t/{id}/ops", console)),
+        ("/a:b%20c", |console| Router::new().nest("/{tenant}", console)),
+    ];
+    for (path, mount) in mounts {
+        let mut shop = Shop::new();
+        shop.stuck("1042").await;
+        shop.router = mount(idem_console::router(shop.idempotency.clone(), authorize));
+        let list = shop.click(&shop.get(path).send().await, "Operations").await;
+        let form = shop.click(&shop.click(&list, "order 1042").await, "Close").await;
+        let closed = shop.submit(&form, &[("status", "200"), ("reason", "why")]).send().await;
+        let page = shop.follow(closed).await.shows(200, &["It has ended"]);
+        assert_eq!(shop.click(&page, "JSON").await.json()["state"], "done");
+        let first = shop.click(&page, "Overview").await.shows(200, &["The store is ready"]);
+        assert_eq!(first.path, format!("{}/overview", path.trim_end_matches('/')));
+    }
+}
