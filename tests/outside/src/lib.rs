@@ -3,8 +3,14 @@ use std::sync::{
     atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use axum::{Extension, Json, Router, extract::State, http::StatusCode, routing::post};
+use axum::{
+    Extension, Json, Router,
+    extract::State,
+    http::{StatusCode, request::Parts},
+    routing::post,
+};
 use idem::{Idempotency, MemoryStore, UserScope, idempotent};
+use idem_console::{Access, NotSignedIn};
 use serde::Serialize;
 
 #[derive(Clone)]
@@ -26,8 +32,14 @@ async fn create_order(
 }
 
 pub fn shop() -> Router {
+    let idempotency = Idempotency::new(MemoryStore::new());
+    let authorize = async |request: Parts| {
+        let User(id) = request.extensions.get().ok_or(NotSignedIn)?;
+        Ok::<_, NotSignedIn>(Access::named(id.to_string()).read(true))
+    };
     Router::new()
         .route("/orders", post(create_order))
-        .layer(Idempotency::new(MemoryStore::new()))
+        .layer(idempotency.clone())
+        .nest("/console", idem_console::router(idempotency, authorize))
         .with_state(Arc::default())
 }

@@ -22,3 +22,11 @@ async fn an_order_that_is_sent_twice_is_taken_once() {
         assert_eq!(to_bytes(response.into_body(), 100).await.unwrap(), answer);
     }
 }
+
+#[tokio::test]
+async fn the_console_serves_its_first_page() {
+    let request = Request::get("/console").extension(User(1)).body(Body::empty());
+    let response = shop().oneshot(request.unwrap()).await.unwrap();
+    let page = to_bytes(response.into_body(), 1 << 20).await.unwrap();
+    assert!(String::from_utf8_lossy(&page).contains("The store is ready"));
+}
