@@ -182,8 +182,8 @@ impl Steps {
     /// the handler and in its recovery and undo functions.
     ///
     /// A value that was recorded under either name is found, and the step keeps its former
-    /// [`key`](Self::key). Removing this call changes that key, so do that only while no operation
-    /// of the route is unfinished.
+    /// [`key`](Self::key). After a further rename, add a call and keep this one. Removing a call
+    /// changes that key, so do that only while no operation of the route is unfinished.
     pub fn renamed(&mut self, former: &str, name: &str) {
         self.0.session().state.lock().names.rename(former, name);
     }

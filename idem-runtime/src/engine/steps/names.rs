@@ -25,19 +25,30 @@ impl Names {
         self.former.insert(name.to_owned(), former.to_owned());
     }
 
-    /// The label of the step's downstream key.
-    pub(super) fn label<'a>(&'a self, name: &'a str) -> &'a str {
-        self.former.get(name).map_or(name, String::as_str)
+    /// The names that a step has had, from `name` back to its first. A step that got its first name
+    /// back makes a circle, which ends at that name.
+    fn history<'a>(&'a self, name: &'a str) -> Vec<&'a str> {
+        let mut names = vec![name];
+        while let Some(former) = self.former.get(names[names.len() - 1]) {
+            let is_circle = names.contains(&former.as_str());
+            names.push(former);
+            if is_circle {
+                break;
+            }
+        }
+        names
     }
 
-    /// The step's checkpoint, under either of its names.
+    /// The label of the step's downstream key, which is its first name.
+    pub(super) fn label<'a>(&'a self, name: &'a str) -> &'a str {
+        self.history(name).pop().unwrap_or(name)
+    }
+
+    /// The step's checkpoint, under the latest of its names that has one.
     pub(super) fn read<'a>(&mut self, log: &'a Log, name: &str) -> Option<&'a Step> {
-        let mut found = None;
-        for step in [log.step(self.label(name)), log.step(name)].into_iter().flatten() {
-            self.read.insert(step.name.clone());
-            found = Some(step);
-        }
-        found
+        let found: Vec<_> = self.history(name).into_iter().filter_map(|it| log.step(it)).collect();
+        self.read.extend(found.iter().map(|step| step.name.clone()));
+        found.first().copied()
     }
 
     /// Says whether the step has a checkpoint. Otherwise it is to run. The error ends a sentence
