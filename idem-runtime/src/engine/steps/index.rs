@@ -30,6 +30,8 @@ use crate::{
 
 /// For so long after a key has expired, its next operation gets other downstream keys.
 pub(crate) const MEMORY: Duration = Duration::from_hours(7 * 24);
+/// So long before a finished key expires, its absence already counts as its end and not as a loss.
+const POINTER_LEAD: Duration = Duration::from_mins(5);
 
 /// Where an entry is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,7 +172,9 @@ impl Calls<'_> {
         let key_left = key_left.unwrap_or_default();
         let spend =
             log.spend(self, self.engine.spent_lifetime(key_left, status.options.lease), true);
-        try_join(spend, self.point(id, status, key_left, condition)).await?;
+        // The pointer must count the key as ended by the time that it is, however late this lands.
+        let sure_to_live = key_left - (key_left / 2).min(POINTER_LEAD);
+        try_join(spend, self.point(id, status, sure_to_live, condition)).await?;
         for entry in entries {
             self.unlist(*entry).await?;
         }
