@@ -113,12 +113,19 @@ impl Output for Handled {
     fn remarks(&mut self) -> Remarks {
         let (remarks, parts) =
             (Remarks::of(self.response.status()), self.response.extensions_mut());
-        Remarks {
+        let remarks = Remarks {
             continues: parts.remove::<Continue>().is_some(),
             asks_for_retry: remarks.asks_for_retry || parts.get::<AsksForRetry>().is_some(),
             message: parts.remove().map(|FailureMessage(message)| message),
             ..remarks
+        };
+        // A client acts on the status of a refusal or an acknowledgement, so it must be stored first.
+        if let Some(early) = &mut self.early
+            && (remarks.continues || remarks.status.is_client_error())
+        {
+            early.stream = None;
         }
+        remarks
     }
 
     async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {
