@@ -48,6 +48,8 @@ pub(super) async fn hold_and_leave<T>(
     turn: impl Future<Output = (Exit, T)>,
 ) -> (T, bool) {
     let session = slot.session();
+    // If this future is dropped, the key is released, so a `Steps` in another task must stop too.
+    let open = slot.close_on_drop();
     let (exit, value) = match hold_while(&session.lease, turn).await {
         Ok((exit, value)) => (exit, Ok(value)),
         Err(panic) => {
@@ -55,7 +57,7 @@ pub(super) async fn hold_and_leave<T>(
             (Exit::Crash, Err(panic))
         }
     };
-    slot.close();
+    drop(open);
     session.change(|status| status.changes += 1);
     let goes_on = matches!(exit, Exit::Release { .. } | Exit::Crash) && session.has_effects();
     let last = session.last_record(exit);

@@ -82,8 +82,20 @@ impl StepsSlot {
 
     /// Stops every step, even of a `Steps` that has moved to another task. Says whether none had
     /// stopped before.
-    pub(super) fn close(&self) -> bool {
+    fn close(&self) -> bool {
         self.stop.set(Refusal::Misconfigured.into()).is_ok()
+    }
+
+    pub(super) fn close_on_drop(&self) -> impl Sized {
+        struct Open<'a>(&'a StepsSlot);
+
+        impl Drop for Open<'_> {
+            fn drop(&mut self) {
+                self.0.close();
+            }
+        }
+
+        Open(self)
     }
 
     /// Runs `action`, unless the operation has stopped. An error stops it, and this never returns.
