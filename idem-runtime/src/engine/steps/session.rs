@@ -390,6 +390,23 @@ impl Session {
         }
     }
 
+    /// Returns once `detached_timeout` has passed since the last moment at which a step could
+    /// start. A step that has not returned by then must not keep its operation from ending.
+    pub(super) async fn overrun(&self) {
+        let grace = self.engine().detached_timeout;
+        loop {
+            let limit = self.state.lock().status.as_ref().map(schedule::time_limit);
+            let left = match limit {
+                Some(limit) => (limit + grace).saturating_sub(self.lease.age()),
+                None => self.lease.task.policy.deadline + grace,
+            };
+            if left.is_zero() {
+                return;
+            }
+            tokio::time::sleep(left).await;
+        }
+    }
+
     pub(super) async fn append(&self, content: Content) -> Result<RecordId, Refusal> {
         let mut log = self.log.lock().await;
         log.append(self.calls().at(Priority::Outcome), content, self.link_lifetime()).await

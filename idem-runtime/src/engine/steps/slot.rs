@@ -64,12 +64,17 @@ impl StepsSlot {
         self.session.get().expect("`Steps` was used before the handler started; use it in the body")
     }
 
-    /// Runs a handler or a function until it returns, or one of its steps cannot go on.
+    /// Runs a handler or a function until it returns, one of its steps cannot go on, or it is far
+    /// past its deadline.
     pub(super) async fn until_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T, Stop> {
         let output = tokio::select! {
             biased;
             _ = self.stop.wait() => None,
             output = work => Some(output),
+            () = self.session().overrun() => {
+                let _ = self.stop.set(Stop::OutOfTime);
+                None
+            }
         };
         match output.filter(|_| self.close()) {
             None => Err(self.stop.wait().await.clone()),
