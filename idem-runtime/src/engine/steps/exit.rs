@@ -23,6 +23,8 @@ use crate::{
 
 /// A test that crashes an operation runs its undo itself, so recovery keeps off for this long.
 const LEFT_TO_THE_TEST: Duration = Duration::from_secs(60);
+/// What was due is still due if the log could not be taken over, and must not be tried at once.
+const UNREADABLE_LOG_PAUSE: Duration = Duration::from_secs(10);
 
 pub(super) enum Exit {
     /// The operation has ended, and this is its key's last record.
@@ -104,6 +106,8 @@ impl Session {
         status.touched = age;
         let held_back = if is_under_test && status.phase != Phase::Forward {
             LEFT_TO_THE_TEST
+        } else if self.state.lock().is_log_unreadable {
+            UNREADABLE_LOG_PAUSE
         } else {
             Duration::ZERO
         };

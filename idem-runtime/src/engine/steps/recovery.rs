@@ -177,7 +177,11 @@ async fn carry_out(slot: &Arc<StepsSlot>, duty: Duty) -> Result<Exit, Stop> {
         // It counts even if the log cannot be taken over, so that the next try backs off.
         session.change(|status| status.tries = status.tries.saturating_add(1));
     }
-    session.take_over(false).await?;
+    let taken_over = session.take_over(false).await;
+    // A log that cannot be read is one more reason to call a person, and these run no step.
+    if !matches!(duty, Duty::Park | Duty::Alert | Duty::Drop) {
+        taken_over?;
+    }
     // Nothing has happened, so the key is left for the client's retry.
     let Some(status) = session.status().filter(|_| session.has_effects()) else {
         return Ok(Exit::RELEASE);

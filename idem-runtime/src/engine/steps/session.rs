@@ -60,6 +60,8 @@ pub(super) struct State {
     pub(super) entries: Vec<EntryKey>,
     /// The log has a step, or may have.
     pub(super) may_have_steps: bool,
+    /// This owner could not take the log over.
+    pub(super) is_log_unreadable: bool,
     /// `None` if it is masked with a secret that this instance lacks.
     seed: Option<[u8; 16]>,
     epoch: u32,
@@ -82,6 +84,7 @@ impl Session {
             entries: status.iter().map(|status| lease.engine.entry_of(status)).collect(),
             may_have_steps: !matches!(progress, Progress::Unbegun { is_inherited: false, .. }),
             is_unsaved: false,
+            is_log_unreadable: false,
             seed: None,
             epoch: 0,
             labels: BTreeMap::new(),
@@ -182,7 +185,8 @@ impl Session {
     async fn resume(&self, status: &Status, has_client: bool) -> Result<(), Refusal> {
         let (engine, age, mut log) = (self.engine(), self.lease.age(), self.log.lock().await);
         let if_idle = if has_client { Priority::New } else { Priority::Begun };
-        log.fence(self.calls(), self.link_lifetime(), if_idle).await?;
+        let fenced = log.fence(self.calls(), self.link_lifetime(), if_idle).await;
+        fenced.inspect_err(|_| self.state.lock().is_log_unreadable = true)?;
         let seed = engine.secrets.unmask(self.id(), status.seed);
         let own = self.options();
         self.change(|status| {
