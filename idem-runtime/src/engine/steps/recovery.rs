@@ -76,6 +76,7 @@ pub(super) async fn attend(
         engine.watch.route(&status.route).warn_of_no_recovery();
     }
     if abilities.leaves_to_others(&status, age.saturating_sub(due)) {
+        engine.watch.route(&status.route).wake_in(at - age);
         return Ok(());
     }
     calls.list(id, &status, age, abilities.due_in(&status, age)).await
