@@ -52,6 +52,9 @@ pub(super) fn open_cookie(secret: KeySecret, sealed: &[u8]) -> Option<Bytes> {
 /// Keyring::new(new).also_open(old); // then seals with it
 /// Keyring::new(new); // and drops the old one, once the longest `ttl` has passed
 /// ```
+///
+/// With `Steps`, count that `ttl` from the end of the last operation that began under `old`. A
+/// parked one needs that key for as long as it is kept.
 #[cfg(feature = "encryption")]
 #[derive(Clone)]
 pub struct Keyring {

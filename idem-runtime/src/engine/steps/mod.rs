@@ -173,6 +173,9 @@ async fn conclude(
     if phase == Phase::Forward && matches!(conclusion, Conclusion::Finish | Conclusion::GoOn(_)) {
         session.report_unread_steps().await;
     }
+    if phase != Phase::Forward && conclusion == Conclusion::Finish {
+        session.report_failed_step(remarks.status);
+    }
     if remarks.status.as_u16() >= 400 && conclusion != Conclusion::Finish {
         session.note_failure(Some(remarks.status.as_u16()), remarks.message);
     }
@@ -209,6 +212,19 @@ impl Session {
                 self.note_failure(Some(refusal.status().as_u16()), Some(refusal.to_string()));
                 refusal
             }
+        }
+    }
+
+    /// No client sees the response of an undo or of continued work, which a `?` may have made a 4xx.
+    fn report_failed_step(&self, status: StatusCode) {
+        if let Some(step) = self.state.lock().names.unrecorded.as_deref() {
+            tracing::error!(
+                id = %self.id(),
+                step,
+                status = status.as_u16(),
+                "a function has ended its operation although its last step failed: answer with a \
+                 5xx to have it tried again"
+            );
         }
     }
 

@@ -113,15 +113,21 @@ async fn tidy_up(
             return Ok(());
         }
     }
-    let outlived_its_key =
-        unix_millis().saturating_sub(listed.began_at) >= listed.span.as_millis() as u64;
-    if found.is_none() && (listed.parked.is_some() || outlived_its_key) {
+    let age = Duration::from_millis(unix_millis().saturating_sub(listed.began_at));
+    let was_dropped = found.is_none() && (listed.parked.is_some() || age >= listed.span);
+    if was_dropped {
         telemetry::dropped(id, &listed.route);
     }
     let mut log = Log::new(id, listed.log);
     log.read(calls, Source::Primary)
         .await?
         .map_err(|unreadable| telemetry::unavailable(id, unreadable))?;
+    // Had it ended, its answer would still be there, or `forget` would have spent its log.
+    let (is_spent, steps) = (log.count_of_steps() < log.names().len(), log.names());
+    if found.is_none() && !was_dropped && age < listed.options.ttl && !is_spent {
+        let route = &listed.route;
+        tracing::error!(%id, route, ?steps, "the store has lost the key of an unfinished operation");
+    }
     let key_left = found.map(|found| found.remaining.min(listed.options.ttl));
     calls.clean_up(id, listed, &log, key_left, &[engine.entry_of(listed)]).await
 }

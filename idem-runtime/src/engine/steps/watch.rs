@@ -45,6 +45,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// How often an app that has never had an operation looks for any.
 const IDLE_PAUSE: Duration = Duration::from_mins(10);
+/// How often an entry that does not open is logged, for each route.
+const UNREADABLE_REMINDER: Duration = Duration::from_hours(1);
 
 pub(crate) struct Watch {
     task: Singleton,
@@ -56,6 +58,7 @@ pub(super) struct RouteWatch {
     name: Arc<str>,
     is_registered: AtomicBool,
     has_warned: AtomicBool,
+    unreadable_reported_at: Mutex<Option<Instant>>,
     /// When entries that this instance has put fall due, if that may be before the next look.
     wakes: Mutex<BTreeSet<Instant>>,
     woken: Notify,
@@ -87,6 +90,7 @@ impl Watch {
             name: name.into(),
             is_registered: false.into(),
             has_warned: false.into(),
+            unreadable_reported_at: Mutex::default(),
             wakes: Mutex::default(),
             woken: Notify::new(),
             turns: Arc::new(Semaphore::new(TURNS)),
@@ -214,6 +218,18 @@ impl RouteWatch {
         }
     }
 
+    fn report_unreadable(&self) {
+        let mut reported_at = self.unreadable_reported_at.lock();
+        if reported_at.is_none_or(|at| at.elapsed() >= UNREADABLE_REMINDER) {
+            *reported_at = Some(Instant::now());
+            tracing::error!(
+                route = &*self.name,
+                "an unfinished operation cannot be read here, so it cannot be finished, undone or \
+                 parked: if it was sealed with an earlier key, add that with `Keyring::also_open`"
+            );
+        }
+    }
+
     /// Asks for a look at the route's lists after `delay`.
     pub(super) fn wake_in(&self, delay: Duration) {
         if delay < LONGEST_PAUSE {
@@ -282,9 +298,12 @@ impl RouteWatch {
                 };
                 window.after = page.last().filter(|_| page.len() == PAGE).map(|last| last.position);
                 // An entry that does not open is left to an instance that has its key.
-                due.extend(
-                    page.into_iter().filter_map(|it| Listing::open(&engine.codec, it.entry)),
-                );
+                for scheduled in page {
+                    match Listing::open(&engine.codec, scheduled.entry) {
+                        Some(listing) => due.push(listing),
+                        None => self.report_unreadable(),
+                    }
+                }
                 if window.after.is_none() {
                     break;
                 }
