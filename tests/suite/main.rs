@@ -4,6 +4,7 @@
 mod harness;
 
 mod contract;
+mod endings;
 mod engine;
 mod layers;
 mod operator;

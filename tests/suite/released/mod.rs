@@ -4,8 +4,8 @@
 #[path = "../../released/app.rs"]
 mod app;
 #[path = "../../released/payments.rs"]
-mod payments;
-mod site;
+pub mod payments;
+pub mod site;
 mod steps;
 
 use std::{sync::Arc, time::Duration};
@@ -27,7 +27,7 @@ use self::{
 };
 
 const FIRST: &str = include_str!("../../released/4bd1617.json");
-const SECOND: &str = include_str!("../../released/4a2913d.json");
+pub const SECOND: &str = include_str!("../../released/4a2913d.json");
 
 fn written(release: &str, part: &str) -> Value {
     serde_json::from_str::<Value>(release).unwrap()[part].take()

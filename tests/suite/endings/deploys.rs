@@ -1,0 +1,116 @@
+//! Deploys that change an unfinished operation's code or its secrets.
+
+use idem_runtime::{Idempotency, KeyState, Keyring, MemoryStore, Refusal, operations::Stage};
+use idem_tests::eventually;
+use tokio::time::sleep;
+
+use super::{
+    HOUR, MINUTE, SOON,
+    app::{Act, App},
+};
+use crate::harness::{Backend, Logs};
+
+on_every_store! {
+    a_renamed_step_keeps_its_value_and_its_key,
+    a_changed_type_is_logged_without_its_value_and_cannot_be_forgotten,
+    a_retry_runs_the_handler_until_recovery_has_begun_a_step,
+}
+
+async fn a_renamed_step_keeps_its_value_and_its_key(backend: Backend) {
+    let (app, logs) = (App::on(&backend).await, Logs::capture());
+    let shop = app.instance(backend.idempotency().await).start();
+    let deploys = [
+        ("charge 502", "charge>pay pay"),
+        ("charge 502", "charge>bill bill>pay pay"),
+        ("pay>charge charge 502", "pay>charge charge>pay pay"),
+    ];
+    for (before, deployed) in deploys {
+        for (act, calls) in [(Act::Works, 0), (Act::TimesOut, 1)] {
+            let user = format!("{deployed} {act:?}");
+            app.set("charge", act);
+            shop.send_as(&user, "/orders", before).await;
+            shop.send_as(&user, "/orders", deployed).await.ran(200);
+            assert_eq!((app.calls("pay"), &*app.take_effects()), (calls, "charge"), "{user}");
+        }
+    }
+    assert!(!logs.text().contains("ERROR"), "{}", logs.text());
+
+    app.set("charge", Act::Works);
+    shop.send("charge 502").await.ran(502);
+    shop.send("pay").await.ran(200);
+    logs.have(&["ERROR", "without reading", "charge", "Steps::renamed"]);
+}
+
+async fn a_changed_type_is_logged_without_its_value_and_cannot_be_forgotten(backend: Backend) {
+    let (app, logs) = (App::on(&backend).await, Logs::capture());
+    let shop = app.instance(backend.idempotency().await).start();
+    shop.send("+order 502").await.ran(502);
+    shop.send("\"order ship").await.refused(500, "misconfigured");
+    logs.have(&["ERROR", r#""order""#, "invalid type, expected a string"]);
+    assert!(!logs.text().contains("4242.5"));
+
+    let refusal = shop.idempotency.forget(&shop.operation(), KeyState::Released).await.unwrap_err();
+    assert!(refusal == Refusal::Unfinished && refusal.to_string().contains("operator"));
+    shop.send("+order ship").await.ran(200);
+    assert_eq!((app.calls("order"), &*app.effects()), (1, "ship"));
+}
+
+async fn a_retry_runs_the_handler_until_recovery_has_begun_a_step(backend: Backend) {
+    let app = App::on(&backend).await;
+    let shop = app.instance(backend.idempotency().await).recover(SOON, "=order charge").start();
+    app.set("quote", Act::Fails);
+    shop.send("quote +order charge").await.ran(502);
+    let has_tried = async || {
+        shop.idempotency.examine(&shop.operation()).await.unwrap().filter(|it| it.recoveries > 0)
+    };
+    eventually("recovery has had a try", has_tried).await;
+    app.set("quote", Act::Works);
+    let retry = async || Some(shop.send("quote +order charge").await).filter(|it| it.status != 409);
+    eventually("the key is free", retry).await.ran(200);
+    assert_eq!(app.effects(), "quote charge");
+}
+
+#[tokio::test(start_paused = true)]
+async fn rolling_back_a_deploy_that_cannot_read_a_value_mends_the_operation() {
+    let (app, store) = (App::default(), MemoryStore::new());
+    let deploy = |plan| app.instance(Idempotency::new(store.clone())).recover(MINUTE, plan).start();
+    let bad = deploy("\"order ship");
+    bad.send("order 502").await.ran(502);
+    sleep(10 * HOUR).await;
+    assert_eq!(bad.stage().await, Some(Stage::Forward));
+    drop(bad);
+    let good = deploy("=order ship");
+    sleep(HOUR + MINUTE).await;
+    assert_eq!((good.stage().await, &*app.effects()), (None, "order ship"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_goes_on_under_a_new_encryption_key_and_a_new_secret() {
+    let (app, store, [old, new]) = (App::default(), MemoryStore::new(), [[1; 32], [2; 32]]);
+    let deploy = |idempotency| app.instance(idempotency).undo("charge?refund").start();
+    let plain = || Idempotency::new(store.clone());
+    app.set("refund", Act::Fails);
+    let before = deploy(plain().encryption(Keyring::new(old)).fingerprint_secret(old));
+    let refusal = before.send("charge 409").await.ran(409);
+    app.called("refund", 1).await;
+    drop(before);
+
+    app.set("refund", Act::Works);
+    let both = plain().encryption(Keyring::new(new).also_open(old));
+    let after = deploy(both.fingerprint_secret(new).also_match_fingerprint_secret(old));
+    after.settles().await;
+    after.send("charge ship").await.replays(&refusal);
+    assert_eq!(app.effects(), "charge refund");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_whose_encryption_key_was_dropped_too_soon_is_reported() {
+    let (app, store, logs) = (App::default(), MemoryStore::new(), Logs::capture());
+    let sealed = |key| Idempotency::new(store.clone()).encryption(Keyring::new([key; 32]));
+    app.instance(sealed(1)).start().send("charge 502").await.ran(502);
+    let shop = app.instance(sealed(2)).recover(MINUTE, "ship").start();
+    sleep(2 * HOUR).await;
+    shop.send("charge ship").await.refused(503, "store_unavailable");
+    logs.have(&["ERROR", "POST /orders", "also_open"]);
+    assert!(logs.text().matches("also_open").count() <= 3);
+}

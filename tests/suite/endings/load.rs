@@ -1,0 +1,115 @@
+//! Recovery and undo among many operations, a full pool and a shutdown.
+
+use std::io;
+
+use axum::{Router, body::Body, routing::post};
+use futures_util::{future::join_all, stream};
+use idem_runtime::{Idempotency, idempotent};
+use tokio::time::sleep;
+use tower::ServiceExt;
+
+use super::{
+    HOUR, MINUTE, SECOND, SOON,
+    app::{Act, App, Instance, request, send},
+    on_sql_stores,
+    spy::Spy,
+};
+use crate::harness::{Backend, User};
+
+on_sql_stores!(operations_end_in_each_way_through_a_pool_of_two);
+
+async fn operations_end_in_each_way_through_a_pool_of_two(backend: Backend) {
+    let app = App::on(&backend).await;
+    let setup = app.instance(backend.idempotency().await).recover(SOON, "=order charge +paid");
+    let shop = setup.undo("charge?refund +cancel").start();
+    let endings = [("+paid", 200), ("409", 409), ("502", 502), ("continue", 202)];
+    let clients = endings.iter().cycle().take(40).enumerate().map(async |(user, (end, status))| {
+        let plan = format!("+order charge {end}");
+        shop.send_as(&user.to_string(), "/orders", &plan).await.ran(*status);
+    });
+    join_all(clients).await;
+    shop.settles().await;
+    assert_eq!((app.calls("charge"), app.calls("refund"), app.calls("paid")), (40, 10, 30));
+    app.has_rows(80).await;
+}
+
+async fn leave_unfinished(shop: &Instance, path: &str, users: std::ops::Range<usize>) {
+    for user in users {
+        shop.send_as(&user.to_string(), path, "order 502").await.ran(502);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn drain_starts_no_recovery_and_waits_for_those_that_run() {
+    let app = App::default();
+    let shop = app.instance(Idempotency::default()).recover(MINUTE, "ship notify").start();
+    app.set("ship", Act::Hangs);
+    leave_unfinished(&shop, "/orders", 0..320).await;
+    sleep(2 * MINUTE).await;
+    let release = async {
+        sleep(MINUTE).await;
+        app.set("ship", Act::Works);
+    };
+    let drain = async {
+        shop.idempotency.drain().await;
+        app.calls("notify")
+    };
+    assert_eq!(tokio::join!(drain, release).0, 16);
+    sleep(2 * MINUTE).await;
+    assert_eq!((app.calls("ship"), shop.idempotency.unfinished().await.unwrap().len()), (16, 304));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_cannot_be_read_holds_up_no_other() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).recover(MINUTE, "ship").start();
+    shop.send("order 502").await.ran(502);
+    store.cut_off(shop.idempotency.record_id(&shop.operation()).unwrap());
+    leave_unfinished(&shop, "/orders", 0..20).await;
+    sleep(2 * MINUTE).await;
+    assert_eq!(app.calls("ship"), 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn recoveries_that_hang_hold_up_neither_another_route_nor_a_first_try() {
+    let app = App::default();
+    let setup = app.instance(Idempotency::default()).route("/all").recover(MINUTE, "other");
+    let shop = setup.route("/orders").recover(MINUTE, "=order ship").start();
+    app.set("ship", Act::Hangs);
+    leave_unfinished(&shop, "/orders", 0..40).await;
+    sleep(2 * MINUTE).await;
+    shop.send_as("ada", "/all", "order never 502").await.ran(502);
+    sleep(MINUTE + 15 * SECOND).await;
+    assert_eq!((app.calls("ship"), app.calls("other")), (16, 1));
+
+    // By now each of the forty has been tried, and they are always waiting for another turn.
+    sleep(HOUR / 2).await;
+    shop.send("order 502").await.ran(502);
+    sleep(MINUTE + 15 * SECOND).await;
+    assert_eq!(shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().recoveries, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_user_who_abandons_a_thousand_streams_shuts_nobody_else_out() {
+    #[idempotent(stream = "60s")]
+    async fn streamed(_: User) -> Body {
+        Body::from_stream(stream::pending::<io::Result<String>>())
+    }
+
+    let shop = App::default().instance(Idempotency::default()).start();
+    let streams = Router::new().route("/", post(streamed)).layer(shop.idempotency.clone());
+    let open = async |user: &str, key: usize| {
+        let mut request = request(user, "/", "");
+        request.headers_mut().insert("idempotency-key", key.into());
+        let status = streams.clone().oneshot(request).await.unwrap().status();
+        sleep(SOON / 100).await;
+        status
+    };
+    let mut refused = 0;
+    for key in 0..1030 {
+        refused += usize::from(open("mallory", key).await == 503);
+    }
+    assert_eq!(refused, 6);
+    assert_eq!(open("ada", 0).await, 200);
+    send(&shop.router, request("bob", "/orders", "charge")).await.ran(200);
+}

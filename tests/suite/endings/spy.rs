@@ -1,0 +1,149 @@
+//! A memory store that notes all that it is given, and in which a test can lose or damage records.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use idem_runtime::{
+    Idempotency, MemoryStore, Store, StoreError,
+    store::{
+        Bytes, Condition, Entry, Index, Page, Put, RecordId, RecordPage, Scheduled, Source, Window,
+        Write,
+    },
+};
+
+use super::DAY;
+
+/// Only a loop without a pause writes more, and that would keep a paused clock from moving.
+const MAX_WRITES: usize = 20_000;
+
+#[derive(Clone, Default)]
+pub struct Spy {
+    memory: MemoryStore,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// An entry of the index has no id.
+    written: Vec<(Option<RecordId>, Arc<[u8]>)>,
+    unreachable: Option<RecordId>,
+    latency: Duration,
+}
+
+type Answer<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+
+impl Spy {
+    pub fn idempotency(&self) -> Idempotency {
+        Idempotency::new(self.clone())
+    }
+
+    /// Every record and entry that it has ever been given.
+    pub fn written(&self) -> Vec<Arc<[u8]>> {
+        self.state.lock().unwrap().written.iter().map(|(_, bytes)| Arc::clone(bytes)).collect()
+    }
+
+    pub fn has_seen(&self, needle: impl AsRef<[u8]>) -> bool {
+        self.written().iter().any(|bytes| contains(bytes, needle.as_ref()))
+    }
+
+    /// The live records that hold `text`.
+    pub async fn holding(&self, text: &str) -> Vec<RecordId> {
+        let ids: Vec<_> = self.state.lock().unwrap().written.iter().filter_map(|it| it.0).collect();
+        let mut found = Vec::new();
+        for id in ids {
+            let entry = self.memory.read(id, Source::Primary).await.unwrap();
+            found.extend(entry.filter(|it| contains(&it.record, text.as_bytes())).map(|_| id));
+        }
+        found
+    }
+
+    pub async fn lose(&self, id: RecordId) {
+        assert!(self.memory.remove(id, &[]).await.unwrap());
+    }
+
+    pub async fn damage(&self, id: RecordId) {
+        let garbage = Arc::from(&b"?"[..]);
+        let put = Put::new(id, &garbage, 200 * DAY).condition(Condition::Prefix(&[]));
+        assert_eq!(self.memory.write(put).await.unwrap(), Write::Done);
+    }
+
+    /// Reads of `id` fail from now on, as on a dead shard.
+    pub fn cut_off(&self, id: RecordId) {
+        self.state.lock().unwrap().unreachable = Some(id);
+    }
+
+    /// Each write of a record takes this long to land.
+    pub fn delay_writes(&self, latency: Duration) {
+        self.state.lock().unwrap().latency = latency;
+    }
+
+    fn note(&self, id: Option<RecordId>, bytes: &Arc<[u8]>) -> Duration {
+        let state = &mut *self.state.lock().unwrap();
+        assert!(state.written.len() < MAX_WRITES, "the engine writes without a pause");
+        state.written.push((id, Arc::clone(bytes)));
+        state.latency
+    }
+
+    fn lists(&self) -> &dyn Index {
+        self.memory.index().unwrap()
+    }
+}
+
+fn contains(bytes: &[u8], needle: &[u8]) -> bool {
+    bytes.windows(needle.len()).any(|window| window == needle)
+}
+
+impl Store for Spy {
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        let latency = self.note(Some(put.id), put.record);
+        if !latency.is_zero() {
+            tokio::time::sleep(latency).await;
+        }
+        self.memory.write(put).await
+    }
+
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        if self.state.lock().unwrap().unreachable == Some(id) {
+            return Err(StoreError::Unreachable("its shard is down".into()));
+        }
+        self.memory.read(id, source).await
+    }
+
+    async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
+        self.memory.remove(id, prefix).await
+    }
+
+    fn index(&self) -> Option<&dyn Index> {
+        Some(self)
+    }
+}
+
+impl Index for Spy {
+    fn put(&self, list: u64, key: u64, entry: Arc<[u8]>, due_in: Duration) -> Answer<'_, ()> {
+        self.note(None, &entry);
+        self.lists().put(list, key, entry, due_in)
+    }
+
+    fn delete(&self, list: u64, key: u64) -> Answer<'_, ()> {
+        self.lists().delete(list, key)
+    }
+
+    fn scan(&self, list: u64, cursor: u64) -> Answer<'_, Page> {
+        self.lists().scan(list, cursor)
+    }
+
+    fn by_time(&self, list: u64, window: Window) -> Answer<'_, Vec<Scheduled>> {
+        self.lists().by_time(list, window)
+    }
+
+    fn count(&self, list: u64) -> Answer<'_, u64> {
+        self.lists().count(list)
+    }
+
+    fn records(&self, cursor: Option<Bytes>) -> Answer<'_, RecordPage> {
+        self.lists().records(cursor)
+    }
+}

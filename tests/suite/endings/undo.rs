@@ -1,0 +1,210 @@
+//! The undo function: when it runs, what the client gets, and that nothing goes forward after it.
+
+use axum::{
+    Router,
+    extract::State,
+    http::{Method, StatusCode},
+    response::Response,
+    routing::post,
+};
+use futures_util::future::poll_immediate;
+use idem_runtime::{
+    Idempotency, Keyring, MemoryStore, Steps, idempotent,
+    operations::Stage,
+    testing::{crash_at_each_point, pass_deadline},
+};
+use tokio::time::sleep;
+
+use super::{
+    HOUR, MINUTE, SECOND, SOON,
+    app::{Act, App, request, send},
+};
+use crate::harness::{Backend, Logs, User};
+
+on_every_store! {
+    the_client_gets_its_4xx_at_once_and_while_the_undo_runs,
+    after_a_deadline_or_an_operators_undo_a_retry_gets_the_undos_response,
+    a_refusal_ends_in_one_refund_wherever_a_crash_falls,
+    a_refusal_is_undone_after_its_client_has_hung_up,
+}
+
+const REFUND: &str = "charge?refund +cancel 410";
+
+async fn the_client_gets_its_4xx_at_once_and_while_the_undo_runs(backend: Backend) {
+    let app = App::on(&backend).await;
+    let shop = app.instance(backend.idempotency().await).undo(REFUND).start();
+    app.set("refund", Act::Hangs);
+    let refusal = shop.send("+order charge 409").await.ran(409);
+    shop.send("+order charge ship").await.replays(&refusal);
+    app.called("refund", 1).await;
+    shop.send("+order charge ship").await.replays(&refusal);
+    app.set("refund", Act::Works);
+    shop.settles().await;
+    shop.send("+order charge ship").await.replays(&refusal);
+    assert_eq!(app.effects(), "charge refund");
+    app.has_rows(2).await;
+}
+
+async fn after_a_deadline_or_an_operators_undo_a_retry_gets_the_undos_response(backend: Backend) {
+    let app = App::on(&backend).await;
+    let setup = app.instance(backend.idempotency().await).undo(REFUND).route("/hasty");
+    let shop = setup.undo(REFUND).route("/orders").start();
+    for path in ["/hasty", "/orders"] {
+        // The charge has no value, so only its key can find it.
+        app.set("charge", Act::TimesOut);
+        app.set("refund", Act::Hangs);
+        shop.send_as("ada", path, "charge ship").await.ran(504);
+        if path == "/orders" {
+            let seen = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().seen;
+            shop.idempotency.operator("eve", "asked to").undo(seen).await.unwrap();
+        }
+        app.called("refund", 1).await;
+        app.set("charge", Act::Works);
+        shop.send_as("ada", path, "charge ship").await.refused(409, "in_progress");
+        app.set("refund", Act::Works);
+        shop.settles().await;
+        let late = shop.send_as("ada", path, "charge ship").await;
+        assert_eq!((late.status, late.is_replay()), (410, true));
+        assert_eq!(app.take_effects(), "charge refund");
+    }
+}
+
+async fn a_refusal_ends_in_one_refund_wherever_a_crash_falls(backend: Backend) {
+    let (app, sealed) = (App::on(&backend).await, Keyring::new([1; 32]));
+    let shop = app.instance(backend.idempotency().await.encryption(sealed)).undo(REFUND).start();
+    let mut users = 0;
+    let points = crash_at_each_point(async |crash| {
+        users += 1;
+        let order = request(&users.to_string(), "/orders", "+order charge 409");
+        assert_eq!(crash.send(&shop.router, order).await.status(), 409, "{crash}");
+        shop.settles().await;
+        assert_eq!(app.take_effects(), "charge refund", "{crash}");
+    });
+    assert_eq!(points.await, 8);
+    app.has_rows(2 * users).await;
+}
+
+async fn a_refusal_is_undone_after_its_client_has_hung_up(backend: Backend) {
+    let app = App::on(&backend).await;
+    let shop = app.instance(backend.idempotency().await).undo(REFUND).start();
+    app.set("charge", Act::Hangs);
+    let client = tokio::spawn(shop.send("+order charge 403"));
+    app.called("charge", 1).await;
+    client.abort();
+    client.await.unwrap_err();
+    app.set("charge", Act::Works);
+    shop.settles().await;
+    assert_eq!((shop.send("ship").await.status, &*app.effects()), (403, "charge refund"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_recovery_that_refuses_is_undone_and_one_that_asks_for_a_retry_is_not() {
+    for (recovery, status, effects) in [("402", 402, "charge refund"), ("429", 200, "charge ship")]
+    {
+        let app = App::default();
+        let setup = app.instance(Idempotency::default()).recover(MINUTE, recovery);
+        let shop = setup.undo(REFUND).start();
+        shop.send("charge 502").await.ran(502);
+        sleep(HOUR).await;
+        assert_eq!((shop.send("charge ship").await.status, &*app.effects()), (status, effects));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_that_waits_for_its_client_is_undone_at_the_deadline() {
+    let app = App::default();
+    let shop = app.instance(Idempotency::default()).recover(MINUTE, "ship").undo(REFUND).start();
+    shop.send("charge 429").await.ran(429);
+    pass_deadline(&shop.idempotency, &shop.operation()).await;
+    assert_eq!((shop.send("charge ship").await.status, &*app.effects()), (410, "charge refund"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_response_but_a_5xx_finishes_an_undo() {
+    for (undo, stage) in
+        [("200", None), ("303", None), ("429", None), ("500", Some(Stage::Undoing))]
+    {
+        let shop = App::default().instance(Idempotency::default()).undo(undo).start();
+        shop.send("charge 409").await.ran(409);
+        sleep(SECOND).await;
+        assert_eq!(shop.stage().await, stage, "{undo}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_that_ends_on_a_failed_step_is_logged() {
+    async fn refund(mut steps: Steps) -> Result<(), StatusCode> {
+        steps.run("refund", async |_| Err(StatusCode::TOO_MANY_REQUESTS)).await
+    }
+
+    let logs = Logs::capture();
+    let idempotency = Idempotency::default().undo(Method::POST, "/orders", refund);
+    let shop = App::default().instance(idempotency).start();
+    shop.send("charge 409").await.ran(409);
+    shop.settles().await;
+    logs.have(&["ERROR", "refund", "429", "5xx"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_undo_backs_off_and_is_parked_three_hours_past_the_deadline() {
+    for (after, fault) in [(None, Act::Fails), (Some(MINUTE), Act::Panics)] {
+        let (app, logs) = (App::default(), Logs::capture());
+        let setup = app.instance(Idempotency::default()).route("/hasty").undo("release refund");
+        let shop = after.into_iter().fold(setup, |it, after| it.recover(after, "502")).start();
+        app.set("refund", fault);
+        shop.send("charge 502").await.ran(502);
+        app.called("refund", 1).await;
+        // The pauses are one, two and four times the first.
+        sleep(after.unwrap_or(SECOND) * 12).await;
+        assert_eq!(app.calls("refund"), 4, "{after:?}");
+        sleep(3 * HOUR - 13 * MINUTE).await;
+        shop.send("charge ship").await.refused(409, "in_progress");
+        sleep(14 * MINUTE).await;
+        shop.send("charge ship").await.refused(424, "parked");
+        logs.have(&["ERROR", "parked", "its undo"]);
+
+        let tries = app.calls("refund");
+        sleep(2 * HOUR).await;
+        assert_eq!((app.calls("refund"), app.calls("release"), app.alerts().len()), (tries, 1, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_frozen_owner_goes_no_further_once_its_operation_is_undone() {
+    let (app, store) = (App::default(), MemoryStore::new());
+    let setup = || app.instance(Idempotency::new(store.clone())).route("/hasty").undo(REFUND);
+    let (frozen, other) = (setup().start(), setup().start());
+    app.set("charge", Act::Hangs);
+    let mut request = frozen.send("charge ship");
+    while app.calls("charge") == 0 {
+        assert!(poll_immediate(&mut request).await.is_none());
+        tokio::task::yield_now().await;
+    }
+    sleep(2 * MINUTE).await;
+    app.set("charge", Act::Works);
+    request.await.refused(503, "store_unavailable");
+    assert_eq!((other.send("charge ship").await.status, &*app.effects()), (410, "charge refund"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn steps_that_moved_to_a_task_stop_when_their_handler_is_dropped() {
+    #[idempotent]
+    async fn spawns(State(app): State<App>, _: User, steps: Steps) -> Response {
+        tokio::spawn(app.follow(steps, "charge ship")).await.unwrap()
+    }
+
+    let app = App::default();
+    let idempotency = Idempotency::default().detached_timeout(SECOND);
+    let shop = app.instance(idempotency).start();
+    let router = Router::new().route("/", post(spawns)).with_state(app.clone());
+    app.set("charge", Act::Hangs);
+    let router = router.layer(shop.idempotency.clone());
+    let client = tokio::spawn(send(&router, request("ada", "/", "")));
+    app.called("charge", 1).await;
+    client.abort();
+    sleep(SECOND + SOON).await;
+    // The key is free by now, so another owner could have decided to undo.
+    app.set("charge", Act::Works);
+    sleep(SECOND).await;
+    assert_eq!(app.effects(), "charge");
+}
