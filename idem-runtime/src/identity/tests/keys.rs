@@ -51,12 +51,11 @@ fn a_bad_key_is_refused_with_its_cause() {
 }
 
 #[test]
-fn a_key_may_take_255_bytes_before_escaping() {
+fn a_header_may_take_255_bytes_before_escaping_and_any_other_key_more() {
     assert!(header(&["\\".repeat(255)]).is_ok());
-    assert!(key(&"é".repeat(127)).is_ok());
-    assert!(key(&"é".repeat(128)).is_err());
-    assert!(Key::from_value(vec![100_u8; 255]).is_ok());
-    assert!(Key::from_value(vec![100_u8; 256]).is_err());
+    assert!(header(&["\\".repeat(256)]).is_err());
+    assert!(key(&"é".repeat(300)).is_ok());
+    assert!(Key::from_value(vec![100_u8; 300]).is_ok());
 }
 
 #[test]
