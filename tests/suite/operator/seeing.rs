@@ -3,8 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
+use futures_util::future::join;
 use idem_runtime::{
-    Idempotency, KeyState, Keyring, Operation, Scope,
+    AnyTx, Idempotency, KeyState, Keyring, OnceError, Operation, Scope,
     operations::{Filter, Stage},
 };
 use idem_tests::eventually;
@@ -130,6 +131,29 @@ async fn labels_are_sealed_when_values_are(backend: Backend) {
     let keyless = backend.idempotency().await;
     assert_eq!(keyless.overview().await.unwrap().counts[0].count, 1);
     assert!(orders(&keyless, Filter::default()).await.is_empty());
+}
+
+async fn a_running_transaction_shows<Tx: AnyTx>(kind: Kind) {
+    let backend = Backend::start(kind).await;
+    let (worker, viewer) = (backend.idempotency().await, backend.idempotency().await);
+    let state = move |key: u8| {
+        let (viewer, import) = (viewer.clone(), Operation::once(Scope::global(), "import", key));
+        async move { viewer.inspect(&import).await.unwrap().map(|it| it.state) }
+    };
+    let meanwhile = join(state(1), state(2));
+    let work = worker.once("import", 1).run_with_tx(async |_tx: Tx| {
+        assert_eq!(meanwhile.await, (Some(KeyState::Running), None));
+        Err::<(), _>("The disk is full.")
+    });
+    assert!(matches!(work.await, Err(OnceError::Failed(_))));
+    assert_eq!(state(1).await, None);
+}
+
+#[tokio::test]
+async fn another_instance_sees_a_running_transaction() {
+    a_running_transaction_shows::<idem_runtime::Tx>(Kind::Postgres).await;
+    a_running_transaction_shows::<idem_runtime::mysql::Tx>(Kind::MySql).await;
+    a_running_transaction_shows::<idem_runtime::sqlite::Tx>(Kind::Sqlite).await;
 }
 
 #[tokio::test]

@@ -34,7 +34,7 @@ pub(super) struct Database<D: Driver, L> {
     pub(super) queue: Arc<Queue>,
     pub(super) abandoned_calls: AbandonedQueries,
     pub(super) abandoned_transactions: AbandonedQueries,
-    pub(super) probed: OnceCell<()>,
+    probed: OnceCell<()>,
     inspected: OnceCell<()>,
 }
 
@@ -45,6 +45,7 @@ pub(super) trait AnyDatabase: Send + Sync {
     fn remove(self: Arc<Self>, id: RecordId, prefix: Bytes) -> Call<bool>;
     fn select(self: Arc<Self>, statement: Statement) -> Call<Vec<Row>>;
     fn begin(self: Arc<Self>, options: BeginOptions) -> Call<Begun>;
+    fn is_held(self: Arc<Self>, id: RecordId) -> Call<bool>;
     fn sweep(self: Arc<Self>, from: SweepCursor, limit: u32) -> Call<(u64, SweepCursor)>;
     fn migrate(self: Arc<Self>) -> Call<()>;
     /// Fails if the server, or something in front of it, cannot serve the store.
@@ -99,6 +100,12 @@ impl<D: Driver, L: Sql> Database<D, L> {
         self.abandoned_calls.finish(call(Arc::clone(&self.sql), connection)).await
     }
 
+    /// Lets the dialect learn what the server supports, unless it has.
+    pub(super) async fn probe(&self) -> Result<(), StoreError> {
+        let probe = || async { self.sql.probe(&mut self.checkout(Lane::Shared).await?).await };
+        self.probed.get_or_try_init(probe).await.copied()
+    }
+
     /// Sends a write outside any batch.
     pub(super) async fn write_alone(&self, put: Put) -> Result<Write, StoreError> {
         let lane = put.lane();
@@ -135,6 +142,14 @@ impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
 
     fn begin(self: Arc<Self>, options: BeginOptions) -> Call<Begun> {
         Box::pin(transaction::begin(self, options))
+    }
+
+    fn is_held(self: Arc<Self>, id: RecordId) -> Call<bool> {
+        let ask = move |sql: Arc<L>, mut on| async move { sql.is_held(&mut on, id).await };
+        Box::pin(async move {
+            self.probe().await?;
+            self.run(Lane::Shared, ask).await
+        })
     }
 
     fn sweep(self: Arc<Self>, from: SweepCursor, limit: u32) -> Call<(u64, SweepCursor)> {

@@ -196,6 +196,13 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         connection: &mut Checkout<impl Session>,
     ) -> impl Future<Output = Result<(), StoreError>> + Send;
 
+    /// Whether a transaction holds `id`. It follows a [`probe`](Self::probe).
+    fn is_held(
+        &self,
+        connection: &mut Checkout<impl Session>,
+        id: RecordId,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send;
+
     fn begin(&self, id: Option<RecordId>, isolation: Option<Isolation>, lease: Duration) -> Begin;
 
     /// Runs right after [`begin`](Self::begin). It fails on a server that refuses writes.

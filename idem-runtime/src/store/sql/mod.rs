@@ -242,6 +242,10 @@ impl TransactionalStore for SqlStore {
         self.start_sweeping();
         self.database.clone().begin(BeginOptions { hold, lease, isolation: self.isolation })
     }
+
+    fn is_held(&self, id: RecordId) -> BoxFuture<'_, Result<bool, StoreError>> {
+        self.database.clone().is_held(id)
+    }
 }
 
 impl fmt::Debug for SqlStore {

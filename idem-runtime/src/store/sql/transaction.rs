@@ -9,7 +9,6 @@ use super::{
     database::{AnyDatabase, Database},
     dialect::{LockOutcome, Locks, Sql},
     driver::{Driver, Isolation},
-    pool::Lane,
 };
 use crate::store::{Begun, Commit, Hold, Source, StoreError, Transaction};
 
@@ -31,8 +30,7 @@ pub(super) async fn begin<D: Driver, L: Sql>(
     database: Arc<Database<D, L>>,
     options: BeginOptions,
 ) -> Result<Begun, StoreError> {
-    let probe = async || database.sql.probe(&mut database.checkout(Lane::Shared).await?).await;
-    database.probed.get_or_try_init(probe).await?;
+    database.probe().await?;
     let Some(locks) = L::lock_for_transaction(&database, options.hold.as_ref()).await? else {
         return Ok(Begun::Locked);
     };

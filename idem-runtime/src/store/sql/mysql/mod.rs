@@ -223,6 +223,14 @@ impl Sql for MySql {
         Ok(())
     }
 
+    async fn is_held(
+        &self,
+        connection: &mut Checkout<impl Session>,
+        id: RecordId,
+    ) -> Result<bool, StoreError> {
+        transaction::is_held(connection, self.database(), id).await
+    }
+
     fn begin(&self, _: Option<RecordId>, _: Option<Isolation>, _: Duration) -> Begin {
         // This only tells the driver that it is in a transaction. `look` begins the real one.
         Begin { statement: "START TRANSACTION".into(), isolation: None, setup: "DO 0".into() }

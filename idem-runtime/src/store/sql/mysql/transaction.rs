@@ -10,6 +10,7 @@
 
 use std::fmt::Write as _;
 
+use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::{insert, look, replace};
@@ -42,6 +43,25 @@ const LOCK_ROW: &str = "
     INSERT INTO idempotency_records (id, expires_at, record) VALUES (?, '2000-01-01', '')
     ON DUPLICATE KEY UPDATE id = id";
 
+const IS_HELD: &str = "
+    SELECT CAST(NULL AS BINARY) AS bytes,
+           CAST(IS_USED_LOCK(CAST(? AS CHAR)) IS NOT NULL AS SIGNED) AS number";
+
+/// Locks are shared by all databases of a server.
+fn lock_name(id: RecordId, database: &str) -> String {
+    let hash = Sha256::new().chain_update(id.as_bytes()).chain_update(database).finalize();
+    format!("idem-{:x}", hash.iter().take(16).fold(0, |lock, byte| lock << 8 | u128::from(*byte)))
+}
+
+pub(super) async fn is_held(
+    connection: &mut Checkout<impl Session>,
+    database: &str,
+    id: RecordId,
+) -> Result<bool, StoreError> {
+    let ask = Statement::new(IS_HELD).bytes(Bytes::from(lock_name(id, database)));
+    Ok(connection.fetch_number(ask).await? > 0)
+}
+
 /// Takes the lock and reads before the transaction starts, which leaves its snapshot to the handler
 /// and takes no gap lock under `SERIALIZABLE`. Only numbers are put into the text.
 pub(super) async fn begin(
@@ -57,10 +77,8 @@ pub(super) async fn begin(
         Some(hold) => (hold.id, hold.replaces.clone()),
         None => (name, None),
     };
-    // Locks are shared by all databases of a server.
-    let lock = Sha256::new().chain_update(id.as_bytes()).chain_update(database).finalize();
-    let lock = lock.iter().take(16).fold(0, |lock, byte| lock << 8 | u128::from(*byte));
-    let _ = write!(setup, ",@idem_lock='idem-{lock:x}',@idem_locked=GET_LOCK('idem-{lock:x}',0)");
+    let lock = lock_name(id, database);
+    let _ = write!(setup, ",@idem_lock='{lock}',@idem_locked=GET_LOCK('{lock}',0)");
     connection.run_script(&setup).await?;
 
     let outcome = look(connection, id, replaces).await?;

@@ -257,6 +257,14 @@ impl Sql for Postgres {
         }
     }
 
+    async fn is_held(
+        &self,
+        connection: &mut Checkout<impl Session>,
+        id: RecordId,
+    ) -> Result<bool, StoreError> {
+        transaction::is_held(connection, id).await
+    }
+
     fn begin(&self, id: Option<RecordId>, isolation: Option<Isolation>, lease: Duration) -> Begin {
         transaction::begin(id, isolation, lease, self.watches_clients.load(Relaxed))
     }

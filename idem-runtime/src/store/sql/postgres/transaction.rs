@@ -83,6 +83,24 @@ const SET_ASIDE_SETTINGS: &str = "\
 
 const UNDO: &str = "ROLLBACK TO SAVEPOINT idem_handler";
 
+/// The view has a lock's number in two halves.
+const IS_HELD: &str = "
+    SELECT NULL::bytea AS bytes, count(*) AS number FROM pg_locks
+    WHERE locktype = 'advisory' AND granted AND objsubid = 1
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+      AND ((classid::bigint << 32) | objid::bigint) = $1::bigint";
+
+fn lock_number(id: RecordId) -> i64 {
+    (i128::from_be_bytes(*id.as_bytes()) >> 64) as i64
+}
+
+pub(super) async fn is_held(
+    connection: &mut Checkout<impl Session>,
+    id: RecordId,
+) -> Result<bool, StoreError> {
+    Ok(connection.fetch_number(Statement::new(IS_HELD).integer(lock_number(id))).await? > 0)
+}
+
 /// Limits silences to `lease` and tries the lock for `id`. Only integers are put into the text.
 pub(super) fn begin(
     id: Option<RecordId>,
@@ -108,7 +126,7 @@ pub(super) fn begin(
               set_config('idem.handler_path',current_setting('search_path'),true),\
               set_config('idem.table',to_regclass('idempotency_records')::oid::text,true)";
     if let Some(id) = id {
-        let lock = (i128::from_be_bytes(*id.as_bytes()) >> 64) as i64;
+        let lock = lock_number(id);
         // A script returns no rows, so the lock's result waits in a setting. It is taken before
         // the savepoint, or undoing the handler's writes would release it.
         let _ = write!(

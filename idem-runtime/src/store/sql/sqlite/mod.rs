@@ -248,6 +248,14 @@ impl Sql for Sqlite {
         self.sidecar(connection).await.map(drop)
     }
 
+    async fn is_held(
+        &self,
+        connection: &mut Checkout<impl Session>,
+        id: RecordId,
+    ) -> Result<bool, StoreError> {
+        Ok(self.sidecar(connection).await?.is_locked(id))
+    }
+
     fn begin(&self, _: Option<RecordId>, _: Option<Isolation>, _: Duration) -> Begin {
         let setup = "SAVEPOINT idem_handler".into();
         Begin { statement: "BEGIN IMMEDIATE".into(), isolation: None, setup }

@@ -54,9 +54,16 @@ impl Sidecar {
     /// Two callers can both succeed, if one opens the file just before its last holder removes it.
     /// They then meet at the write lock, and the second finds the record of the first.
     pub(super) fn lock(&self, id: RecordId) -> Result<Option<Lock>, StoreError> {
-        let path = self.directory.join(format!("{id}.lock"));
+        let path = self.lock_path(id);
         let file = self.try_lock(&path)?;
         Ok(file.map(|file| Lock { file, remove: Some(path) }))
+    }
+
+    /// Whether a transaction holds `id`. The file alone may be one that a dead process has left.
+    pub(super) fn is_locked(&self, id: RecordId) -> bool {
+        let Ok(file) = File::open(self.lock_path(id)) else { return false };
+        let tried = file.try_lock_shared().map(|()| Lock { file, remove: None });
+        matches!(tried, Err(TryLockError::WouldBlock))
     }
 
     /// Hold this while waiting for the write lock. SQLite's waiters only poll, so a process that
@@ -125,6 +132,10 @@ impl Sidecar {
         }
         self.extended.lock().retain(|_, path| path.exists());
         expired
+    }
+
+    fn lock_path(&self, id: RecordId) -> PathBuf {
+        self.directory.join(format!("{id}.lock"))
     }
 
     fn lease_path(&self, id: RecordId, stored: i64) -> PathBuf {
