@@ -45,7 +45,7 @@ pub(super) struct Request {
     pub(super) ended: Time,
     /// `None` while it is open, and if its process died.
     pub(super) reply: Option<Reply>,
-    /// Its process was at a cap that refuses new keys when it came.
+    /// When it came, its caller had used up a cap that refuses new keys.
     pub(super) met_cap: bool,
 }
 

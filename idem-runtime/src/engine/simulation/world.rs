@@ -294,7 +294,7 @@ impl World {
         let serve = async {
             let engine = self.engine(process);
             let request = self.with(|state| {
-                let met_cap = self.is_at_cap(state, process);
+                let met_cap = self.is_at_cap(state, process, key);
                 let (sent, ended, reply) = (state.now, NEVER, None);
                 let requests = &mut state.history.requests;
                 requests.push(Request { key, content, process, sent, ended, reply, met_cap });
@@ -323,14 +323,16 @@ impl World {
         self.on(process, Box::pin(serve)).await
     }
 
-    /// Handlers without a client are counted here, and not taken from the engine's own account.
-    fn is_at_cap(&self, State { history, .. }: &State, process: usize) -> bool {
+    /// Whether the key's caller holds all of a cap. Handlers without a client are counted here, and
+    /// not taken from the engine's own account.
+    fn is_at_cap(&self, State { history, .. }: &State, process: usize, key: usize) -> bool {
         let running = history.runs.iter().filter(|run| run.ended == NEVER);
-        let detached = running
-            .map(|run| &history.requests[run.request])
-            .filter(|request| request.process == process && request.reply == Some(Reply::HungUp));
-        detached.count() >= self.plan.caps.detached_handlers
-            || self.jobs[process].pending_writes.used().jobs >= self.plan.caps.pending_writes.jobs
+        let detached = running.map(|run| &history.requests[run.request]).filter(|request| {
+            (request.process, request.key) == (process, key) && request.reply == Some(Reply::HungUp)
+        });
+        let (caps, caller) = (self.plan.caps, identity_of(key).caller);
+        detached.count() >= caps.detached_handlers
+            || self.jobs[process].pending_writes.is_spent_for(caller.0, caps.pending_writes.jobs)
     }
 }
 

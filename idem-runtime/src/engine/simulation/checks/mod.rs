@@ -120,7 +120,11 @@ impl Judge<'_> {
             self.timed_out(run) || self.steps_may_stop() || self.is_stopped_on_purpose(run);
         require(Promise::HandlersFinish, !was_dropped || may_be_dropped)?;
         // A waiter tries again later, when the cap may have lifted.
-        require(Promise::CapsHold, !request.met_cap || self.plan.keys[self.key].wait > 0)?;
+        let may_wait = self.plan.keys[self.key].wait > 0;
+        // An operation that has begun is not refused for load.
+        let has_begun = matches!(self.handler, Handler::Steps(_))
+            && self.runs().any(|(earlier, _)| earlier < number);
+        require(Promise::CapsHold, !request.met_cap || may_wait || has_begun)?;
         // A handler with steps may start any number of times. Its steps are judged instead.
         if self.may_be_unprotected(run) || matches!(self.handler, Handler::Steps(_)) {
             return Ok(());
