@@ -12,7 +12,14 @@ use idem_runtime::{Idempotency, SqliteStore};
 use serde_json::{Value, json};
 use sqlx::SqlitePool;
 
-use super::{auth::User, error::Error, orders, pay, provider::Provider, stand_in::StandIn};
+use super::{
+    auth::User,
+    error::Error,
+    orders, pay,
+    provider::Provider,
+    staff::{self, authorize},
+    stand_in::StandIn,
+};
 
 pub struct App {
     pub router: Router,
@@ -41,6 +48,8 @@ impl App {
             .route("/payments", post(pay::pay).with_state(provider.clone()))
             .route("/books", get(books).with_state((pool, provider.clone())))
             .layer(idempotency.clone())
+            .nest("/console", idem_console::router(idempotency.clone(), authorize))
+            .nest("/staff", staff::sign_in())
             .nest("/provider", stand_in.controls());
         Ok(Self { router, idempotency, provider })
     }

@@ -11,6 +11,7 @@ mod error;
 mod orders;
 mod pay;
 mod provider;
+mod staff;
 mod stand_in;
 
 use std::{num::NonZeroU16, path::Path, time::Duration};
@@ -38,7 +39,8 @@ async fn main() -> anyhow::Result<()> {
         )
     };
     println!(
-        "The stand-in provider is at {provider}.
+        "The console is at {url}/console.
+The stand-in provider is at {provider}.
 
 Buy tea. The receipt goes out after the response:
 
@@ -56,8 +58,17 @@ curl {url}/provider/charges -d hang
 {more_tea}
 curl {url}/provider/charges -d work
 
-Its charges, refunds and receipts can each hang, fail or work. A payment whose receipt fails for
-{seconds} seconds is parked. The card tok_declined is declined.
+Get a payment stuck by making its receipt fail. It is parked after {seconds} seconds:
+
+curl {url}/provider/receipts -d fail
+{stuck_tea}
+
+Search the console for the order number in that response. There you can undo the payment, close it,
+or resolve its receipt with the value null. To resume it, first mend the provider:
+
+curl {url}/provider/receipts -d work
+
+Charges, refunds and receipts can each hang, fail or work. The card tok_declined is declined.
 
 To kill this process in mid-payment, use a new key and add -H 'X-Crash: before-charge-is-recorded'.
 Start it again, and then retry without that header, or just wait ten seconds. A point is before or
@@ -67,6 +78,7 @@ after one of these is recorded: {stages}.
         tea = buy("tea"),
         teapot = buy("teapot"),
         more_tea = buy("tea"),
+        stuck_tea = buy("tea"),
         stages = crash::STAGES.join(", "),
     );
     server.run(crash::add_to(app.router), &app.idempotency).await

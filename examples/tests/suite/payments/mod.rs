@@ -15,9 +15,12 @@ mod orders;
 mod pay;
 #[path = "../../../payments/provider.rs"]
 mod provider;
+#[path = "../../../payments/staff.rs"]
+mod staff;
 #[path = "../../../payments/stand_in.rs"]
 mod stand_in;
 
+mod console;
 mod in_process;
 mod kills;
 
