@@ -101,32 +101,35 @@ pub use crate::store::redis::RedisStore;
 pub use crate::store::{Store, StoreError, sql::driver::Isolation};
 pub use crate::{
     admin::{Inspection, KeyState, Operation, unfinished::Unfinished},
-    engine::attempt::Attempt,
-    engine::detach::KeepRunning,
-    engine::policy::{Correction, Keep, KeepRule, OnCrash, OnStoreError},
-    engine::steps::handle::Steps,
-    engine::transaction::slot::{AnyTx, TxOf},
+    engine::{
+        attempt::Attempt,
+        detach::KeepRunning,
+        policy::{Correction, Keep, KeepRule, OnCrash, OnStoreError},
+        steps::handle::Steps,
+        transaction::slot::{AnyTx, TxOf},
+    },
     identity::{Scope, TenantScope, UserScope},
     once::{Once, OnceError},
     refusal::Refusal,
-    store::connect_error::ConnectError,
-    store::memory::MemoryStore,
-    web::idempotency::Idempotency,
+    store::{connect_error::ConnectError, memory::MemoryStore},
     web::{
-        cookie_layer::{CookieLayer, CookieService},
-        form::form_key_field,
+        idempotency::Idempotency,
         layer::IdempotencyService,
+        options::rules::{Cookies, KeyMode, OnMissingKey, Preset},
+        response::{
+            cookie_layer::{CookieLayer, CookieService},
+            form::form_key_field,
+        },
         router_layer::{RouterLayer, RouterService},
-        rules::{Cookies, KeyMode, OnMissingKey, Preset},
         steps::{Continue, FailureMessage},
     },
 };
 #[cfg(feature = "mysql")]
-pub use crate::{store::sql::sqlx::mysql::MySqlStore, web::sqlx_tx::mysql};
+pub use crate::{store::sql::sqlx::mysql::MySqlStore, web::request::sqlx_tx::mysql};
 #[cfg(feature = "postgres")]
-pub use crate::{store::sql::sqlx::postgres::PostgresStore, web::sqlx_tx::postgres::Tx};
+pub use crate::{store::sql::sqlx::postgres::PostgresStore, web::request::sqlx_tx::postgres::Tx};
 #[cfg(feature = "sqlite")]
-pub use crate::{store::sql::sqlx::sqlite::SqliteStore, web::sqlx_tx::sqlite};
+pub use crate::{store::sql::sqlx::sqlite::SqliteStore, web::request::sqlx_tx::sqlite};
 
 /// What an operator sees of unfinished operations, and can do to them.
 ///

@@ -8,10 +8,12 @@ use serde::Serialize;
 #[cfg(feature = "utoipa")]
 pub use crate::web::openapi::utoipa::{KeyParameter, WithRefusals};
 pub use crate::web::{
-    declared::*,
-    extract::{First, Last},
-    guarded::Guarded,
-    scope_search::{Absent, Probe, either, the_tenant, the_user},
+    options::{
+        declared::*,
+        scope_search::{Absent, Probe, either, the_tenant, the_user},
+    },
+    request::extract::{First, Last},
+    response::guarded::Guarded,
 };
 use crate::{
     identity::{Fingerprint, Key, Scope},

@@ -6,7 +6,7 @@ use sqlx::Pool;
 use crate::{
     engine::transaction::slot::TransactionSlot,
     store::{Commit, StoreError, Transaction, sql::sqlx::SqlxTransaction},
-    web::sqlx_tx,
+    web::request::sqlx_tx,
 };
 
 macro_rules! test_tx {

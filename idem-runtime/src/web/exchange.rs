@@ -12,15 +12,17 @@ use axum::{
 use http::{Extensions, HeaderMap, Method, Request, Uri, request::Parts};
 
 use super::{
-    jar::Jar,
-    problem::{self, Audience},
-    upload::Upload,
+    idempotency::Idempotency,
+    request::upload::Upload,
+    response::{
+        jar::Jar,
+        problem::{self, Audience},
+    },
 };
 use crate::{
     engine::{attempt::Attempt, steps::slot::StepsSlot, transaction::slot::TransactionSlot},
     refusal::Refusal,
     telemetry,
-    web::idempotency::Idempotency,
 };
 
 pub(crate) struct Exchange {

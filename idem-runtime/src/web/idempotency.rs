@@ -2,7 +2,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::task::LocalKey;
 
-use super::settings::Settings;
+use super::options::settings::Settings;
 use crate::{
     engine::{Engine, policy},
     store::{Store, StoreError, memory::MemoryStore},

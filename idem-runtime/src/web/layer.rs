@@ -4,8 +4,8 @@ use http::Request;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::exchange::Exchange;
-use crate::{engine::detach::KeepRunning, web::idempotency::Idempotency};
+use super::{exchange::Exchange, idempotency::Idempotency};
+use crate::engine::detach::KeepRunning;
 
 impl<S> Layer<S> for Idempotency {
     type Service = IdempotencyService<S>;

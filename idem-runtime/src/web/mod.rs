@@ -1,31 +1,16 @@
-//! All that knows axum. A request passes [`layer`], [`intake`] and [`serve`], in that order.
+//! All that knows axum. A request passes [`layer`], [`request::intake`] and [`serve`], in that order.
 
-mod capture;
-pub(crate) mod cookie_layer;
-pub(crate) mod declared;
-mod early;
 mod exchange;
-pub(crate) mod extract;
-pub(crate) mod form;
-pub(crate) mod guarded;
 pub(crate) mod idempotency;
-pub(crate) mod intake;
-mod jar;
 pub(crate) mod layer;
 #[cfg(any(feature = "aide", feature = "utoipa"))]
 pub(crate) mod openapi;
-mod options;
-mod problem;
+pub(crate) mod options;
+pub(crate) mod request;
+pub(crate) mod response;
 pub(crate) mod router_layer;
-pub(crate) mod rules;
-pub(crate) mod scope_search;
 mod serve;
-mod settings;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-pub(crate) mod sqlx_tx;
 pub(crate) mod steps;
-mod tx;
-mod upload;
 
 use http::{HeaderName, Method};
 

@@ -20,10 +20,15 @@ use tower_service::Service;
 
 use super::{
     exchange::{Exchange, UnderRouterLayer},
-    intake::{self, Intake, Plan},
-    options::{Sharing, Time, Written},
-    rules::{Cookies, FingerprintSource, KeyMode, KeySource, OnMissingKey, Preset, Rules},
-    upload::serve,
+    idempotency::Idempotency,
+    options::{
+        Sharing, Time, Written,
+        rules::{Cookies, FingerprintSource, KeyMode, KeySource, OnMissingKey, Preset, Rules},
+    },
+    request::{
+        intake::{self, Intake, Plan},
+        upload::serve,
+    },
 };
 use crate::{
     engine::{
@@ -32,7 +37,6 @@ use crate::{
     },
     identity::{Fingerprint, Key, Scope},
     refusal::Refusal,
-    web::idempotency::Idempotency,
 };
 
 const CONFLICT: &str = "a router layer's options conflict; in the attribute's terms,";

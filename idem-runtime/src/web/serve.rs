@@ -8,14 +8,16 @@ use http::HeaderValue;
 
 use super::{
     REPLAYED,
-    capture::{Early, Handled},
-    cookie_layer::Relay,
-    early::{self, Settled},
     exchange::Exchange,
-    guarded::Respond,
-    intake::{Action, Plan},
-    problem::{self, Audience},
-    rules::Cookies,
+    options::rules::Cookies,
+    request::intake::{Action, Plan},
+    response::{
+        capture::{Early, Handled},
+        cookie_layer::Relay,
+        early::{self, Settled},
+        guarded::Respond,
+        problem::{self, Audience},
+    },
 };
 use crate::{
     engine::{

@@ -8,7 +8,7 @@ use axum::{
 };
 use http::{Method, request::Parts};
 
-use super::{capture, exchange::Exchange, idempotency::Idempotency};
+use super::{exchange::Exchange, idempotency::Idempotency, response::capture};
 use crate::{
     engine::{
         policy,

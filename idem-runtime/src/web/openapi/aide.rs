@@ -10,10 +10,9 @@ use aide::{
 use crate::{
     engine::attempt::Attempt,
     web::{
-        declared::Declared,
-        extract::{First, Last},
-        guarded::Reply,
-        rules::Rules,
+        options::{declared::Declared, rules::Rules},
+        request::extract::{First, Last},
+        response::guarded::Reply,
     },
 };
 

@@ -14,8 +14,10 @@ use serde_json::{Value, json};
 use crate::{
     engine::{decide::Ending, policy::OnCrash},
     refusal::Refusal,
-    web::problem::Audience,
-    web::rules::{FingerprintSource, KeyMode, KeySource, OnMissingKey, Rules},
+    web::{
+        options::rules::{FingerprintSource, KeyMode, KeySource, OnMissingKey, Rules},
+        response::problem::Audience,
+    },
 };
 
 const UNKNOWN_TIME: &str = "a time that the server sets";

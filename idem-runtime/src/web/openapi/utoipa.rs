@@ -10,7 +10,7 @@ use utoipa::{
     },
 };
 
-use crate::web::declared::Declared;
+use crate::web::options::declared::Declared;
 
 /// The key's header.
 pub struct KeyParameter<D>(PhantomData<D>);

@@ -30,11 +30,13 @@ use tower_service::Service;
 
 use super::{
     early::Settled,
-    idempotency::Idempotency,
     jar::{self, Jar},
-    layer::IdempotencyService,
 };
-use crate::{engine::detach::KeepRunning, refusal::Refusal};
+use crate::{
+    engine::detach::KeepRunning,
+    refusal::Refusal,
+    web::{idempotency::Idempotency, layer::IdempotencyService},
+};
 
 /// How long a record waits for the middleware's cookies.
 const MIDDLEWARE_TIME: Duration = Duration::from_secs(10);
@@ -105,7 +107,7 @@ where
 
 /// What the layer and the route tell each other during one request.
 #[derive(Clone)]
-pub(super) struct Relay(Arc<Shared>);
+pub(crate) struct Relay(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -123,22 +125,22 @@ struct State {
 }
 
 impl Relay {
-    pub(super) fn jar(&self) -> Jar {
+    pub(crate) fn jar(&self) -> Jar {
         self.0.jar.clone()
     }
 
-    pub(super) fn hold_until(&self, settled: oneshot::Receiver<Settled>) {
+    pub(crate) fn hold_until(&self, settled: oneshot::Receiver<Settled>) {
         self.0.state.lock().settled = Some(settled);
     }
 
     /// Takes a replay's cookies out, to be set after the middleware's. The second click still
     /// carries the old session id, and a session layer that finds it gone deletes the cookie.
-    pub(super) fn set_last(&self, replay: &mut HeaderMap) {
+    pub(crate) fn set_last(&self, replay: &mut HeaderMap) {
         self.0.state.lock().replayed = jar::take_cookies(replay);
     }
 
     /// Adds to `headers` the cookies that the middleware sets on the response that was handed out.
-    pub(super) async fn add_cookies(&self, headers: &mut HeaderMap) {
+    pub(crate) async fn add_cookies(&self, headers: &mut HeaderMap) {
         if timeout(MIDDLEWARE_TIME, self.0.passed.notified()).await.is_err() {
             tracing::warn!("middleware held a response too long, so its cookies are not stored");
         }

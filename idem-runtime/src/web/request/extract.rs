@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use http::request::Parts;
 
-use super::{
-    declared::Declared,
+use super::intake::Intake;
+use crate::web::{
     exchange::{Exchange, Stage},
-    intake::Intake,
+    options::declared::Declared,
 };
 
 /// Tells the `Tx` and `Attempt` extractors after it that their handler is annotated.

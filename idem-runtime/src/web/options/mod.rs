@@ -3,9 +3,14 @@
 //! The attribute and the router layer each fill in a [`Written`], and leave the rest to this module.
 //! All of it is `const`, so that the attribute gets its verdict from the compiler.
 
+pub(crate) mod declared;
+pub(crate) mod rules;
+pub(crate) mod scope_search;
+pub(super) mod settings;
+
 use std::time::Duration;
 
-use super::rules::{
+use self::rules::{
     Cookies, Durations, FingerprintSource, KeyMode, KeySource, OnMissingKey, Preset, Rules,
 };
 use crate::engine::policy::{Correction, KeepRule, OnCrash, OnStoreError, Policy};

@@ -25,12 +25,11 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::{
-    guarded::Respond,
-    intake::{Action, Plan},
-    jar,
+use super::intake::{Action, Plan};
+use crate::{
+    engine::{Task, policy::Keep},
+    web::response::{guarded::Respond, jar},
 };
-use crate::engine::{Task, policy::Keep};
 
 /// How long a running handler waits for the next bytes, unless its lease is longer.
 const SILENCE: Duration = Duration::from_secs(60);
@@ -42,7 +41,7 @@ const DISCARD_SILENCE: Duration = Duration::from_secs(5);
 
 /// What the body and the code around its handler tell each other.
 #[derive(Clone, Default)]
-pub(super) struct Upload(Arc<Mutex<State>>);
+pub(crate) struct Upload(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -66,7 +65,7 @@ enum Stage {
 
 impl Upload {
     /// Wraps the request's body, unless it is empty.
-    pub(super) fn watch(request: &mut Request) -> Option<Self> {
+    pub(crate) fn watch(request: &mut Request) -> Option<Self> {
         if request.body().is_end_stream() {
             return None;
         }
@@ -103,7 +102,7 @@ impl Upload {
 }
 
 /// Serves a request, and looks after its body if that is watched.
-pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
+pub(crate) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
     let Some(upload) = plan.exchange.as_ref().and_then(|exchange| exchange.upload.get().cloned())
     else {
         return jar::serve(plan, handler);

@@ -21,14 +21,14 @@ use super::cookie_layer::Relay;
 use crate::background::Budget;
 
 /// How the engine ends.
-pub(super) enum Settled {
+pub(crate) enum Settled {
     /// After a handoff, its body is only what the client has yet to get.
     Answered(Response),
     Refused(Response),
 }
 
 impl Settled {
-    pub(super) fn into_response(self) -> Response {
+    pub(crate) fn into_response(self) -> Response {
         let (Self::Answered(response) | Self::Refused(response)) = self;
         response
     }
@@ -38,13 +38,13 @@ impl Settled {
 type HandedOut = (Response, oneshot::Sender<Settled>);
 
 /// The way out of the engine for one response.
-pub(super) struct Handoff {
+pub(crate) struct Handoff {
     out: oneshot::Sender<HandedOut>,
     relay: Option<Relay>,
 }
 
 /// Runs `engine` until it ends or hands its response out.
-pub(super) async fn serve(
+pub(crate) async fn serve(
     recordings: Budget,
     relay: Option<Relay>,
     engine: impl FnOnce(Handoff) -> BoxFuture<'static, Settled>,
@@ -74,7 +74,7 @@ pub(super) async fn serve(
 impl Handoff {
     /// Hands out the head of `response`. Its body is the chunks that are sent to the channel, and
     /// then whatever `response` has left when the engine ends.
-    pub(super) fn stream(
+    pub(crate) fn stream(
         self,
         response: &Response,
     ) -> (mpsc::UnboundedSender<Bytes>, Option<Relay>) {
@@ -94,7 +94,7 @@ impl Handoff {
     }
 
     /// Hands all of `response` to the middleware, if the cookie layer is there to hold it back.
-    pub(super) fn whole(self, response: &mut Response) -> Option<Relay> {
+    pub(crate) fn whole(self, response: &mut Response) -> Option<Relay> {
         let relay = self.relay?;
         let (report, settled) = oneshot::channel();
         relay.hold_until(settled);

@@ -16,28 +16,28 @@ use http::{
     header::{COOKIE, Entry, SET_COOKIE},
 };
 
-use super::{form, guarded::Respond, intake::Plan};
-use crate::identity::Digest;
+use super::{form, guarded::Respond};
+use crate::{identity::Digest, web::request::intake::Plan};
 
 const MARK: &[u8] = b"; idem-replaces=";
 
 /// The cookies that a request came with.
 #[derive(Clone, Default)]
-pub(super) struct Jar(Vec<HeaderValue>);
+pub(crate) struct Jar(Vec<HeaderValue>);
 
 impl Jar {
-    pub(super) fn of(request: &HeaderMap) -> Self {
+    pub(crate) fn of(request: &HeaderMap) -> Self {
         Self(request.get_all(COOKIE).iter().cloned().collect())
     }
 
     /// `cookie` as it is to be stored.
-    pub(super) fn mark(&self, cookie: &HeaderValue) -> HeaderValue {
+    pub(crate) fn mark(&self, cookie: &HeaderValue) -> HeaderValue {
         let mark = self.digest(cookie.as_bytes());
         with_bytes(cookie, &[cookie.as_bytes(), MARK, mark.as_bytes()].concat())
     }
 
     /// `stored` as it is to be sent, unless the browser has a newer value.
-    pub(super) fn admit(&self, stored: HeaderValue) -> Option<HeaderValue> {
+    pub(crate) fn admit(&self, stored: HeaderValue) -> Option<HeaderValue> {
         let bytes = stored.as_bytes();
         let Some(at) = bytes.windows(MARK.len()).rposition(|window| window == MARK) else {
             return Some(stored);
@@ -80,14 +80,14 @@ fn with_bytes(cookie: &HeaderValue, bytes: &[u8]) -> HeaderValue {
     changed
 }
 
-pub(super) fn take_cookies(headers: &mut HeaderMap) -> Vec<HeaderValue> {
+pub(crate) fn take_cookies(headers: &mut HeaderMap) -> Vec<HeaderValue> {
     match headers.try_entry(SET_COOKIE) {
         Ok(Entry::Occupied(cookies)) => cookies.remove_entry_mult().1.collect(),
         _ => Vec::new(),
     }
 }
 
-pub(super) fn add_cookies(headers: &mut HeaderMap, cookies: impl Iterator<Item = HeaderValue>) {
+pub(crate) fn add_cookies(headers: &mut HeaderMap, cookies: impl Iterator<Item = HeaderValue>) {
     for cookie in cookies {
         // Only a map with tens of thousands of names has no room.
         let _ = headers.try_append(SET_COOKIE, cookie);
@@ -95,7 +95,7 @@ pub(super) fn add_cookies(headers: &mut HeaderMap, cookies: impl Iterator<Item =
 }
 
 /// Serves a request, and looks after its cookies if they are replayed.
-pub(super) fn serve(
+pub(crate) fn serve(
     plan: Plan,
     mut handler: Pin<Box<dyn Respond>>,
 ) -> BoxFuture<'static, Response> {

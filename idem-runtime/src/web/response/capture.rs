@@ -23,12 +23,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{
-    REPLAYED,
-    early::Handoff,
-    rules::Cookies,
-    steps::{Continue, FailureMessage},
-};
+use super::early::Handoff;
 use crate::{
     engine::{
         Output,
@@ -38,6 +33,11 @@ use crate::{
     },
     record::{Answer, Writer},
     telemetry,
+    web::{
+        REPLAYED,
+        options::rules::Cookies,
+        steps::{Continue, FailureMessage},
+    },
 };
 
 /// How long the first client waits for a streamed body to end, unless `stream` is set.
@@ -54,22 +54,22 @@ impl IntoResponseParts for Keep {
 
 /// Marks a refusal of Idem's own that a handler has passed on, and that a retry can overcome.
 #[derive(Clone)]
-pub(super) struct AsksForRetry;
+pub(crate) struct AsksForRetry;
 
 /// A handler's response, on its way through the engine.
-pub(super) struct Handled {
-    pub(super) response: Response,
+pub(crate) struct Handled {
+    pub(crate) response: Response,
     /// The handler took an `Attempt`, and so may have called another service.
-    pub(super) took_attempt: bool,
-    pub(super) cookies: Cookies,
-    pub(super) early: Option<Box<Early>>,
+    pub(crate) took_attempt: bool,
+    pub(crate) cookies: Cookies,
+    pub(crate) early: Option<Box<Early>>,
 }
 
 /// What it takes to record a response that leaves first.
-pub(super) struct Early {
-    pub(super) handoff: Handoff,
+pub(crate) struct Early {
+    pub(crate) handoff: Handoff,
     /// The `stream` option.
-    pub(super) stream: Option<Duration>,
+    pub(crate) stream: Option<Duration>,
 }
 
 impl Early {
@@ -155,7 +155,7 @@ impl Handled {
 }
 
 /// Reads the response of a recovery or undo function.
-pub(super) async fn returned(response: Response, limit: usize) -> Returned {
+pub(crate) async fn returned(response: Response, limit: usize) -> Returned {
     let mut handled =
         Handled { response, took_attempt: false, cookies: Cookies::Drop, early: None };
     let (remarks, ending) = (handled.remarks(), handled.ending(KeepRule::Final));

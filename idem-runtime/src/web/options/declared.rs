@@ -7,7 +7,7 @@
 use std::{marker::PhantomData, time::Duration};
 
 use super::{
-    options::{Sharing, Time, Written},
+    Sharing, Time, Written,
     rules::{Cookies, FingerprintSource, KeyMode, KeySource, OnMissingKey, Preset, Rules},
 };
 use crate::engine::policy::{Correction, KeepRule, OnCrash, OnStoreError};

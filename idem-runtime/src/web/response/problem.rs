@@ -10,8 +10,16 @@ use http::{
 };
 use serde_json::json;
 
-use super::{REPLAYED, capture::AsksForRetry, exchange::Exchange, form, rules::Preset, settings};
-use crate::{engine::policy::Keep, refusal::Refusal};
+use super::{capture::AsksForRetry, form};
+use crate::{
+    engine::policy::Keep,
+    refusal::Refusal,
+    web::{
+        REPLAYED,
+        exchange::Exchange,
+        options::{rules::Preset, settings},
+    },
+};
 
 /// RFC 9110 requires a challenge with every 401. Idem cannot know the app's scheme, and this one
 /// opens no login dialog in a browser.
@@ -19,7 +27,7 @@ const CHALLENGE: HeaderValue = HeaderValue::from_static("Bearer realm=\"api\"");
 
 /// Who reads a refusal.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Audience {
+pub(crate) enum Audience {
     Program,
     /// A webhook's sender, which acts on the status alone.
     Sender,
@@ -28,7 +36,7 @@ pub(super) enum Audience {
 }
 
 impl Audience {
-    pub(super) fn of(preset: Option<Preset>, request: &HeaderMap) -> Self {
+    pub(crate) fn of(preset: Option<Preset>, request: &HeaderMap) -> Self {
         match preset {
             Some(Preset::Webhook) => Self::Sender,
             Some(Preset::Form) if form::wants_page(request) => Self::Person,
@@ -38,7 +46,7 @@ impl Audience {
 
     /// Some senders drop an event after any 4xx, and a 410 asks them to turn the endpoint off. All
     /// that retry at all do so after a 503.
-    pub(super) fn status(self, refusal: &Refusal) -> StatusCode {
+    pub(crate) fn status(self, refusal: &Refusal) -> StatusCode {
         match refusal.status() {
             status if self == Self::Sender && status.is_client_error() => {
                 StatusCode::SERVICE_UNAVAILABLE
@@ -48,12 +56,12 @@ impl Audience {
     }
 
     /// A sender that came back after a second would use up its few tries within moments.
-    pub(super) fn gets_retry_after(self, refusal: &Refusal) -> bool {
+    pub(crate) fn gets_retry_after(self, refusal: &Refusal) -> bool {
         refusal.is_temporary() && self != Self::Sender
     }
 }
 
-pub(super) fn render(
+pub(crate) fn render(
     exchange: Option<&Exchange>,
     audience: Audience,
     refusal: &Refusal,

@@ -15,16 +15,7 @@ use http::{HeaderName, HeaderValue, Method, Uri, header::CONTENT_TYPE};
 use http_body::Frame;
 use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 
-use super::{
-    cookie_layer::Relay,
-    exchange::{self, Exchange, Stage, UnderRouterLayer},
-    form,
-    jar::Jar,
-    needs_no_key, options,
-    problem::Audience,
-    rules::{Cookies, Durations, FingerprintSource, KeyMode, KeySource, OnMissingKey, Rules},
-    upload::Upload,
-};
+use super::upload::Upload;
 use crate::{
     engine::{
         Task,
@@ -33,6 +24,17 @@ use crate::{
     identity::{Caller, Fingerprint, Identity, Key, Scope, Target},
     refusal::Refusal,
     telemetry::{self, Observer},
+    web::{
+        exchange::{self, Exchange, Stage, UnderRouterLayer},
+        needs_no_key,
+        options::{
+            self,
+            rules::{
+                Cookies, Durations, FingerprintSource, KeyMode, KeySource, OnMissingKey, Rules,
+            },
+        },
+        response::{cookie_layer::Relay, form, jar::Jar, problem::Audience},
+    },
 };
 
 static USUAL_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
@@ -62,18 +64,18 @@ struct Found {
 
 /// The request with what the handler's arguments add: all that is needed to serve it.
 pub struct Plan {
-    pub(super) exchange: Option<Arc<Exchange>>,
-    pub(super) observer: Observer,
-    pub(super) action: Action,
+    pub(crate) exchange: Option<Arc<Exchange>>,
+    pub(crate) observer: Observer,
+    pub(crate) action: Action,
     /// The method passes straight through. Any other request without a key still has effects.
-    pub(super) is_safe: bool,
-    pub(super) audience: Audience,
-    pub(super) cookies: Cookies,
+    pub(crate) is_safe: bool,
+    pub(crate) audience: Audience,
+    pub(crate) cookies: Cookies,
     /// Set if cookies are replayed, and the request came through the cookie layer.
-    pub(super) relay: Option<Relay>,
+    pub(crate) relay: Option<Relay>,
 }
 
-pub(super) enum Action {
+pub(crate) enum Action {
     Protect(Task),
     /// The policy still decides how a `Tx` ends.
     Bypass(Policy, Caller),
@@ -82,7 +84,7 @@ pub(super) enum Action {
 
 impl Intake {
     /// Boxed, so that no handler's future has to hold this one or be compiled with it.
-    pub(super) fn read(mut request: Request, rules: &Rules) -> BoxFuture<'_, (Request, Self)> {
+    pub(crate) fn read(mut request: Request, rules: &Rules) -> BoxFuture<'_, (Request, Self)> {
         Box::pin(async move {
             let intake = Self::read_in_place(&mut request, rules).await;
             (request, intake)
@@ -134,12 +136,12 @@ impl Intake {
     }
 
     /// False if the request passes through or is refused, whoever sent it.
-    pub(super) fn needs_identity(&self) -> bool {
+    pub(crate) fn needs_identity(&self) -> bool {
         matches!(self.0.found, Ok(Some(_)))
     }
 
     /// Refuses the request, unless its method passes straight through.
-    pub(super) fn misconfigured(&mut self, fix: impl std::fmt::Display) {
+    pub(crate) fn misconfigured(&mut self, fix: impl std::fmt::Display) {
         if !self.0.is_safe {
             self.0.found = Err(telemetry::misconfigured(fix));
         }
@@ -285,7 +287,7 @@ async fn find(request: &mut Request, rules: &Rules) -> Result<Option<Found>, Ref
 
 /// Takes the body, up to the route's `DefaultBodyLimit`. On failure it leaves a body that fails in
 /// the same way, so that the handler's extractor rejects the request in its own words.
-pub(super) async fn buffer(request: &mut Request) -> Result<Bytes, Refusal> {
+pub(crate) async fn buffer(request: &mut Request) -> Result<Bytes, Refusal> {
     *request = std::mem::take(request).with_limited_body();
     let error = match request.body_mut().collect().await {
         Ok(collected) => return Ok(collected.to_bytes()),

@@ -9,7 +9,7 @@ use std::{
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 
-use super::{intake::Plan, upload::serve};
+use crate::web::request::{intake::Plan, upload::serve};
 
 /// The future of an annotated handler. This is the last of the code that is generic over it.
 #[must_use = "a handler does nothing until it is awaited"]
@@ -47,7 +47,7 @@ impl<R> IntoResponse for Reply<R> {
 }
 
 /// A handler's body, whatever it returns.
-pub(super) trait Respond: Send + 'static {
+pub(crate) trait Respond: Send + 'static {
     fn poll_response(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Response>;
 }
 

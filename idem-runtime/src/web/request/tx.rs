@@ -5,10 +5,10 @@ use std::any::Any;
 use axum::{extract::FromRequestParts, response::Response};
 use http::request::Parts;
 
-use super::exchange::Exchange;
 use crate::{
     engine::transaction::slot::{TransactionSlot, TxOf},
     telemetry,
+    web::exchange::Exchange,
 };
 
 impl<S: Sync, H: Any> FromRequestParts<S> for TxOf<H> {

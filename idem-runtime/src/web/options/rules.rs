@@ -1,4 +1,4 @@
-//! A route's options with their defaults filled in, as [`options`](super::options) resolves them.
+//! A route's options with their defaults filled in, as [`options`](super) resolves them.
 
 use std::time::Duration;
 

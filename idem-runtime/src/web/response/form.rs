@@ -10,18 +10,17 @@ use http::{
 };
 use uuid::Builder;
 
-use super::{
-    guarded::Respond,
-    intake::{Action, Plan},
-    problem::Audience,
-    serve,
-};
+use super::{guarded::Respond, problem::Audience};
 use crate::{
     engine::Engine,
     identity::Identity,
     record::{Record, State},
     refusal::Refusal,
     store::{Priority, Source},
+    web::{
+        request::intake::{Action, Plan},
+        serve,
+    },
 };
 
 /// The HTML of a hidden field called `name`, which holds a new random key.
@@ -46,7 +45,7 @@ pub fn form_key_field(name: &str) -> String {
 }
 
 /// Whether the request names HTML, as a browser's navigation does and `fetch` or curl do not.
-pub(super) fn wants_page(request: &HeaderMap) -> bool {
+pub(crate) fn wants_page(request: &HeaderMap) -> bool {
     let lines = request.get_all(ACCEPT).iter().filter_map(|line| line.to_str().ok());
     lines.flat_map(|line| line.split(',')).any(|range| {
         let mut parts = range.split(';').map(str::trim);
@@ -64,7 +63,7 @@ fn escape(text: &str) -> String {
 }
 
 /// The path and query of the page that showed the form. A link to it cannot leave the site.
-pub(super) fn source(request: &HeaderMap) -> Option<String> {
+pub(crate) fn source(request: &HeaderMap) -> Option<String> {
     let referer = Uri::try_from(request.get(REFERER)?.as_bytes()).ok()?;
     let path = referer.path_and_query()?.as_str();
     // A browser would read what follows `//` or `/\` as a host.
@@ -82,7 +81,7 @@ struct Page {
     source: Option<String>,
 }
 
-pub(super) fn page(refusal: &Refusal) -> Response {
+pub(crate) fn page(refusal: &Refusal) -> Response {
     let page = Page { refusal: refusal.clone(), went_through: false, source: None };
     let mut response = (refusal.status(), Html(page.html())).into_response();
     response.extensions_mut().insert(page);
@@ -90,7 +89,7 @@ pub(super) fn page(refusal: &Refusal) -> Response {
 }
 
 /// Serves a request, and completes the page if a person is refused.
-pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
+pub(crate) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
     let (Audience::Person, Some(exchange)) = (plan.audience, &plan.exchange) else {
         return serve::serve(plan, handler);
     };

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use axum::response::{IntoResponse, Response};
 use http::request::Parts;
 
-use super::{idempotency::Idempotency, rules::Durations};
-use crate::{engine::policy, refusal::Refusal};
+use super::rules::Durations;
+use crate::{engine::policy, refusal::Refusal, web::idempotency::Idempotency};
 
 type Renderer = Arc<dyn Fn(&Refusal) -> Response + Send + Sync>;
 type RequestRenderer = Arc<dyn Fn(&Refusal, &Parts) -> Option<Response> + Send + Sync>;
@@ -14,13 +14,13 @@ type RequestRenderer = Arc<dyn Fn(&Refusal, &Parts) -> Option<Response> + Send +
 #[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) durations: Durations,
-    pub(super) renderer: Option<Renderer>,
-    pub(super) request_renderer: Option<RequestRenderer>,
-    pub(super) form_renderer: Option<Renderer>,
-    pub(super) problem_docs: Option<String>,
+    pub(crate) renderer: Option<Renderer>,
+    pub(crate) request_renderer: Option<RequestRenderer>,
+    pub(crate) form_renderer: Option<Renderer>,
+    pub(crate) problem_docs: Option<String>,
 }
 
-pub(super) static DEFAULT: Settings = Settings {
+pub(crate) static DEFAULT: Settings = Settings {
     durations: Durations::NONE,
     renderer: None,
     request_renderer: None,
