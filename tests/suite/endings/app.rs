@@ -342,10 +342,6 @@ impl Instance {
         Some(self.idempotency.examine(&self.operation()).await.unwrap()?.stage)
     }
 
-    pub async fn reaches(&self, stage: Stage) {
-        eventually(stage.as_str(), async || self.stage().await.filter(|it| *it == stage)).await;
-    }
-
     /// Waits until every operation has ended.
     pub async fn settles(&self) {
         let is_done = async || self.idempotency.unfinished().await.ok().filter(Vec::is_empty);
