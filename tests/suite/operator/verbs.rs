@@ -5,8 +5,8 @@ use std::time::Duration;
 use axum::http::Response;
 use futures_util::future::join_all;
 use idem_runtime::{
-    KeyState,
-    operations::{MendError, Operator, Seen, Stage},
+    Idempotency, KeyState,
+    operations::{Filter, MendError, Operator, Seen, Stage},
 };
 
 use super::app::{App, Mood, PAY, RENT, operation};
@@ -178,4 +178,24 @@ async fn a_verb_needs_a_name_and_a_reason() {
         }
     }
     assert_eq!(app.examine(PAY, "1042").await.unwrap().seen, seen);
+}
+
+async fn resume_all_parked(idempotency: &Idempotency) -> Result<(), Box<dyn std::error::Error>> {
+    for payment in idempotency.list(&Filter::default().stage(Stage::Parked)).await?.operations {
+        idempotency.operator("grace", "The provider is back.").resume(payment.seen).await?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_loop_over_the_list_resumes_every_parked_operation() {
+    let app = App::with(Idempotency::default()).await;
+    for order in ["1", "2"] {
+        app.parked(order).await;
+    }
+    app.provider.set(Mood::Up);
+    resume_all_parked(&app.idempotency).await.unwrap();
+    for order in ["1", "2"] {
+        assert_eq!(app.outcome(RENT, order).await.status, 200);
+    }
 }
