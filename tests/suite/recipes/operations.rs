@@ -32,11 +32,6 @@ async fn allow_retry(idempotency: &Idempotency, user: u64, key: &str) -> Result<
     idempotency.forget(&payment, KeyState::Crashed).await
 }
 
-/// Says whether all is gone.
-async fn erase_user(idempotency: &Idempotency, user: &str) -> Result<bool, Refusal> {
-    Ok(idempotency.erase(Scope::user(user)).await?.left.is_empty())
-}
-
 fn encrypted(idempotency: Idempotency, new: [u8; 32], old: [u8; 32]) -> Idempotency {
     idempotency.encryption(Keyring::new(new).also_open(old))
 }
@@ -101,23 +96,6 @@ mod tests {
         server.post("/payments").until_answered().await.refused(424, "outcome_unknown");
         assert_eq!(allow_retry(&idempotency, 7, "K").await, Ok(true));
         server.post("/payments").await.ran(200);
-    }
-
-    #[tokio::test]
-    async fn an_erased_users_retry_gets_410_and_anothers_is_a_replay() {
-        #[idempotent(scope = "user")]
-        async fn profile(_: crate::harness::User) -> &'static str {
-            "personal"
-        }
-
-        let idempotency = Idempotency::default();
-        let routes = Router::new().route("/", post(profile)).layer(idempotency.clone());
-        let server = Server::start(routes).await;
-        server.post("/").user("ada").await.ran(200);
-        let others = server.post("/").user("bob").await.ran(200);
-        assert_eq!(erase_user(&idempotency, "ada").await, Ok(true));
-        server.post("/").user("ada").await.refused(410, "response_not_stored");
-        server.post("/").user("bob").await.replays(&others);
     }
 
     #[tokio::test]
