@@ -2,12 +2,10 @@
 
 mod state;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub(crate) use self::state::Vacant;
@@ -187,18 +185,19 @@ impl<'a> Claimant<'a> {
         let priority = if replaces.is_some() { self.priority } else { Priority::New };
         let calls = if has_peeked { self.calls() } else { self.calls().giving_up_on_a_standby() };
 
-        let doubt =
-            Doubt { claimant: self, lease: &lease, may_have_landed: AtomicBool::new(false) };
-        let (may_have_landed, own) = (&doubt.may_have_landed, &*lease);
+        let doubt = Doubt { claimant: self, lease: &lease, unanswered: Mutex::default() };
+        let (unanswered, own) = (&doubt.unanswered, &*lease);
         let send = move || async move {
+            // A resend has the same bytes, by which a store knows to make the first send durable.
+            let earlier = unanswered.lock().clone();
+            let (record, lifetime) = earlier.clone().unwrap_or_else(|| own.running());
             // Set first, since a deadline drops this future without a reply.
-            let was_in_doubt = may_have_landed.swap(true, Relaxed);
-            let (record, lifetime) = own.running();
+            *unanswered.lock() = Some((Arc::clone(&record), lifetime));
             let put =
                 Put::new(own.task.id(), &record, lifetime).condition(condition).priority(priority);
             let written = own.engine.store.write(put).await;
             if !written.as_ref().is_err_and(StoreError::may_have_taken_effect) {
-                may_have_landed.store(was_in_doubt, Relaxed);
+                *unanswered.lock() = earlier;
             }
             written
         };
@@ -292,7 +291,7 @@ impl<'a> Claimant<'a> {
     }
 
     /// If the record is for the task's request, it gets the task's form of that fingerprint.
-    fn found(&self, bytes: Bytes, remaining: Option<std::time::Duration>) -> ClaimReply {
+    fn found(&self, bytes: Bytes, remaining: Option<Duration>) -> ClaimReply {
         let Self { engine, task, .. } = *self;
         match Record::open(&engine.codec, task.identity, bytes.clone()) {
             Ok(mut record) => {
@@ -353,12 +352,13 @@ impl Drop for Claimant<'_> {
 struct Doubt<'a, 'b> {
     claimant: &'a mut Claimant<'b>,
     lease: &'a Arc<Lease>,
-    may_have_landed: AtomicBool,
+    /// The record and the lifetime of a send that may have landed.
+    unanswered: Mutex<Option<(Arc<[u8]>, Duration)>>,
 }
 
 impl Drop for Doubt<'_, '_> {
     fn drop(&mut self) {
-        if *self.may_have_landed.get_mut() {
+        if self.unanswered.get_mut().is_some() {
             self.claimant.in_doubt.push(Arc::clone(self.lease));
         }
     }
