@@ -21,7 +21,7 @@ use super::{
 use crate::{
     identity::RecordId,
     record::{
-        Answer, Progress, Record, State, Token, Vacancy,
+        Answer, Progress, Record, Token, Vacancy,
         link::{Content, Link},
     },
     refusal::Refusal,
@@ -162,7 +162,7 @@ impl<'a> Claimant<'a> {
 
     async fn call_otherwise(&mut self, state: &ClaimState) -> Result<ClaimReply, StoreError> {
         match state {
-            ClaimState::Peeking(_) => self.read(Source::Any).await,
+            ClaimState::Peeking(_) => self.peek().await,
             ClaimState::Timing => self.read(Source::Primary).await,
             ClaimState::Writing { replaces, .. } => self.bind(replaces.as_ref()).await,
             ClaimState::Beginning { took_over, replaces, is_bound_here } => {
@@ -205,7 +205,7 @@ impl<'a> Claimant<'a> {
         drop(doubt);
 
         let reply = self.reply_to(written?);
-        let is_own = |found: &Found| matches!(found.record.state, State::Running { owner, revision: its, .. } if (owner, its) == (token, revision));
+        let is_own = |found: &Found| found.holder() == Some((token, revision));
         match reply {
             ClaimReply::Found(found) if !is_own(&found) => return Ok(ClaimReply::Found(found)),
             ClaimReply::Found(_) | ClaimReply::Taken => self.taken = Some(Taken::Lease(lease)),
@@ -262,6 +262,15 @@ impl<'a> Claimant<'a> {
                 self.place = Some(place);
                 self.found(entry.record, Some(entry.remaining))
             }
+        })
+    }
+
+    /// This claim's own write, which the store has not confirmed, is no other copy that is running.
+    async fn peek(&self) -> Result<ClaimReply, StoreError> {
+        let is_own = |found: &Found| found.holder().is_some_and(|(token, _)| token == self.token);
+        Ok(match self.read(Source::Any).await? {
+            ClaimReply::Found(found) if is_own(&found) => ClaimReply::Error,
+            reply => reply,
         })
     }
 

@@ -95,6 +95,16 @@ pub(super) struct Found {
     pub(super) remaining: Option<Duration>,
 }
 
+impl Found {
+    /// The token and the revision of a running record.
+    pub(super) fn holder(&self) -> Option<(Token, u32)> {
+        match self.record.state {
+            State::Running { owner, revision, .. } => Some((owner, revision)),
+            _ => None,
+        }
+    }
+}
+
 pub(super) enum ClaimReply {
     /// The write landed, or the transaction is open.
     Taken,
