@@ -42,6 +42,7 @@ struct State {
     renew_at: Instant,
     /// After a renewal that failed, the next one waits until then.
     retry_at: Instant,
+    pauses: Backoff,
     progress: Progress,
     /// The operation's age, and when it was that old.
     age: (Duration, Instant),
@@ -79,6 +80,7 @@ impl Lease {
             renewals: 0,
             renew_at: now + task.policy.renewal_interval(),
             retry_at: now,
+            pauses: first_pauses(task),
             progress,
             age: (replaces.map_or(Duration::ZERO, |vacant| vacant.age), now),
             ttl: if is_inherited { task.policy.ttl.max(INHERITED_TTL) } else { task.policy.ttl },
@@ -236,20 +238,19 @@ impl Lease {
 
     /// Renews until another record is in the way. It may be dropped and called again.
     pub(super) async fn keep_alive(&self) {
-        // The pauses stay far below the lease, so that little of it is lost once the store is back.
-        let retries = Backoff::new(Duration::from_millis(50), self.task.policy.lease / 10);
-        let mut backoff = retries;
         while !self.state.lock().is_over {
             let not_before = self.state.lock().retry_at;
             sleep_until(self.renew_at().max(not_before)).await;
             if Instant::now() < self.renew_at() {
                 continue;
             }
-            match Box::pin(self.renew()).await {
-                Ok(()) => backoff = retries,
+            let renewed = Box::pin(self.renew()).await;
+            let state = &mut *self.state.lock();
+            match renewed {
+                Ok(()) => state.pauses = first_pauses(&self.task),
                 Err(error) => {
                     tracing::warn!(id = %self.task.id(), %error, "could not renew the lease; trying again");
-                    self.state.lock().retry_at = Instant::now() + backoff.pause();
+                    state.retry_at = Instant::now() + state.pauses.pause();
                 }
             }
         }
@@ -260,6 +261,11 @@ impl Lease {
             telemetry::lease_lost(self.task.id());
         }
     }
+}
+
+/// The pauses stay far below the lease, so that little of it is lost once the store is back.
+fn first_pauses(task: &Task) -> Backoff {
+    Backoff::new(Duration::from_millis(50), task.policy.lease / 10)
 }
 
 impl State {
