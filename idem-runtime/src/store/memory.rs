@@ -5,7 +5,7 @@ use std::{
     ops::Bound,
     sync::{
         Arc, Weak,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -14,7 +14,10 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hashbrown::{HashMap, hash_map};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
 
 use super::{
     Entry, Index, Page, Position, Priority, Put, RecordId, RecordPage, Scheduled, Source, Store,
@@ -30,6 +33,8 @@ const OVERHEAD: usize = 120;
 /// The sweeper takes this many steps to visit every shard, one every `SWEEP_PAUSE`.
 const SWEEP_STEPS: usize = 16;
 const SWEEP_PAUSE: Duration = Duration::from_millis(60);
+/// While nothing expires, the sweeper wakes this often, to see whether the store has been dropped.
+const LONGEST_REST: Duration = Duration::from_secs(60);
 
 /// A store in this process's memory. Clones share their records.
 ///
@@ -45,6 +50,9 @@ struct Memory {
     used: AtomicUsize,
     epoch: Instant,
     sweeper: Singleton,
+    /// No slot expires before this, apart from those of shards that the sweeper is about to visit.
+    next_expiry: AtomicU64,
+    expires_sooner: Arc<Notify>,
     lists: Mutex<HashMap<u64, List>>,
 }
 
@@ -90,6 +98,8 @@ impl MemoryStore {
             used: AtomicUsize::new(0),
             epoch: Instant::now(),
             sweeper: Singleton::new("sweeper"),
+            next_expiry: AtomicU64::new(Tick::MAX),
+            expires_sooner: Arc::default(),
             lists: Mutex::default(),
         }))
     }
@@ -136,13 +146,18 @@ impl Memory {
         self.used.fetch_add(slot.size().wrapping_sub(freed), Relaxed);
         place.insert(slot);
         shard.next_expiry = shard.next_expiry.min(expiry);
+        if expiry < self.next_expiry.load(Relaxed) {
+            self.next_expiry.fetch_min(expiry, Relaxed);
+            self.expires_sooner.notify_one();
+        }
         Ok(Write::Done)
     }
 
-    fn sweep(&self, shard: &Mutex<Shard>, now: Tick) {
+    /// Returns when the shard's next slot expires.
+    fn sweep(&self, shard: &Mutex<Shard>, now: Tick) -> Tick {
         let mut shard = shard.lock();
         if shard.next_expiry > now {
-            return;
+            return shard.next_expiry;
         }
         let (mut freed, mut next_expiry) = (0, Tick::MAX);
         shard.slots.retain(|_, slot| {
@@ -157,6 +172,7 @@ impl Memory {
             shard.slots.shrink_to_fit();
         }
         self.used.fetch_sub(freed, Relaxed);
+        next_expiry
     }
 
     /// Frees expired records until `bytes` fit, without waiting for the sweeper.
@@ -168,13 +184,27 @@ impl Memory {
     }
 }
 
-async fn keep_sweeping(memory: Weak<Memory>) {
-    for step in (0..SWEEP_STEPS).cycle() {
-        tokio::time::sleep(SWEEP_PAUSE).await;
-        let Some(memory) = memory.upgrade() else { return };
-        let now = memory.now();
-        for shard in memory.shards.iter().skip(step).step_by(SWEEP_STEPS) {
-            memory.sweep(shard, now);
+/// It rests while nothing expires, so that a test on paused time can pass days quickly.
+async fn keep_sweeping(store: Weak<Memory>) {
+    loop {
+        let Some(memory) = store.upgrade() else { return };
+        let rest = memory.next_expiry.load(Relaxed).saturating_sub(memory.now());
+        if rest > 0 {
+            let expires_sooner = Arc::clone(&memory.expires_sooner);
+            drop(memory);
+            let rest = Duration::from_millis(rest).min(LONGEST_REST);
+            let _ = timeout(rest, expires_sooner.notified()).await;
+            continue;
+        }
+        memory.next_expiry.store(Tick::MAX, Relaxed);
+        drop(memory);
+        for step in 0..SWEEP_STEPS {
+            sleep(SWEEP_PAUSE).await;
+            let Some(memory) = store.upgrade() else { return };
+            let now = memory.now();
+            for shard in memory.shards.iter().skip(step).step_by(SWEEP_STEPS) {
+                memory.next_expiry.fetch_min(memory.sweep(shard, now), Relaxed);
+            }
         }
     }
 }
