@@ -60,6 +60,8 @@ pub async fn unfinished_payments_are_listed_and_keep_their_keys(kind: Kind) {
     for (age, held) in [(Duration::ZERO, KeyState::Running), (LATER, KeyState::Crashed)] {
         let (_site, shops) = shops(kind, age, false).await;
         for (setup, shop, _) in shops {
+            // Recovery would hold each key for a moment, to bring it into today's format.
+            shop.idempotency.drain().await;
             let listed = shop.idempotency.unfinished().await.unwrap();
             assert_eq!(listed.len(), Fate::UNFINISHED.len(), "{setup:?}: {listed:?}");
             for fate in Fate::UNFINISHED {
@@ -93,7 +95,9 @@ pub async fn a_retry_resumes_an_unfinished_payment(kind: Kind) {
     let (_site, shops) = shops(kind, LATER, false).await;
     for (setup, shop, seen) in shops {
         for fate in Fate::UNFINISHED {
-            let (status, is_replay, receipt) = shop.send(fate).await;
+            // Recovery holds the key for a moment, to bring it into today's format.
+            let retry = async || Some(shop.send(fate).await).filter(|reply| reply.0 != 409);
+            let (status, is_replay, receipt) = eventually("the key is free", retry).await;
             assert_eq!((status, is_replay), (200, false), "{setup:?} {fate:?}: {receipt}");
             // Recovery has refunded that one, so the handler must not go on with it.
             let steps: &[_] =

@@ -246,13 +246,14 @@ pub(super) async fn adopt(engine: &Arc<Engine>, listing: FirstListing) -> Result
         let deadline = engine.functions.default_deadline;
         let policy = Policy { ttl: listing.ttl, lease: listing.lease, deadline, ..Policy::DEFAULT };
         let Some((task, vacant)) = found.for_takeover(policy, derived) else { return Ok(()) };
+        let exit = if vacant.vacancy == Vacancy::Crashed { Exit::Crash } else { Exit::RELEASE };
         let turn = |slot: Arc<StepsSlot>| async move {
             let session = slot.session();
             let adopt = async {
                 session.take_over(false).await?;
                 session.save().await
             };
-            (Exit::RELEASE, adopt.await)
+            (exit, adopt.await)
         };
         let (task, slot) = (
             Task { plain_fingerprint: Fingerprint(plain), ..task },
