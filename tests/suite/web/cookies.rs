@@ -74,7 +74,7 @@ async fn with_tx_the_cookie_leaves_only_if_the_commit_succeeds() {
 
     let doomed = server.post("/baked").key("L").with("x-click", 3);
     let doomed = doomed.with("x-sql", "INSERT INTO ledger VALUES (1), (1)");
-    assert!(cookies(&doomed.await.refused(503, "store_unavailable")).is_empty());
+    assert!(cookies(&doomed.await.refused(500, "writes_rejected")).is_empty());
     assert_eq!(bank.entries().await, 1);
 }
 

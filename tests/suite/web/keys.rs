@@ -158,7 +158,9 @@ async fn a_key_can_come_from_an_expression_or_another_header(backend: Backend) {
     event("\"next\"").await.ran(201);
     event("null").await.refused(400, "key_missing");
     event("\"\"").await.refused(400, "key_missing");
-    event(&format!("\"{}\"", "k".repeat(256))).await.refused(400, "key_invalid");
+    let long = event(&format!("\"{}\"", "k".repeat(300)));
+    let first = long.clone().await.ran(201);
+    long.await.replays(&first);
 
     let missing = server.post("/webhook").await.refused(400, "key_missing");
     assert!(missing.json()["detail"].to_string().contains("the Webhook-Id header"));

@@ -51,8 +51,9 @@ async fn a_request_without_a_key_can_be_let_through(backend: Backend) {
     server.post("/check").await.ran(201);
     let first = server.post("/check").body(EVENT).await.ran(201);
     server.post("/check").body(EVENT).await.replays(&first);
-    let too_long = EVENT.replace("evt_1", &"x".repeat(256));
-    server.post("/check").body(too_long).await.refused(400, "key_invalid");
+    let long = server.post("/check").body(EVENT.replace("evt_1", &"x".repeat(300)));
+    let first = long.clone().await.ran(201);
+    long.await.replays(&first);
 }
 
 #[tokio::test]

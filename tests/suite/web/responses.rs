@@ -96,10 +96,11 @@ async fn a_stream_that_breaks_or_never_ends_is_passed_on_and_gone(backend: Backe
 async fn a_response_past_the_limit_is_delivered_once(backend: Backend) {
     let server = backend.serve().await;
     let sized = |size: usize| server.post("/orders").key(size).act("sized").with("x-size", size);
-    let largest = sized(1 << 20).await.ran(201);
-    sized(1 << 20).await.replays(&largest);
-    assert_eq!(sized((1 << 20) + 1).await.ran(201).body.len(), (1 << 20) + 1);
-    sized((1 << 20) + 1).await.refused(410, "response_not_stored");
+    // The headers count too.
+    let largest = sized((1 << 20) - 100).await.ran(201);
+    sized((1 << 20) - 100).await.replays(&largest);
+    assert_eq!(sized(1 << 20).await.ran(201).body.len(), 1 << 20);
+    sized(1 << 20).await.refused(410, "response_not_stored");
 
     let strict = backend.shop.serve(backend.idempotency().await.max_response_bytes(5)).await;
     assert_eq!(strict.post("/orders").act("stream").await.ran(201).body, "one two three");

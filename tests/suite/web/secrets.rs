@@ -10,22 +10,25 @@ const NEW: [u8; 32] = [2; 32];
 const OTHER_ORDER: &str = r#"{"sku":"jam","quantity":1}"#;
 
 on_every_store! {
-    the_store_no_longer_shows_that_two_requests_are_the_same,
+    a_stored_fingerprint_depends_on_the_key_and_on_the_secret,
     records_match_while_a_secret_is_introduced_and_rotated,
 }
 
-async fn the_store_no_longer_shows_that_two_requests_are_the_same(backend: Backend) {
+async fn a_stored_fingerprint_depends_on_the_key_and_on_the_secret(backend: Backend) {
     let plain = backend.idempotency().await;
     let keyed = plain.clone().fingerprint_secret(NEW);
     let stored = async |idempotency: &Idempotency, key| {
         backend.shop.serve(idempotency.clone()).await.post("/orders").key(key).await.ran(201);
         let operation = Operation::request(Scope::user("ada"), Method::POST, "/orders", key);
-        backend.raw(idempotency.record_id(&operation).unwrap(), None).await.unwrap()[2..18].to_vec()
+        let record = backend.raw(idempotency.record_id(&operation).unwrap(), None).await.unwrap();
+        let state = idempotency.inspect(&operation).await.unwrap().unwrap().state;
+        assert_eq!(idempotency.forget(&operation, state).await, Ok(true));
+        record[11..27].to_vec()
     };
-    let guess = stored(&plain, "a").await;
-    assert_eq!(stored(&plain, "b").await, guess);
-    let (first, second) = (stored(&keyed, "c").await, stored(&keyed, "d").await);
-    assert!(first != guess && second != guess && first != second);
+    let first = stored(&plain, "a").await;
+    assert_eq!(stored(&plain, "a").await, first);
+    assert_ne!(stored(&plain, "b").await, first);
+    assert_ne!(stored(&keyed, "a").await, first);
 }
 
 async fn records_match_while_a_secret_is_introduced_and_rotated(backend: Backend) {
