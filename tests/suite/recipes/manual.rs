@@ -36,7 +36,7 @@ fn leads_somewhere(page: &Path, link: &str) -> bool {
 #[test]
 fn every_link_within_the_repository_leads_somewhere() {
     let mut pages: Vec<PathBuf> = files_in(&root().join("docs"), "md");
-    pages.extend(["README.md", "CHANGELOG.md"].map(|name| root().join(name)));
+    pages.extend(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| root().join(name)));
     let (mut checked, mut broken) = (0, Vec::new());
     for page in pages {
         let text = prose(&page);

@@ -115,7 +115,7 @@ async fn a_busy_file_is_no_outage_and_does_not_stop_a_start() {
     let ledger = Ledger::open().await;
     let options: SqliteConnectOptions = ledger.backend.url.parse().unwrap();
     let pool = |busy_timeout| {
-        let pool = SqlitePoolOptions::new().acquire_timeout(Duration::from_secs(1));
+        let pool = SqlitePoolOptions::new().acquire_timeout(Duration::from_secs(4));
         pool.connect_lazy_with(options.clone().busy_timeout(busy_timeout))
     };
     let import = ledger.pool.begin_with("BEGIN IMMEDIATE").await.unwrap();

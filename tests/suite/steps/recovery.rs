@@ -224,8 +224,9 @@ async fn a_stale_read_takes_no_operation_off_the_list() {
 #[tokio::test(start_paused = true)]
 async fn a_late_retry_does_not_make_a_failed_recovery_final() {
     let (app, statuses) = (App::default(), Mutex::new([502, 502, 410].into_iter()));
-    let refund = move |_: Steps| {
-        std::future::ready(StatusCode::from_u16(statuses.lock().unwrap().next().unwrap()).unwrap())
+    let refund = move |mut steps: Steps| {
+        let status = StatusCode::from_u16(statuses.lock().unwrap().next().unwrap()).unwrap();
+        async move { steps.run("refund", async |_| Ok::<_, ()>(())).await.map(|()| status) }
     };
     let idempotency = Idempotency::default().recover(Method::POST, "/keeping", MINUTE, refund);
     let router = app.routes().layer(idempotency);
