@@ -19,7 +19,7 @@ use tower::ServiceExt;
 
 use super::app::{App, call};
 use crate::{
-    engine::scripted::{DOWN, Fault, Scripted, Sent},
+    engine::scripted::{DOWN, Fault, REJECTED, Scripted, Sent},
     harness::{Backend, User},
 };
 
@@ -50,6 +50,16 @@ async fn a_checkpoint_that_cannot_be_written_stops_the_handler() {
     store.on_writes(|sent| if is_checkpoint(sent, "b2") { DOWN } else { Fault::None });
     assert_eq!((call(&router, "/orders", &[]).await.0, &*app.ran()), (503, "a b"));
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b3","c4"]"#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_that_stops_before_its_first_call_has_not_begun() {
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    let router = app.routes().layer(idempotency.clone());
+    store.on_next(b'r', [Fault::None, REJECTED]);
+    assert_eq!((call(&router, "/orders", &[]).await.0, &*app.ran()), (503, ""));
+    assert_eq!(idempotency.unfinished().await.unwrap(), []);
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
 }
 
 #[tokio::test(start_paused = true)]

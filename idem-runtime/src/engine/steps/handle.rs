@@ -288,9 +288,17 @@ async fn prepare(slot: &StepsSlot, is_call: bool) -> Result<(), Stop> {
             status.is_recovering |= starts_recovery;
         });
     }
-    slot.uncancellable(session.save()).await?;
-    session.confirm_lease().await?;
-    session.check_time()
+    let ready = async {
+        slot.uncancellable(session.save()).await?;
+        session.confirm_lease().await?;
+        session.check_time()
+    };
+    ready.await.inspect_err(|_| {
+        // The call will not be made, so there is nothing to recover, undo or park.
+        if is_first_call {
+            session.change(|status| status.has_called = false);
+        }
+    })
 }
 
 async fn begin<'a>(
