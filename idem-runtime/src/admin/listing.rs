@@ -1,6 +1,6 @@
 //! Counts, lists and searches the unfinished operations, a page at a time.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -254,11 +254,14 @@ impl Idempotency {
         let current = |listing: Listing| async move {
             let found = self.calls().try_load(listing.id, Source::Any).await?.and_then(Result::ok);
             let snapshot = found.and_then(|found| found.snapshot(&self.engine));
-            Ok::<_, Refusal>(
-                snapshot
-                    .filter(|it| it.status.entry == listing.status.entry)
-                    .map(|it| self.summary(&it)),
-            )
+            let snapshot = snapshot.filter(|it| it.status.entry == listing.status.entry);
+            // A write that landed late can bring back a parked entry, which would count as one for
+            // months. Once it is due, recovery asks the primary and removes it.
+            if snapshot.is_none() && listing.status.parked.is_some() {
+                let Listing { id, due, status } = &listing;
+                let _ = self.calls().list(*id, status, *due, Duration::ZERO).await;
+            }
+            Ok::<_, Refusal>(snapshot.map(|it| self.summary(&it)))
         };
         let summaries: Vec<_> =
             stream::iter(listings).map(current).buffered(AT_ONCE).try_collect().await?;

@@ -182,6 +182,24 @@ async fn a_parked_operation_is_counted_until_it_is_dropped_with_an_error() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn listing_removes_a_parked_entry_that_a_late_write_has_brought_back() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).route("/hasty").start();
+    let counts = async || shop.idempotency.overview().await.unwrap().counts.len();
+    shop.send("charge 502").await.ran(502);
+    sleep(MINUTE).await;
+    let late_write = store.late_copy_of_last_entry();
+    let seen = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().seen;
+    let operator = shop.idempotency.operator("grace", "Refunded by hand.");
+    operator.close(seen, axum::http::Response::new("")).await.unwrap();
+    sleep(MINUTE).await;
+    late_write.await;
+    assert_eq!(counts().await, 1);
+    sleep(MINUTE).await;
+    assert_eq!(counts().await, 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn on_parked_is_called_until_it_has_worked() {
     for fault in [Act::Fails, Act::Panics, Act::Hangs] {
         let app = App::default();

@@ -29,6 +29,8 @@ pub struct Spy {
 struct State {
     /// An entry of the index has no id.
     written: Vec<(Option<RecordId>, Arc<[u8]>)>,
+    /// The last call of `Index::put`.
+    last_put: Option<(u64, u64, Arc<[u8]>, Duration)>,
     unreachable: Option<RecordId>,
     latency: Duration,
 }
@@ -68,6 +70,12 @@ impl Spy {
         let garbage = Arc::from(&b"?"[..]);
         let put = Put::new(id, &garbage, 200 * DAY).condition(Condition::Prefix(&[]));
         assert_eq!(self.memory.write(put).await.unwrap(), Write::Done);
+    }
+
+    /// A copy of the last write to the index, which lands when it is awaited.
+    pub fn late_copy_of_last_entry(&self) -> impl Future<Output = ()> {
+        let (list, key, entry, due_in) = self.state.lock().unwrap().last_put.clone().unwrap();
+        async move { self.lists().put(list, key, entry, due_in).await.unwrap() }
     }
 
     /// Reads of `id` fail from now on, as on a dead shard.
@@ -124,6 +132,7 @@ impl Store for Spy {
 impl Index for Spy {
     fn put(&self, list: u64, key: u64, entry: Arc<[u8]>, due_in: Duration) -> Answer<'_, ()> {
         self.note(None, &entry);
+        self.state.lock().unwrap().last_put = Some((list, key, Arc::clone(&entry), due_in));
         self.lists().put(list, key, entry, due_in)
     }
 

@@ -66,7 +66,7 @@ impl Engine {
 
 impl Calls<'_> {
     /// Puts the entry of an operation of this `age`.
-    pub(super) async fn list(
+    pub(crate) async fn list(
         self,
         id: RecordId,
         status: &Status,
