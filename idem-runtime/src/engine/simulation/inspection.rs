@@ -35,7 +35,7 @@ impl World {
             self.stop_engines();
         }
         self.sleep_until(QUIET_FROM + 3 * TTL).await;
-        if self.rest() == Rest::Parked {
+        if self.has_entries(Stage::Parked) {
             self.sleep_until(91 * DAY).await;
             self.engine(inspector).watch();
             self.sleep(30_000).await;
@@ -44,7 +44,10 @@ impl World {
         }
         // A pointer outlasts its key, and so may a fence that was cut out of its log. Neither
         // holds a value.
-        self.expect_no_records_but(&['n', 'p']);
+        // A key whose owner died just before its first step has no entry, and waits for its client.
+        if self.rest() != Rest::Unfinished {
+            self.expect_no_records_but(&['n', 'p']);
+        }
         self.sleep(125 * DAY).await;
         self.expect_no_records_but(&[]);
         if Stage::ALL.iter().any(|stage| self.has_entries(*stage)) {

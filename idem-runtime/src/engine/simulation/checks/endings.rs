@@ -11,8 +11,7 @@ use crate::engine::simulation::{
 impl Judge<'_> {
     pub(super) fn ending(&self, route: Route) -> Result<(), Promise> {
         let history = self.history;
-        // Its first step can only have been a `commit` that rolled back, or a call never sent.
-        if self.effects().all(|step| step.started >= QUIET_FROM) {
+        if self.has_had_no_effect() {
             return Ok(());
         }
         require(Promise::NothingIsStranded, matches!(history.rest, Rest::Answered | Rest::Parked))?;
@@ -41,6 +40,11 @@ impl Judge<'_> {
         let was_refused = !route.undoes && self.runs().any(|(_, run)| run.end.is_final_refusal());
         let is_paid = is_committed("paid") && !history.charges.is_empty();
         require(Promise::BooksBalance, refunds == 0 && (is_paid || was_refused))
+    }
+
+    /// Its first step can only have been a `commit` that rolled back, or a call never sent.
+    pub(super) fn has_had_no_effect(&self) -> bool {
+        self.effects().all(|step| step.started >= QUIET_FROM)
     }
 
     /// Whether the step was allowed to start, given what came before it.

@@ -232,8 +232,13 @@ impl Judge<'_> {
                         || earlier().any(|other| self.may_leave_claim(other, now)))
             }
             Refusal::Parked => self.may_be_overdue(now),
-            // No key is stuck once the faults are over.
-            _ if process == self.plan.inspector() => false,
+            // No key is stuck once the faults are over. But if its owner died just before the first
+            // step, only a retry finds that its deadline has passed.
+            _ if process == self.plan.inspector() => {
+                matches!(refusal, Refusal::InProgress | Refusal::Overloaded)
+                    && self.may_be_overdue(now)
+                    && self.has_had_no_effect()
+            }
             Refusal::InProgress => {
                 earlier().count() > 1 || self.was_troubled(request) || self.may_be_overdue(now)
             }
