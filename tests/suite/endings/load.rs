@@ -2,9 +2,9 @@
 
 use std::io;
 
-use axum::{Router, body::Body, routing::post};
+use axum::{Router, body::Body, http::Method, routing::post};
 use futures_util::{future::join_all, stream};
-use idem_runtime::{Idempotency, idempotent};
+use idem_runtime::{Idempotency, Operation, Scope, idempotent};
 use tokio::time::sleep;
 use tower::ServiceExt;
 
@@ -60,13 +60,17 @@ async fn drain_starts_no_recovery_and_waits_for_those_that_run() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_that_cannot_be_read_holds_up_no_other() {
+async fn keys_that_cannot_be_read_hold_up_no_other() {
     let (app, store) = (App::default(), Spy::default());
     let shop = app.instance(store.idempotency()).recover(MINUTE, "ship").start();
-    shop.send("order 502").await.ran(502);
-    store.cut_off(shop.idempotency.record_id(&shop.operation()).unwrap());
-    leave_unfinished(&shop, "/orders", 0..20).await;
-    sleep(2 * MINUTE).await;
+    leave_unfinished(&shop, "/orders", 0..300).await;
+    for user in 0..300 {
+        let it = Operation::request(Scope::user(user.to_string()), Method::POST, "/orders", "K");
+        store.cut_off(shop.idempotency.record_id(&it).unwrap());
+    }
+    sleep(20 * SECOND).await;
+    leave_unfinished(&shop, "/orders", 300..320).await;
+    sleep(3 * MINUTE).await;
     assert_eq!(app.calls("ship"), 20);
 }
 

@@ -1,6 +1,7 @@
 //! A memory store that notes all that it is given, and in which a test can lose or damage records.
 
 use std::{
+    collections::HashSet,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -31,7 +32,7 @@ struct State {
     written: Vec<(Option<RecordId>, Arc<[u8]>)>,
     /// The last call of `Index::put`.
     last_put: Option<(u64, u64, Arc<[u8]>, Duration)>,
-    unreachable: Option<RecordId>,
+    unreachable: HashSet<RecordId>,
     latency: Duration,
 }
 
@@ -80,7 +81,7 @@ impl Spy {
 
     /// Reads of `id` fail from now on, as on a dead shard.
     pub fn cut_off(&self, id: RecordId) {
-        self.state.lock().unwrap().unreachable = Some(id);
+        self.state.lock().unwrap().unreachable.insert(id);
     }
 
     /// Each write of a record takes this long to land.
@@ -114,7 +115,7 @@ impl Store for Spy {
     }
 
     async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
-        if self.state.lock().unwrap().unreachable == Some(id) {
+        if self.state.lock().unwrap().unreachable.contains(&id) {
             return Err(StoreError::Unreachable("its shard is down".into()));
         }
         self.memory.read(id, source).await

@@ -41,14 +41,20 @@ fn background(engine: &Engine) -> Calls<'_> {
     engine.calls(Priority::Recovery, Caller::NOBODY)
 }
 
-/// An error has been logged, and leaves the entry due.
+/// How long an entry waits after its key could not be read.
+const FAILURE_PAUSE: Duration = Duration::from_secs(10);
+
+/// An error has been logged.
 pub(super) async fn attend(
     engine: &Arc<Engine>,
     Listing { id, due, status: listed }: Listing,
 ) -> Result<(), Refusal> {
     let (calls, entry) = (background(engine), engine.entry_of(&listed));
     // A standby may not have the operation yet, and nothing would list it again.
-    let found = calls.load(id, Source::Primary).await?;
+    let Ok(found) = calls.load(id, Source::Primary).await else {
+        // It goes to the back of its list, or the keys of a dead shard would take every turn.
+        return calls.list(id, &listed, due, FAILURE_PAUSE).await;
+    };
     let own = found
         .as_ref()
         .and_then(|found| found.snapshot(engine))
