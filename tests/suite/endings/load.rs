@@ -4,7 +4,7 @@ use std::io;
 
 use axum::{Router, body::Body, http::Method, routing::post};
 use futures_util::{future::join_all, stream};
-use idem_runtime::{Idempotency, Operation, Scope, idempotent};
+use idem_runtime::{Idempotency, Operation, Scope, idempotent, operations::Stage};
 use tokio::time::sleep;
 use tower::ServiceExt;
 
@@ -72,6 +72,19 @@ async fn keys_that_cannot_be_read_hold_up_no_other() {
     leave_unfinished(&shop, "/orders", 300..320).await;
     sleep(3 * MINUTE).await;
     assert_eq!(app.calls("ship"), 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_list_that_cannot_be_read_holds_up_no_other() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).route("/hasty").start();
+    for user in 0..2 {
+        leave_unfinished(&shop, "/hasty", user..user + 1).await;
+        sleep(MINUTE).await;
+        store.cut_off_last_list();
+    }
+    let second = Operation::request(Scope::user("1"), Method::POST, "/hasty", "K");
+    assert_eq!(shop.idempotency.examine(&second).await.unwrap().unwrap().stage, Stage::Parked);
 }
 
 #[tokio::test(start_paused = true)]

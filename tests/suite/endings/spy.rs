@@ -33,6 +33,7 @@ struct State {
     /// The last call of `Index::put`.
     last_put: Option<(u64, u64, Arc<[u8]>, Duration)>,
     unreachable: HashSet<RecordId>,
+    unreachable_list: Option<u64>,
     latency: Duration,
 }
 
@@ -82,6 +83,12 @@ impl Spy {
     /// Reads of `id` fail from now on, as on a dead shard.
     pub fn cut_off(&self, id: RecordId) {
         self.state.lock().unwrap().unreachable.insert(id);
+    }
+
+    /// The same for the list that was written to last.
+    pub fn cut_off_last_list(&self) {
+        let state = &mut *self.state.lock().unwrap();
+        state.unreachable_list = state.last_put.as_ref().map(|(list, ..)| *list);
     }
 
     /// Each write of a record takes this long to land.
@@ -146,6 +153,9 @@ impl Index for Spy {
     }
 
     fn by_time(&self, list: u64, window: Window) -> Answer<'_, Vec<Scheduled>> {
+        if self.state.lock().unwrap().unreachable_list == Some(list) {
+            return Box::pin(async { Err(StoreError::Unreachable("its shard is down".into())) });
+        }
         self.lists().by_time(list, window)
     }
 

@@ -293,7 +293,8 @@ impl RouteWatch {
                     Ok(page) => page,
                     Err(error) => {
                         tracing::warn!(route = &*self.name, %error, "could not look for operations that are due");
-                        return (due.into(), false);
+                        // The other lists may be on shards that are up.
+                        break;
                     }
                 };
                 window.after = page.last().filter(|_| page.len() == PAGE).map(|last| last.position);
