@@ -2,11 +2,14 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 
 use super::unfinished::{AT_ONCE, ParseError, Summary};
 use crate::{
-    engine::{calls::refusal, steps::overview},
+    engine::{
+        calls::refusal,
+        steps::{overview, snapshot::Snapshot},
+    },
     record::{
         listing::Listing,
         status::{Stage, Status},
@@ -144,7 +147,7 @@ impl Idempotency {
             .map(|it| Count { route: it.route.clone(), stage: it.stage, count: it.count })
             .collect();
         let oldest =
-            self.summaries(tallies.into_iter().filter_map(|tally| tally.oldest).collect()).await?;
+            self.summaries(tallies.into_iter().filter_map(|tally| tally.oldest).collect()).await;
         Ok(Overview { counts, oldest: oldest.into_iter().min_by_key(|summary| summary.began_at) })
     }
 
@@ -196,7 +199,7 @@ impl Idempotency {
                 break;
             }
         }
-        Ok(Listed { operations: self.summaries(listings).await?, next })
+        Ok(Listed { operations: self.summaries(listings).await, next })
     }
 
     async fn by_time(
@@ -250,10 +253,13 @@ impl Idempotency {
     }
 
     /// The operations as their keys now have them. An entry that is out of date is left out.
-    async fn summaries(&self, listings: Vec<Listing>) -> Result<Vec<Summary>, Refusal> {
+    async fn summaries(&self, listings: Vec<Listing>) -> Vec<Summary> {
         let current = |listing: Listing| async move {
-            let found = self.calls().try_load(listing.id, Source::Any).await?.and_then(Result::ok);
-            let snapshot = found.and_then(|found| found.snapshot(&self.engine));
+            // One dead shard must not hide the operations of the others.
+            let Ok(found) = self.calls().try_load(listing.id, Source::Any).await else {
+                return Some(self.summary(&Snapshot::as_listed(&self.engine, listing)));
+            };
+            let snapshot = found.and_then(|found| found.ok()?.snapshot(&self.engine));
             let snapshot = snapshot.filter(|it| it.status.entry == listing.status.entry);
             // A write that landed late can bring back a parked entry, which would count as one for
             // months. Once it is due, recovery asks the primary and removes it.
@@ -261,10 +267,10 @@ impl Idempotency {
                 let Listing { id, due, status } = &listing;
                 let _ = self.calls().list(*id, status, *due, Duration::ZERO).await;
             }
-            Ok::<_, Refusal>(snapshot.map(|it| self.summary(&it)))
+            snapshot.map(|it| self.summary(&it))
         };
         let summaries: Vec<_> =
-            stream::iter(listings).map(current).buffered(AT_ONCE).try_collect().await?;
-        Ok(summaries.into_iter().flatten().collect())
+            stream::iter(listings).map(current).buffered(AT_ONCE).collect().await;
+        summaries.into_iter().flatten().collect()
     }
 }

@@ -4,7 +4,10 @@ use std::io;
 
 use axum::{Router, body::Body, http::Method, routing::post};
 use futures_util::{future::join_all, stream};
-use idem_runtime::{Idempotency, Operation, Scope, idempotent, operations::Stage};
+use idem_runtime::{
+    Idempotency, Operation, Scope, idempotent,
+    operations::{Filter, Stage},
+};
 use tokio::time::sleep;
 use tower::ServiceExt;
 
@@ -72,6 +75,8 @@ async fn keys_that_cannot_be_read_hold_up_no_other() {
     leave_unfinished(&shop, "/orders", 300..320).await;
     sleep(3 * MINUTE).await;
     assert_eq!(app.calls("ship"), 20);
+    let listed = shop.idempotency.list(&Filter::default().limit(5)).await.unwrap();
+    assert_eq!(listed.operations.len(), 5);
 }
 
 #[tokio::test(start_paused = true)]

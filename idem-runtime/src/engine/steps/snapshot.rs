@@ -14,7 +14,9 @@ use crate::{
         policy::Policy,
     },
     identity::{Caller, Digest, Fingerprint, Identity, RecordId},
-    record::{Generation, Progress, Record, State, Unreadable, Vacancy, status::Status},
+    record::{
+        Generation, Progress, Record, State, Unreadable, Vacancy, listing::Listing, status::Status,
+    },
     refusal::Refusal,
     store::{Entry, Source},
     telemetry,
@@ -156,6 +158,12 @@ impl Snapshot {
         let is_tried =
             vacancy.is_some() && matches!(duty, Duty::Recover | Duty::StartUndo | Duty::Undo);
         Self { id, status, age, vacancy, next_try_in: is_tried.then(|| at.saturating_sub(age)) }
+    }
+
+    /// The operation as its entry has it, for when its key cannot be read.
+    pub(crate) fn as_listed(engine: &Engine, Listing { id, status, .. }: Listing) -> Self {
+        let age = Duration::from_millis(super::unix_millis().saturating_sub(status.began_at));
+        Self::new(engine, id, status, age, Some(Vacancy::Released))
     }
 
     /// Changes whenever an owner comes or goes.
