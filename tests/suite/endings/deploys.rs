@@ -114,3 +114,16 @@ async fn an_operation_whose_encryption_key_was_dropped_too_soon_is_reported() {
     logs.have(&["ERROR", "POST /orders", "also_open"]);
     assert!(logs.text().matches("also_open").count() <= 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn resolving_a_new_name_does_not_replace_a_recorded_value() {
+    let shop = App::default().instance(Idempotency::default()).start();
+    shop.send("charge 502").await.ran(502);
+    let seen = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().seen;
+    shop.idempotency
+        .operator("grace", "A mistake.")
+        .resolve(seen, "pay", "no number")
+        .await
+        .unwrap();
+    shop.send("charge>pay pay").await.ran(200);
+}

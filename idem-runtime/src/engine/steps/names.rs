@@ -44,11 +44,13 @@ impl Names {
         self.history(name).pop().unwrap_or(name)
     }
 
-    /// The step's checkpoint, under the latest of its names that has one.
+    /// The step's checkpoint, under the latest of its names that has one. A value that an operator
+    /// gave under one name does not hide a value that the step recorded under another.
     pub(super) fn read<'a>(&mut self, log: &'a Log, name: &str) -> Option<&'a Step> {
         let found: Vec<_> = self.history(name).into_iter().filter_map(|it| log.step(it)).collect();
         self.read.extend(found.iter().map(|step| step.name.clone()));
-        found.first().copied()
+        let recorded = found.iter().find(|step| step.value.is_some() && !step.is_resolved);
+        recorded.or(found.first()).copied()
     }
 
     /// Says whether the step has a checkpoint. Otherwise it is to run. The error ends a sentence
