@@ -5,10 +5,12 @@ use std::io;
 use axum::{Router, body::Body, http::Method, routing::post};
 use futures_util::{future::join_all, stream};
 use idem_runtime::{
-    Idempotency, Operation, Scope, idempotent,
+    Idempotency, Operation, PostgresStore, Scope, idempotent,
     operations::{Filter, Stage},
 };
-use tokio::time::sleep;
+use idem_tests::eventually;
+use metrics_util::debugging::DebuggingRecorder;
+use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
 use super::{
@@ -17,7 +19,10 @@ use super::{
     on_sql_stores,
     spy::Spy,
 };
-use crate::harness::{Backend, User};
+use crate::{
+    engine::operations::Metrics,
+    harness::{Backend, Kind, User, pool},
+};
 
 on_sql_stores!(operations_end_in_each_way_through_a_pool_of_two);
 
@@ -134,4 +139,41 @@ async fn a_user_who_abandons_a_thousand_streams_shuts_nobody_else_out() {
     assert_eq!(refused, 6);
     assert_eq!(open("ada", 0).await, 200);
     send(&shop.router, request("bob", "/orders", "charge")).await.ran(200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_that_has_begun_goes_on_at_the_cap() {
+    let app = App::default();
+    let shop = app.instance(Idempotency::default().max_detached_handlers(1)).start();
+    shop.send("charge 502").await.ran(502);
+    app.set("slow", Act::Hangs);
+    timeout(SECOND, shop.send_as("ada", "/all", "slow")).await.unwrap_err();
+    shop.send_as("ada", "/success", "other").await.refused(503, "overloaded");
+    shop.send("charge ship").await.ran(200);
+}
+
+#[tokio::test]
+async fn a_new_operation_waits_behind_those_that_have_begun_and_is_measured() {
+    let recorder = DebuggingRecorder::new();
+    let mut metrics = Metrics::of(&recorder);
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let backend = Backend::start(Kind::Postgres).await;
+    let (app, store) = (App::on(&backend).await, PostgresStore::new(pool(&backend.url)));
+    store.migrate().await.unwrap();
+    let shop = app.instance(Idempotency::new(store.max_transactions(1))).start();
+    app.set("hold", Act::Hangs);
+    let mut clients = vec![tokio::spawn(shop.send("+hold"))];
+    app.called("hold", 1).await;
+    let depth = "idempotency_queue_depth transactions";
+    for (waiting, plan) in (1..).zip(["quote +paid", "quote +paid", "charge"]) {
+        clients.push(tokio::spawn(shop.send_as(&waiting.to_string(), "/orders", plan)));
+        eventually(depth, async || (metrics.get(depth) == f64::from(waiting)).then_some(())).await;
+    }
+    assert_eq!(app.calls("charge"), 0);
+    app.set("hold", Act::Works);
+    for reply in join_all(clients).await {
+        reply.unwrap().ran(200);
+    }
+    assert_eq!(metrics.get(depth), 0.0);
+    assert_eq!(metrics.get("idempotency_queue_seconds transactions"), 3.0);
 }
