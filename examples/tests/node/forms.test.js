@@ -82,6 +82,8 @@ for (const base of ["/cookies", "/sessions"]) {
   test(`${base}: Back never brings old entries beside a newer key`, async () => {
     const [{ page }, name] = [await visit(base), `Kim ${base}`];
     const first = await token(page);
+    // Firefox restores old entries without this.
+    assert.equal(await page.locator("form").getAttribute("autocomplete"), "off");
     await doubleClick(page, name);
     await page.getByRole("link", { name: "Join the club" }).click();
     assert.notEqual(await token(page), first);

@@ -1,13 +1,16 @@
 //! `Continue`: work that goes on after the response.
 
-use idem_runtime::{Idempotency, Keyring, operations::Stage, testing::crash_at_each_point};
+use axum::{Router, routing::post};
+use idem_runtime::{
+    Continue, Idempotency, Keyring, idempotent, operations::Stage, testing::crash_at_each_point,
+};
 use tokio::time::sleep;
 
 use super::{
     HOUR, MINUTE, SECOND,
-    app::{Act, App, request},
+    app::{Act, App, request, send},
 };
-use crate::harness::Backend;
+use crate::harness::{Backend, Logs, User};
 
 on_every_store! {
     the_response_goes_first_and_is_replayed_throughout,
@@ -73,4 +76,17 @@ async fn a_webhook_may_be_acknowledged_before_any_step() {
     sleep(2 * MINUTE).await;
     shop.send("continue").await.replays(&accepted);
     assert_eq!((app.calls("book"), shop.stage().await), (2, None));
+}
+
+#[tokio::test]
+async fn continue_without_steps_is_refused_and_names_its_fix() {
+    #[idempotent]
+    async fn plain(_: User) -> (Continue, &'static str) {
+        (Continue, "accepted")
+    }
+
+    let logs = Logs::capture();
+    let router = Router::new().route("/", post(plain)).layer(Idempotency::default());
+    send(&router, request("ada", "/", "")).await.refused(500, "misconfigured");
+    logs.have(&["`Continue` leaves work", "take `Steps`"]);
 }

@@ -61,6 +61,19 @@ async fn they_are_finished_undone_or_parked(kind: Kind) {
     }
 }
 
+#[tokio::test]
+async fn they_get_the_default_deadline_that_the_app_has_set() {
+    let site = Site::new(LAST_RELEASE, Kind::Sqlite).await;
+    site.plant(2 * HOUR).await;
+    let idempotency = site.connect().await.default_deadline(HOUR);
+    let shop = Shop::new(idempotency, Kind::Sqlite, Setup::ALL[0], TODAY, |_| true);
+    let parked = async || {
+        let unfinished = shop.idempotency.unfinished().await.unwrap();
+        unfinished.iter().all(|it| it.stage == Stage::Parked).then_some(unfinished.len())
+    };
+    assert_eq!(eventually("every payment has ended", parked).await, Fate::UNFINISHED.len());
+}
+
 macro_rules! on_its_stores {
     ($($store:ident: $kind:ident),+) => {
         mod they_are_finished_undone_or_parked {$(

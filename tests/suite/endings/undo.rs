@@ -13,13 +13,17 @@ use idem_runtime::{
     operations::Stage,
     testing::{crash_at_each_point, pass_deadline},
 };
+use metrics_util::debugging::DebuggingRecorder;
 use tokio::time::sleep;
 
 use super::{
     HOUR, MINUTE, SECOND, SOON,
     app::{Act, App, request, send},
 };
-use crate::harness::{Backend, Logs, User};
+use crate::{
+    engine::operations::Metrics,
+    harness::{Backend, Logs, User},
+};
 
 on_every_store! {
     the_client_gets_its_4xx_at_once_and_while_the_undo_runs,
@@ -207,4 +211,15 @@ async fn steps_that_moved_to_a_task_stop_when_their_handler_is_dropped() {
     app.set("charge", Act::Works);
     sleep(SECOND).await;
     assert_eq!(app.effects(), "charge");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_is_counted() {
+    let recorder = DebuggingRecorder::new();
+    let mut metrics = Metrics::of(&recorder);
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let shop = App::default().instance(Idempotency::default()).undo("charge?refund").start();
+    shop.send("charge 409").await.ran(409);
+    shop.settles().await;
+    assert_eq!(metrics.get("idempotency_undos_total /orders finished"), 1.0);
 }
