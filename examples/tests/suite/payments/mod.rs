@@ -20,8 +20,10 @@ mod staff;
 #[path = "../../../payments/stand_in.rs"]
 mod stand_in;
 
+#[cfg(feature = "servers")]
 mod console;
 mod in_process;
+#[cfg(feature = "servers")]
 mod kills;
 
 use serde_json::{Value, json};
