@@ -7,6 +7,7 @@ mod branches;
 mod continued;
 mod deadlines;
 mod deploys;
+mod failovers;
 mod leaks;
 mod load;
 mod once;

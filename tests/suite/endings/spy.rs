@@ -1,7 +1,7 @@
 //! A memory store that notes all that it is given, and in which a test can lose or damage records.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -15,7 +15,7 @@ use idem_runtime::{
     },
 };
 
-use super::DAY;
+use super::{DAY, MINUTE};
 
 /// Only a loop without a pause writes more, and that would keep a paused clock from moving.
 const MAX_WRITES: usize = 20_000;
@@ -34,6 +34,10 @@ struct State {
     last_put: Option<(u64, u64, Arc<[u8]>, Duration)>,
     unreachable: HashSet<RecordId>,
     unreachable_list: Option<u64>,
+    /// Records with this letter land, but are not confirmed.
+    unconfirmed_kind: Option<u8>,
+    /// What the replica has in place of each record that it has not confirmed.
+    on_replica: HashMap<RecordId, Option<Entry>>,
     latency: Duration,
 }
 
@@ -91,6 +95,24 @@ impl Spy {
         state.unreachable_list = state.last_put.as_ref().map(|(list, ..)| *list);
     }
 
+    /// The replica confirms no record of this kind, as `docs/format.md` has their letters.
+    pub fn leave_unconfirmed(&self, kind: Option<u8>) {
+        self.state.lock().unwrap().unconfirmed_kind = kind;
+    }
+
+    /// Loses every write that has not been confirmed.
+    pub async fn fail_over(&self) {
+        let on_replica = std::mem::take(&mut self.state.lock().unwrap().on_replica);
+        for (id, entry) in on_replica {
+            self.memory.remove(id, &[]).await.unwrap();
+            if let Some(Entry { record, remaining, .. }) = entry {
+                // Any lease is over by the time that the replica has taken over.
+                let lifetime = remaining.saturating_sub(MINUTE);
+                self.memory.write(Put::new(id, &Arc::from(&*record), lifetime)).await.unwrap();
+            }
+        }
+    }
+
     /// Each write of a record takes this long to land.
     pub fn delay_writes(&self, latency: Duration) {
         self.state.lock().unwrap().latency = latency;
@@ -118,7 +140,17 @@ impl Store for Spy {
         if !latency.is_zero() {
             tokio::time::sleep(latency).await;
         }
-        self.memory.write(put).await
+        let before = self.memory.read(put.id, Source::Primary).await?;
+        let written = self.memory.write(put).await?;
+        let state = &mut *self.state.lock().unwrap();
+        if state.unconfirmed_kind == Some(put.record[1]) {
+            state.on_replica.entry(put.id).or_insert(before);
+            return Err(StoreError::Failed("too few replicas have it".into()));
+        }
+        if written == Write::Done {
+            state.on_replica.remove(&put.id);
+        }
+        Ok(written)
     }
 
     async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {

@@ -185,6 +185,17 @@ impl Log {
             .await
     }
 
+    /// Writes the last link before the fences again. Its owner may have stopped because the store
+    /// could not make it durable, and losing it would cut off all the links that follow.
+    pub(super) async fn make_durable(
+        &self,
+        calls: Calls<'_>,
+        lifetime: Duration,
+    ) -> Result<(), Refusal> {
+        let Some(last) = self.links.iter().rfind(|it| !it.is_fence()) else { return Ok(()) };
+        self.rewrite(calls, last, Arc::clone(&last.bytes), lifetime).await
+    }
+
     /// Gives every link a new lifetime, and changes none.
     pub(super) async fn extend(&self, calls: Calls<'_>, lifetime: Duration) -> Result<(), Refusal> {
         for links in self.links.chunks(AT_ONCE).chain(self.bypassed.chunks(AT_ONCE)) {

@@ -185,8 +185,11 @@ impl Session {
     async fn resume(&self, status: &Status, has_client: bool) -> Result<(), Refusal> {
         let (engine, age, mut log) = (self.engine(), self.lease.age(), self.log.lock().await);
         let if_idle = if has_client { Priority::New } else { Priority::Begun };
-        let fenced = log.fence(self.calls(), self.link_lifetime(), if_idle).await;
-        fenced.inspect_err(|_| self.state.lock().is_log_unreadable = true)?;
+        let fence = async {
+            log.fence(self.calls(), self.link_lifetime(), if_idle).await?;
+            log.make_durable(self.calls(), self.link_lifetime()).await
+        };
+        fence.await.inspect_err(|_| self.state.lock().is_log_unreadable = true)?;
         let seed = engine.secrets.unmask(self.id(), status.seed);
         let own = self.options();
         self.change(|status| {

@@ -1,0 +1,18 @@
+//! A store of several shards, one of which loses the writes that its replica has not confirmed.
+
+use tokio::time::sleep;
+
+use super::{MINUTE, app::App, spy::Spy};
+
+#[tokio::test(start_paused = true)]
+async fn no_step_is_recorded_behind_a_checkpoint_that_may_be_lost() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).start();
+    store.leave_unconfirmed(Some(b'k'));
+    shop.send("order charge").await.refused(503, "store_unavailable");
+    store.leave_unconfirmed(None);
+    shop.send("order charge 502").await.ran(502);
+    store.fail_over().await;
+    shop.send("order charge").await.ran(200);
+    assert_eq!((app.calls("order"), app.calls("charge")), (1, 1));
+}
