@@ -16,3 +16,16 @@ async fn no_step_is_recorded_behind_a_checkpoint_that_may_be_lost() {
     shop.send("order charge").await.ran(200);
     assert_eq!((app.calls("order"), app.calls("charge")), (1, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn steps_keep_their_values_while_the_answer_may_be_lost() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).start();
+    store.leave_unconfirmed(Some(b'a'));
+    shop.send("order charge").await.refused(503, "store_unavailable");
+    sleep(2 * MINUTE).await;
+    store.fail_over().await;
+    store.leave_unconfirmed(None);
+    shop.send("order charge").await.ran(200);
+    assert_eq!((app.calls("order"), app.calls("charge")), (1, 1));
+}

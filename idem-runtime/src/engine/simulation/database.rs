@@ -109,7 +109,8 @@ impl Database {
         let replaces = condition.prefix();
         let is_renewal = replaces.is_some_and(|owner| record.starts_with(owner));
         let has_expired = |found: &Entry| {
-            self.short_lived == Some(id) && replaces.is_some() && is_final(found.record[1].into())
+            let is_former_owner = replaces.is_some_and(|own| !found.record.starts_with(own));
+            self.short_lived == Some(id) && is_former_owner && is_final(found.record[1].into())
         };
         if self.read(now, id).is_none_or(|found| has_expired(&found)) {
             if !condition.allows_absent() && self.sabotage != Some(Sabotage::IgnoresAbsence) {

@@ -212,7 +212,10 @@ impl Store for Link {
         let Put { id, record, lifetime, condition, priority, .. } = put;
         let call =
             Call::Write { is_new: priority == Priority::New, is_large: record.len() >= LARGE };
-        self.world.watch_answer(id, record);
+        // Recovery writes again what it has read, and its turns bound that memory.
+        if priority != Priority::Recovery {
+            self.world.watch_answer(id, record);
+        }
         // A copy, so that only the engine keeps the original alive.
         let (record, replaces) =
             (Bytes::copy_from_slice(record), condition.prefix().map(Vec::from));

@@ -28,7 +28,7 @@ use crate::{
     },
     identity::{Caller, Fingerprint, Identity, RecordId},
     record::{
-        Progress, State, Vacancy, Writer,
+        self, Progress, State, Vacancy, Writer,
         listing::{FirstListing, Listing},
         status::{Phase, Status},
     },
@@ -115,6 +115,15 @@ async fn tidy_up(
         let crashed = writer.vacant(Vacancy::Crashed, *owner, progress);
         let put =
             Put::new(id, &crashed, found.remaining).condition(Condition::Prefix(&found.bytes));
+        if calls.write(put).await.map_err(|error| refusal(id, error))? != Write::Done {
+            return Ok(());
+        }
+    }
+    // The store may have failed to make the answer durable, and losing it would leave the operation
+    // unfinished, without its steps.
+    if let Some(found) = found.as_ref().filter(|found| record::is_finished(&found.bytes)) {
+        let answer = Arc::from(&*found.bytes);
+        let put = Put::new(id, &answer, found.remaining).condition(Condition::Prefix(&answer));
         if calls.write(put).await.map_err(|error| refusal(id, error))? != Write::Done {
             return Ok(());
         }
