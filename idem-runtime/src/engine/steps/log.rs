@@ -294,6 +294,11 @@ impl Log {
         self.by_name.len()
     }
 
+    /// Whether a step has lost its value, as happens once its operation has ended.
+    pub(super) fn is_spent(&self) -> bool {
+        self.count_of_steps() < self.names().len()
+    }
+
     /// Each step with its latest value, in the order in which those were recorded.
     pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
         (0..self.links.len())

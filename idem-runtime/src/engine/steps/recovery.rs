@@ -138,9 +138,8 @@ async fn tidy_up(
         .await?
         .map_err(|unreadable| telemetry::unavailable(id, unreadable))?;
     // Had it ended, its answer would still be there, or `forget` would have spent its log.
-    let (is_spent, steps) = (log.count_of_steps() < log.names().len(), log.names());
-    if found.is_none() && !was_dropped && age < listed.options.ttl && !is_spent {
-        let route = &listed.route;
+    if found.is_none() && !was_dropped && age < listed.options.ttl && !log.is_spent() {
+        let (route, steps) = (&listed.route, log.names());
         tracing::error!(%id, route, ?steps, "the store has lost the key of an unfinished operation");
     }
     let key_left = found.map(|found| found.remaining.min(listed.options.ttl));

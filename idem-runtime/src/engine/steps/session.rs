@@ -187,6 +187,10 @@ impl Session {
         let if_idle = if has_client { Priority::New } else { Priority::Begun };
         let fence = async {
             log.fence(self.calls(), self.link_lifetime(), if_idle).await?;
+            if log.is_spent() {
+                let cause = "the operation has ended, and the store has lost its answer";
+                return Err(telemetry::unavailable(self.id(), cause));
+            }
             log.make_durable(self.calls(), self.link_lifetime()).await
         };
         fence.await.inspect_err(|_| self.state.lock().is_log_unreadable = true)?;
