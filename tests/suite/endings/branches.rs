@@ -200,3 +200,14 @@ async fn a_streamed_refusal_is_recorded_before_its_status_leaves() {
     let head = router.oneshot(request("ada", "/streamed", "")).await.unwrap();
     assert_eq!((head.status().as_u16(), shop.stage().await), (403, Some(Stage::Undoing)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn recovery_goes_on_once_the_retry_that_a_429_asked_for_has_crashed() {
+    let app = App::default();
+    let shop = app.instance(Idempotency::default()).recover(MINUTE, "ship").start();
+    shop.send("order 429").await.ran(429);
+    app.set("charge", Act::Panics);
+    tokio::spawn(shop.send("order charge")).await.unwrap_err();
+    sleep(2 * MINUTE).await;
+    assert_eq!(app.effects(), "order charge ship");
+}

@@ -202,7 +202,7 @@ impl Session {
             status.seed = seed.map_or(status.seed, |seed| engine.secrets.mask(self.id(), seed));
             // A request has the route's present name and options. Others only add what they know.
             if has_client {
-                status.route = self.route.to_string();
+                (status.route, status.awaits_client) = (self.route.to_string(), false);
                 status.options = Options { ttl: own.ttl, lease: own.lease, ..status.options };
             }
             status.options.after = own.after.or(status.options.after);
