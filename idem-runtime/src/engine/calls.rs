@@ -72,7 +72,7 @@ impl Calls<'_> {
         Self { priority, ..self }
     }
 
-    pub(super) fn giving_up_on_a_standby(self) -> Self {
+    pub(super) fn without_resend_to_a_standby(self) -> Self {
         Self { outwaits_standby: false, ..self }
     }
 

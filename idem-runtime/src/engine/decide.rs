@@ -23,7 +23,7 @@ pub(crate) enum Decision {
     FetchResponse(RecordId),
     Refuse(Refusal),
     /// It depends on the record's remaining lifetime, which only the store's clock can say.
-    AskClock,
+    ReadPrimary,
 }
 
 /// `remaining` is the record's remaining lifetime, if the store has said.
@@ -33,7 +33,7 @@ pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) ->
         // A request that is running may yet fail, and open the key to this one.
         let waits = task.policy.correction == Correction::Allow && !task.policy.wait.is_zero();
         return match (&found.state, remaining) {
-            (State::Running { .. }, None) if waits => Decision::AskClock,
+            (State::Running { .. }, None) if waits => Decision::ReadPrimary,
             (State::Running { ttl, .. }, Some(left)) if waits && is_leased(*ttl, left) => {
                 Decision::Refuse(Refusal::InProgress)
             }
@@ -52,14 +52,14 @@ pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) ->
     let vacancy = match (&found.state, remaining) {
         (State::Answered(_), _) => return Decision::Replay,
         (State::Unstored(answer), _) => return Decision::Refuse(not_stored(answer)),
-        (State::Running { .. }, None) => return Decision::AskClock,
+        (State::Running { .. }, None) => return Decision::ReadPrimary,
         (State::Running { ttl, .. }, Some(remaining)) if is_leased(*ttl, remaining) => {
             return Decision::Refuse(Refusal::InProgress);
         }
         (State::Running { .. }, Some(_)) => Vacancy::Crashed,
         // The remaining lifetime gives the operation's age.
         (State::Vacant { .. }, None) if found.progress.status().is_some() => {
-            return Decision::AskClock;
+            return Decision::ReadPrimary;
         }
         (State::Vacant { vacancy, .. }, _) => *vacancy,
     };

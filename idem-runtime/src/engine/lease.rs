@@ -49,7 +49,7 @@ struct State {
     /// How long the key lives without a status.
     ttl: Duration,
     /// A write found another record in the way, so no more renewals are sent.
-    is_over: bool,
+    is_replaced: bool,
     is_loss_reported: bool,
 }
 
@@ -84,7 +84,7 @@ impl Lease {
             progress,
             age: (replaces.map_or(Duration::ZERO, |vacant| vacant.age), now),
             ttl: if is_inherited { task.policy.ttl.max(INHERITED_TTL) } else { task.policy.ttl },
-            is_over: false,
+            is_replaced: false,
             is_loss_reported: false,
         };
         let took_over = replaces.map(|vacant| vacant.vacancy);
@@ -171,7 +171,7 @@ impl Lease {
     }
 
     /// Writes `status` into the running record, and says whether the key is still ours. After an
-    /// error the owner must stop: its last record says `status`, but its renewals may fail.
+    /// error the stored revision is unknown, so the owner must stop. Its release stores `status`.
     pub(crate) async fn save(
         &self,
         status: Status,
@@ -193,7 +193,7 @@ impl Lease {
             Write::Missing => false,
         };
         let state = &mut *self.state.lock();
-        (state.revision, state.is_over) = (revision, !is_ours);
+        (state.revision, state.is_replaced) = (revision, !is_ours);
         state.renew_at = state.renew_at.max(sent + self.task.policy.renewal_interval());
         Ok(is_ours)
     }
@@ -203,12 +203,12 @@ impl Lease {
     pub(crate) async fn confirm(&self) -> Result<bool, StoreError> {
         let mut margin = Duration::ZERO;
         for _ in 0..CONFIRMATIONS {
-            let (renew_at, is_over) = {
+            let (renew_at, is_replaced) = {
                 let state = self.state.lock();
-                (state.renew_at, state.is_over)
+                (state.renew_at, state.is_replaced)
             };
-            if is_over || Instant::now() < renew_at + margin {
-                return Ok(!is_over);
+            if is_replaced || Instant::now() < renew_at + margin {
+                return Ok(!is_replaced);
             }
             self.renew().await?;
             margin = self.task.policy.renewal_interval();
@@ -231,14 +231,14 @@ impl Lease {
             Write::Blocked(found) if found.starts_with(prefix.any_revision()) => {
                 return Err(StoreError::Failed("a renewal was overtaken by its own owner".into()));
             }
-            _ => state.is_over = true,
+            _ => state.is_replaced = true,
         }
         Ok(())
     }
 
     /// Renews until another record is in the way. It may be dropped and called again.
     pub(super) async fn keep_alive(&self) {
-        while !self.state.lock().is_over {
+        while !self.state.lock().is_replaced {
             let not_before = self.state.lock().retry_at;
             sleep_until(self.renew_at().max(not_before)).await;
             if Instant::now() < self.renew_at() {

@@ -189,7 +189,8 @@ impl Queue {
         state.classes.get(&Priority::Begun).is_some_and(|it| it.waiters.len() > self.0.places)
     }
 
-    /// Whether a request for `id` would have to wait, only to find that a copy of it had a place.
+    /// Whether all places are taken and one of them holds `id`, so that a duplicate can be refused
+    /// without waiting.
     pub(crate) fn is_full_and_holds(&self, id: RecordId) -> bool {
         let state = self.0.state.lock();
         state.free == 0 && state.held.contains(&id)

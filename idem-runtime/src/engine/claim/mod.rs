@@ -144,6 +144,7 @@ impl<'a> Claimant<'a> {
             _ => Box::pin(self.call_otherwise(state)).await,
         };
         // A request that has had its turn does not go to the back of the queue for its next call.
+        // Only binding a key and beginning a transaction queue as new again.
         if self.priority == Priority::New {
             self.priority = Priority::Begun;
         }
@@ -163,7 +164,7 @@ impl<'a> Claimant<'a> {
     async fn call_otherwise(&mut self, state: &ClaimState) -> Result<ClaimReply, StoreError> {
         match state {
             ClaimState::Peeking(_) => self.peek().await,
-            ClaimState::Timing => self.read(Source::Primary).await,
+            ClaimState::ReadingPrimary => self.read(Source::Primary).await,
             ClaimState::Writing { replaces, .. } => self.bind(replaces.as_ref()).await,
             ClaimState::Beginning { took_over, replaces, is_bound_here } => {
                 self.begin(*took_over, replaces.clone(), *is_bound_here).await
@@ -182,8 +183,10 @@ impl<'a> Claimant<'a> {
         let (token, revision) = (self.token, self.calls_made);
         let lease = Arc::new(Lease::new(self.engine, self.task, token, revision, replaces));
         let condition = replaces.map_or(Condition::Absent, |it| Condition::Prefix(&it.bytes));
+        // A full store may refuse only a key that it does not have.
         let priority = if replaces.is_some() { self.priority } else { Priority::New };
-        let calls = if has_peeked { self.calls() } else { self.calls().giving_up_on_a_standby() };
+        let calls =
+            if has_peeked { self.calls() } else { self.calls().without_resend_to_a_standby() };
 
         let doubt = Doubt { claimant: self, lease: &lease, unanswered: Mutex::default() };
         let (unanswered, own) = (&doubt.unanswered, &*lease);
@@ -215,8 +218,8 @@ impl<'a> Claimant<'a> {
     }
 
     /// A call to another service outlives a rollback, and a changed retry would repeat it under a
-    /// new downstream key. So a record binds the key to its request first. Only a commit changes it
-    /// afterwards, since that of whichever copy runs must replace it.
+    /// new downstream key. So a record binds the key to its request first. Only a commit may change that
+    /// record, because the commit of the copy that runs is conditioned on its bytes.
     async fn bind(&mut self, open: Option<&Vacant>) -> Result<ClaimReply, StoreError> {
         let (id, policy) = (self.task.id(), self.task.policy);
         let binding =
@@ -265,7 +268,8 @@ impl<'a> Claimant<'a> {
         })
     }
 
-    /// This claim's own write, which the store has not confirmed, is no other copy that is running.
+    /// To find this claim's own unconfirmed write means that the store has failed, and not that a
+    /// duplicate is running.
     async fn peek(&self) -> Result<ClaimReply, StoreError> {
         let is_own = |found: &Found| found.holder().is_some_and(|(token, _)| token == self.token);
         Ok(match self.read(Source::Any).await? {

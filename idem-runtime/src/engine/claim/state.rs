@@ -5,7 +5,7 @@
 //!  plain, steps ─► Writing ──written──► won
 //!                   │ ▲  └─refused─► Peeking ─► a replay, or Writing again
 //!     lease in way  ▼ │ vacant
-//!                  Timing
+//!              ReadingPrimary
 //!
 //!  Tx ─► Peeking ─► (Writing, to bind the key) ─► Beginning ──open──► won
 //! ```
@@ -31,14 +31,14 @@ use crate::{
 #[derive(Debug)]
 pub(super) enum ClaimState {
     /// Reads the key from any server.
-    Peeking(Otherwise),
+    Peeking(AfterPeek),
     /// Writes a running record, or for a transaction the record that binds the key to its request.
     Writing {
         replaces: Option<Vacant>,
         has_peeked: bool,
     },
     /// Reads the key from the primary, to learn how much of its lifetime is left.
-    Timing,
+    ReadingPrimary,
     /// Begins a transaction that holds the key.
     Beginning {
         took_over: Option<Vacancy>,
@@ -54,7 +54,7 @@ pub(super) enum ClaimState {
 
 /// What follows a peek that settles nothing.
 #[derive(Debug)]
-pub(super) enum Otherwise {
+pub(super) enum AfterPeek {
     Claim,
     /// The store has refused a write as a standby does, which may pass.
     WriteAgain(Option<Vacant>),
@@ -70,13 +70,15 @@ pub(super) enum End {
     Won,
     Replay(Answer),
     Refused(Refusal),
-    /// The store gave no usable answer. Unless it `is_down`, it is up or knows of the key.
+    /// The store gave no usable answer.
     Failed {
+        /// The first call met an outage, or the store is full and lacks the key. Only then may
+        /// `on_store_error` run the handler.
         is_down: bool,
     },
 }
 
-/// A key that has been used, and that nobody holds.
+/// A key that has been used, and that nobody holds: it was released, or its lease is over.
 #[derive(Clone, Debug)]
 pub(crate) struct Vacant {
     pub(crate) bytes: Bytes,
@@ -147,9 +149,9 @@ impl Vacant {
 impl ClaimState {
     pub(super) fn first(task: &Task, is_overloaded: bool) -> Self {
         match task.mode {
-            _ if is_overloaded => Self::Peeking(Otherwise::Overloaded),
+            _ if is_overloaded => Self::Peeking(AfterPeek::Overloaded),
             // A replay must not wait for a transaction.
-            Mode::Transaction { .. } => Self::Peeking(Otherwise::Claim),
+            Mode::Transaction { .. } => Self::Peeking(AfterPeek::Claim),
             Mode::Plain | Mode::Steps => Self::taking(task, None),
         }
     }
@@ -175,23 +177,21 @@ impl ClaimState {
         let refuse = |refusal| Self::Ended(End::Refused(refusal));
         let fail = |is_down| Self::Ended(End::Failed { is_down });
         match (self, reply) {
-            (Self::Peeking(otherwise), R::Found(found)) => {
-                Self::after_peek(task, otherwise, Some(found))
-            }
-            (Self::Peeking(otherwise), R::Absent) => Self::after_peek(task, otherwise, None),
-            (Self::Peeking(Otherwise::Overloaded), _) | (_, R::Busy) => refuse(Refusal::Overloaded),
+            (Self::Peeking(then), R::Found(found)) => Self::after_peek(task, then, Some(found)),
+            (Self::Peeking(then), R::Absent) => Self::after_peek(task, then, None),
+            (Self::Peeking(AfterPeek::Overloaded), _) | (_, R::Busy) => refuse(Refusal::Overloaded),
 
             (Self::Writing { replaces, .. }, R::Bound(binding)) => {
                 let took_over = replaces.map(|vacant| vacant.vacancy);
                 Self::Beginning { took_over, replaces: Some(binding), is_bound_here: true }
             }
             (Self::Writing { replaces, has_peeked: false }, R::ReadOnly) => {
-                Self::Peeking(Otherwise::WriteAgain(replaces))
+                Self::Peeking(AfterPeek::WriteAgain(replaces))
             }
-            (Self::Writing { .. }, R::Full) => Self::Peeking(Otherwise::Full),
+            (Self::Writing { .. }, R::Full) => Self::Peeking(AfterPeek::Full),
 
             // The operation has ended since, and its key has the response by now.
-            (Self::FetchingResponse(_), R::Absent) => Self::Timing,
+            (Self::FetchingResponse(_), R::Absent) => Self::ReadingPrimary,
 
             (_, R::Taken) => Self::Ended(End::Won),
             (_, R::Absent) => Self::taking(task, None),
@@ -204,13 +204,13 @@ impl ClaimState {
 
     fn meeting(task: &Task, Found { bytes, record, remaining }: Found) -> Self {
         match decide::claim(task, &record, remaining) {
-            Decision::AskClock => Self::Timing,
+            Decision::ReadPrimary => Self::ReadingPrimary,
             Decision::TakeOver => Self::taking(task, Vacant::of(bytes, record, remaining)),
             settled => Self::settled(settled, record),
         }
     }
 
-    fn after_peek(task: &Task, otherwise: Otherwise, found: Option<Found>) -> Self {
+    fn after_peek(task: &Task, then: AfterPeek, found: Option<Found>) -> Self {
         let is_absent = found.is_none();
         let has_begun = found.as_ref().is_some_and(|it| it.record.progress.status().is_some());
         if let Some(Found { record, remaining, .. }) = found
@@ -218,14 +218,14 @@ impl ClaimState {
         {
             return Self::settled(decision, record);
         }
-        match otherwise {
-            Otherwise::Claim => Self::taking(task, None),
-            Otherwise::WriteAgain(replaces) => Self::Writing { replaces, has_peeked: true },
+        match then {
+            AfterPeek::Claim => Self::taking(task, None),
+            AfterPeek::WriteAgain(replaces) => Self::Writing { replaces, has_peeked: true },
             // An operation that has begun is not refused for load.
-            Otherwise::Full | Otherwise::Overloaded if has_begun => Self::Timing,
+            AfterPeek::Full | AfterPeek::Overloaded if has_begun => Self::ReadingPrimary,
             // A full store counts as down, but only for a key that it is known not to have.
-            Otherwise::Full => Self::Ended(End::Failed { is_down: is_absent }),
-            Otherwise::Overloaded => Self::Ended(End::Refused(Refusal::Overloaded)),
+            AfterPeek::Full => Self::Ended(End::Failed { is_down: is_absent }),
+            AfterPeek::Overloaded => Self::Ended(End::Refused(Refusal::Overloaded)),
         }
     }
 
