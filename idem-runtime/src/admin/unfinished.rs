@@ -78,7 +78,7 @@ pub struct Summary {
     pub deadline: Duration,
     /// How long until its recovery or undo function is next called, if that is to be.
     pub next_try_in: Option<Duration>,
-    /// How many times that function has started on it.
+    /// How many times that function has started on it. A resume starts the count again.
     pub recoveries: u32,
     /// Why its last try failed, if one has.
     pub last_failure: Option<LastFailure>,

@@ -41,7 +41,7 @@ pub(crate) struct Status {
     pub(crate) options: Options,
     /// How often an owner has come or gone. An operator acts only on the count that they saw.
     pub(crate) changes: u64,
-    /// How many times a recovery or undo function has started in this phase.
+    /// How many times a recovery or undo function has started in this phase, since any resume.
     pub(crate) tries: u32,
     /// Its first step was a `run`, which may have had an effect without a checkpoint.
     pub(crate) has_called: bool,

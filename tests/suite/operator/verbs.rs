@@ -47,12 +47,19 @@ async fn resume_gives_a_parked_operation_a_new_deadline_and_goes_on_record(backe
     assert!(note.at >= resumed.began_at && note.at.elapsed().is_ok());
     logs.have(&[&resumed.id.to_string(), "grace", "resume", "Ticket 7"]);
 
+    app.operator().resume(resumed.seen).await.unwrap();
+    let failed_again = |it: &idem_runtime::Unfinished| {
+        it.last_failure != resumed.last_failure && it.state != KeyState::Running
+    };
+    let resumed = app.until(RENT, "1042", failed_again).await;
+    assert_eq!(resumed.recoveries, 1, "the back-off starts again");
+
     app.provider.set(Mood::Up);
     app.operator().resume(resumed.seen).await.unwrap();
     assert_eq!(app.outcome(RENT, "1042").await.body, "charge-1 for response-of-ada");
     assert_eq!(app.provider.done(), "charge receipt");
     let ended = app.idempotency.inspect(&operation(RENT, "1042")).await.unwrap().unwrap();
-    assert_eq!(ended.interventions.iter().filter(|it| it.verb == "resume").count(), 2);
+    assert_eq!(ended.interventions.iter().filter(|it| it.verb == "resume").count(), 3);
 }
 
 async fn undo_runs_the_undo_function_and_nothing_goes_forward(backend: Backend) {

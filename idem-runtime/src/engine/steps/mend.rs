@@ -154,6 +154,8 @@ async fn apply(session: &Session, verb: Verb, note: Note) -> Result<Exit, MendEr
                 status.deadline = age + allowed;
             }
             (status.parked, status.awaits_client, status.is_urgent) = (None, false, true);
+            // The pauses start short again, or the second try could fall past the new deadline.
+            status.tries = 0;
         }),
         Verb::Undo => {
             session.enter(Phase::Undoing);
