@@ -72,8 +72,8 @@ impl Filter {
         Self { stage: Some(stage), ..self }
     }
 
-    /// Only those with a label whose value is `text`, or whose name and value are `name=value`.
-    /// Letter case and surrounding spaces do not count. This reads every entry of the index.
+    /// Only those with a label whose value is `text`, or whose name and value are `name=value` or
+    /// `name value`. Letter case and surrounding spaces do not count. This reads the whole index.
     pub fn label(self, text: &str) -> Self {
         Self { label: Some(text.trim().to_lowercase()), ..self }
     }
@@ -89,10 +89,12 @@ impl Filter {
     }
 
     fn has_label(text: &str, status: &Status) -> bool {
-        let is = |own: &str, text: &str| own.trim().to_lowercase() == text.trim();
         status.labels.iter().any(|(name, value)| {
-            is(value, text)
-                || text.split_once('=').is_some_and(|(n, v)| is(name, n) && is(value, v))
+            let (name, value) = (name.trim().to_lowercase(), value.trim().to_lowercase());
+            let after_name = text.strip_prefix(&name).and_then(|rest| {
+                rest.trim_start().strip_prefix('=').or_else(|| rest.strip_prefix(' '))
+            });
+            text == value || after_name.is_some_and(|rest| rest.trim() == value)
         })
     }
 }
