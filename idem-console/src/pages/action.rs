@@ -190,6 +190,12 @@ fn resume(visit: &Visit, operation: &Unfinished) -> Markup {
             " Steps that have a value are skipped, and the others run."
             @if is_late { " The operation gets a new deadline." }
         }
+        @if let Some((given, failed)) = resolved_step(operation).zip(step_in_doubt(operation)) {
+            (notice(Tone::Warning, "The step that failed still has no value", html! {
+                code { (given) } " was given a value, but " code { (failed) } " will run. If that is "
+                "a slip of the name, resolve the step again."
+            }))
+        }
         @if is_late { (notice(Tone::Warning, "Its deadline has passed", warning)) }
     }
 }

@@ -41,6 +41,19 @@ async fn resuming_past_the_deadline_warns_and_offers_to_resolve_the_step() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn resuming_warns_if_the_resolved_step_is_not_the_one_that_failed() {
+    let shop = Shop::new();
+    let stuck = shop.stuck("1042").await;
+    let resolve = async |step| {
+        let fields = [("step", step), ("value", r#""ch_seen""#), WHY];
+        shop.submit(&form(&shop, &stuck, "Resolve").await, &fields).send().await.shows(303, &[]);
+        form(&shop, &stuck, "Resume").await
+    };
+    resolve("chrage").await.shows(200, &["still has no value", "<code>charge</code> will run"]);
+    resolve("charge").await.lacks("still has no value");
+}
+
+#[tokio::test(start_paused = true)]
 async fn close_stores_the_response_for_a_late_retry() {
     let shop = Shop::new();
     let form = form(&shop, &shop.stuck("1042").await, "Close").await;
