@@ -145,7 +145,7 @@ fn page(
                 @match verb {
                     Verb::Resume => (resume(visit, operation)),
                     Verb::Undo => (undo(operation)),
-                    Verb::Resolve => (resolve(typed)),
+                    Verb::Resolve => (resolve(operation, typed)),
                     Verb::Close => (close(operation, typed)),
                 }
                 label {
@@ -213,12 +213,13 @@ fn undo(operation: &Unfinished) -> Markup {
     }
 }
 
-fn resolve(typed: &Arguments) -> Markup {
+fn resolve(operation: &Unfinished, typed: &Arguments) -> Markup {
     html! {
         p {
             "The step gets this value and " b { "does not run" } ". Do this only if its effect has "
-            "taken place, as when the provider's dashboard shows the charge. The operation goes on "
-            "at its next try, or when you resume it."
+            "taken place, as when the provider's dashboard shows the charge. "
+            @if operation.next_try_in.is_some() { "The operation goes on at its next try." }
+            @else { "Then resume the operation, since no try is due." }
         }
         label {
             span { "Step" }

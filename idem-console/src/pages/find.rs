@@ -48,7 +48,10 @@ fn page(visit: &Visit, typed: &KeyUse, problem: Option<&Problem>) -> Html<String
                 span { "Request" }
                 input name="route" value=(typed.route) required spellcheck="false"
                     placeholder="POST /orders/7/pay";
-                small { "The method and the path that the client sent, or " code { "once" } " and a name." }
+                small {
+                    "The method and the path that the client sent. For a call to " code { "once" }
+                    ", type " code { "once NAME" } "."
+                }
             }
             label {
                 span { "Scope" }

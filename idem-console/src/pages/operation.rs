@@ -141,8 +141,8 @@ fn facts(visit: &Visit, operation: &Unfinished) -> Markup {
                 dt { "Next try" }
                 dd { (operation.next_try_in.map_or_else(|| "None".into(), wording::soon)) }
                 dt { "Automatic tries" } dd { (operation.recoveries) }
-                dt { "Client" }
-                dd { @if operation.is_answered { "Has its final response" } @else { "Has no final response" } }
+                dt { "Response" }
+                dd { @if operation.is_answered { "Stored for retries" } @else { "None for retries yet" } }
             }
         }
     }

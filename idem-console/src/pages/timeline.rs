@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use idem_runtime::{
     Inspection, Unfinished,
-    operations::{Intervention, LastFailure, RecordedStep},
+    operations::{Intervention, LastFailure, RecordedStep, Stage},
 };
 use maud::{Markup, html};
 
@@ -30,7 +30,9 @@ pub(super) fn of_unfinished(visit: &Visit, operation: &Unfinished) -> Markup {
     if let Some(it) = &operation.last_failure {
         events.push((it.at, failure(it, when(it.at))));
     }
-    if operation.deadline <= operation.age {
+    // An operator's undo moves a deadline that has passed, to give the undo its time.
+    let is_moved = operation.resumes_as == Stage::Undoing && !operation.interventions.is_empty();
+    if operation.deadline <= operation.age && !is_moved {
         let passed = html! { "The deadline passed" };
         let passed = event(Tone::Warning, passed, when(operation.deadline), html! {});
         events.push((operation.deadline, passed));

@@ -68,7 +68,7 @@ pub(super) fn situation(operation: &Summary) -> String {
         (_, Stage::Undoing, Some(next)) => format!("It is being undone. The next try is {next}."),
         (_, Stage::Undoing, None) => "It is to be undone, but no further try is due.".into(),
         (_, Stage::Continuing, Some(next)) => {
-            format!("Its client has been answered. The rest of the work is tried {next}.")
+            format!("Its client has been answered. The next try at the rest is {next}.")
         }
         (_, Stage::Continuing, None) => "Its client has been answered, but no further try at the \
                                          rest is due. At its deadline it is parked."
