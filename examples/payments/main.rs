@@ -56,6 +56,8 @@ and its refund:
 
 curl {url}/provider/charges -d hang
 {more_tea}
+sleep {wait}
+curl {url}/books {alice}
 curl {url}/provider/charges -d work
 
 Get a payment stuck by making its receipt fail. It is parked after {seconds} seconds:
@@ -64,20 +66,24 @@ curl {url}/provider/receipts -d fail
 {stuck_tea}
 
 Search the console for the order number in that response. There you can undo the payment, close it,
-or resolve its receipt with the value null. To resume it, first mend the provider:
+or resolve its receipt with the value null and then resume it. To resume it without that, first mend
+the provider:
 
 curl {url}/provider/receipts -d work
 
 Charges, refunds and receipts can each hang, fail or work. The card tok_declined is declined.
 
 To kill this process in mid-payment, use a new key and add -H 'X-Crash: before-charge-is-recorded'.
-Start it again, and then retry without that header, or just wait ten seconds. A point is before or
-after one of these is recorded: {stages}.
+Start it again, and then retry without that header, or just wait ten seconds. A retry gets 409 for
+up to five seconds. The header is before-STAGE-is-recorded or after-STAGE-is-recorded, with one of:
+{stages}.
+Only an undo reaches the last three, and the first payment to reach the stage is the one that crashes.
 ",
         provider = app.provider.url,
         tea = buy("tea"),
         teapot = buy("teapot"),
         more_tea = buy("tea"),
+        wait = u32::from(seconds.get()) + 5,
         stuck_tea = buy("tea"),
         stages = crash::STAGES.join(", "),
     );

@@ -4,13 +4,14 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::{Command, Output},
+    time::Duration,
 };
 
 use axum::Router;
 use idem_tests::{Process, eventually, free_port};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, time::sleep};
 
 /// The command for an example, with none of the developer's own settings.
 pub fn example(name: &str) -> Command {
@@ -66,7 +67,11 @@ impl Running {
     /// Pastes the curl lines that it printed into a shell.
     pub async fn try_printed_lines(&self) -> Vec<Reply> {
         let mut replies = Vec::new();
-        for line in self.printed().lines().filter_map(|line| line.strip_prefix("curl ")) {
+        for line in self.printed().lines() {
+            if let Some(seconds) = line.strip_prefix("sleep ") {
+                sleep(Duration::from_secs(seconds.parse().unwrap())).await;
+            }
+            let Some(line) = line.strip_prefix("curl ") else { continue };
             let mut shell = Command::new("sh");
             shell.args(["-c", &format!("curl {} {line}", CURL.join(" "))]);
             replies.push(Reply::from(output(shell).await));

@@ -127,8 +127,13 @@ async fn the_printed_lines_do_what_they_say() {
     let shop = Running::start("payments", &[("DEADLINE", "8")]).await;
     let replies = shop.try_printed_lines().await;
     let statuses: Vec<_> = replies.iter().map(|reply| reply.status).collect();
-    assert_eq!(statuses, [201, 200, 410, 200, 502, 200, 200, 201, 200]);
+    assert_eq!(statuses, [201, 200, 410, 200, 502, 200, 200, 200, 201, 200]);
     assert_eq!(replies[1].json()["orders"], paid()["orders"]);
+    let both_are_refunded = async || {
+        let books = shop.get("/books", "Authorization: Bearer alice").await;
+        (books["refunds"].as_array().unwrap().len() == 2).then_some(())
+    };
+    eventually("the teapot and the tea that hung are refunded", both_are_refunded).await;
 }
 
 #[tokio::test]
