@@ -225,7 +225,12 @@ impl Judge<'_> {
             Refusal::KeyReused => {
                 earlier().any(|other| other.content != request.content && other.has_client())
             }
-            Refusal::ResponseNotStored { .. } => runs().any(|run| self.may_be_unstored(run)),
+            Refusal::ResponseNotStored { .. } => {
+                runs().any(|run| self.may_be_unstored(run))
+                    || self
+                        .mends(Choice::Close)
+                        .any(|close| self.was_rejected(close.process, &(close.began..now)))
+            }
             Refusal::OutcomeUnknown => {
                 matches!(self.handler, Handler::Plain(OnCrash::Refuse, _))
                     && (runs().any(|run| self.crashed(run, now))
@@ -308,15 +313,18 @@ impl Judge<'_> {
                 || self.was_frozen(request.process, &claiming))
     }
 
+    fn was_rejected(&self, process: usize, during: &Range<Time>) -> bool {
+        self.troubles(process, during).any(|it| matches!(it.fate, Fate::Rejected | Fate::TooLarge))
+    }
+
     fn may_be_unstored(&self, run: &Run) -> bool {
         let End::Answered(padding) = run.end else { return false };
         let (process, writing) = (self.request_of(run).process, run.ended..NEVER);
-        let is_rejection = |it: &Trouble| matches!(it.fate, Fate::Rejected | Fate::TooLarge);
         let was_delayed =
             self.troubles(process, &writing).next().is_some() || self.was_frozen(process, &writing);
         let may_meet_cap = self.plan.caps.pending_writes.bytes <= 2 * LARGE && was_delayed;
         padding >= MAX_RESPONSE_BYTES
-            || self.troubles(process, &writing).any(is_rejection)
+            || self.was_rejected(process, &writing)
             || self.write_timed_out(run)
             || may_meet_cap
     }
