@@ -2,16 +2,20 @@
 
 mod bodies;
 mod counts;
+mod delay;
 mod floors;
 mod footprint;
 mod mounts;
 mod other_sql;
+mod overload;
 mod rebuild;
 mod sample;
 mod server;
 mod shop;
+mod spy;
 mod steps;
 mod throughput;
+mod unfinished;
 mod waiters;
 mod wrk;
 
@@ -21,7 +25,7 @@ use clap::{Parser, ValueEnum};
 use idem_tests::unless_stopped;
 use tokio::runtime::Builder;
 
-use crate::{mounts::Mount, wrk::Traffic};
+use crate::{mounts::Mount, throughput::Pace, wrk::Traffic};
 
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
@@ -34,6 +38,9 @@ struct Arguments {
     /// The length of one turn under wrk.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     seconds: u64,
+    /// Delay each request to the store by a millisecond, in the benchmarks of throughput.
+    #[arg(long)]
+    delay: bool,
     /// Only serve this mount, on `--port` and with `--store`, as for a profiler.
     #[arg(long)]
     serve: Option<Mount>,
@@ -46,6 +53,9 @@ struct Arguments {
     send: Option<u32>,
     #[arg(long, default_value = "first", requires = "send")]
     traffic: Traffic,
+    /// With `--serve`: send `bare` or `idem` this many payments a second in process, and report.
+    #[arg(long, requires = "serve", conflicts_with = "send")]
+    pay: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -66,6 +76,10 @@ enum Benchmark {
     Sqlite,
     /// Three steps on PostgreSQL, and the cost of a step in a long handler.
     Steps,
+    /// Finished payments a second, at up to ten times what a SQL database can serve.
+    Overload,
+    /// Recovery, the console and erasure, among 100,000 parked operations and a million records.
+    Unfinished,
     /// Bytes for each record.
     Records,
     /// Latency and CPU time on the way to a million records.
@@ -90,6 +104,9 @@ fn main() -> ExitCode {
     let ended = runtime.enable_all().build().unwrap().block_on(async {
         match (arguments.serve, arguments.send) {
             (Some(mount), Some(requests)) => counts::send(mount, arguments.traffic, requests).await,
+            (Some(mount), None) if let Some(rate) = arguments.pay => {
+                overload::pay(mount, &arguments.store, rate).await
+            }
             (Some(mount), None) => server::serve(mount, arguments.port, &arguments.store).await,
             (None, _) => unless_stopped(run(arguments)).await?,
         }
@@ -98,23 +115,25 @@ fn main() -> ExitCode {
     ended.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-async fn run(Arguments { benchmarks, rounds, seconds, .. }: Arguments) {
+async fn run(Arguments { benchmarks, rounds, seconds, delay, .. }: Arguments) {
     let chosen = if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
-    let turn = Duration::from_secs(seconds);
+    let pace = Pace { rounds, turn: Duration::from_secs(seconds), delays: delay };
     for benchmark in chosen {
         println!("\n## {benchmark:?}\n");
         match benchmark {
             Benchmark::Counts => counts::run(),
-            Benchmark::Memory => throughput::memory(rounds, turn).await,
-            Benchmark::Redis => throughput::redis(rounds, turn).await,
-            Benchmark::Postgres => throughput::postgres(rounds, turn).await,
-            Benchmark::Replicas => throughput::replicas(rounds, turn).await,
-            Benchmark::Mysql => throughput::mysql(rounds, turn).await,
-            Benchmark::Sqlite => throughput::sqlite(rounds, turn).await,
+            Benchmark::Memory => throughput::memory(pace).await,
+            Benchmark::Redis => throughput::redis(pace).await,
+            Benchmark::Postgres => throughput::postgres(pace).await,
+            Benchmark::Replicas => throughput::replicas(pace).await,
+            Benchmark::Mysql => throughput::mysql(pace).await,
+            Benchmark::Sqlite => throughput::sqlite(pace).await,
             Benchmark::Steps => {
-                throughput::steps(rounds, turn).await;
+                throughput::steps(pace).await;
                 steps::growth(rounds).await;
             }
+            Benchmark::Overload => overload::run().await,
+            Benchmark::Unfinished => unfinished::run(rounds).await,
             Benchmark::Records => footprint::records().await,
             Benchmark::Million => footprint::million(rounds).await,
             Benchmark::Bodies => bodies::run(rounds).await,

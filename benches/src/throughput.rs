@@ -6,6 +6,7 @@ use idem_tests::{MySql, Postgres, Redis};
 use sqlx::{Connection, MySqlConnection, PgConnection, SqliteConnection};
 
 use crate::{
+    delay::delayed,
     mounts::Mount,
     sample::{Sample, heading},
     server::Server,
@@ -17,7 +18,15 @@ use Mount::*;
 
 const WARM_UP: Until = Until::Elapsed(Duration::from_millis(300));
 
-pub async fn memory(rounds: u32, turn: Duration) {
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub rounds: u32,
+    pub turn: Duration,
+    /// Whether each request to the store takes a millisecond longer.
+    pub delays: bool,
+}
+
+pub async fn memory(pace: Pace) {
     for (traffic, mounts, bases) in [
         (
             Traffic::First,
@@ -26,11 +35,11 @@ pub async fn memory(rounds: u32, turn: Duration) {
         ),
         (Traffic::Replay, &[Bare, Idem, Idempotent, IdempotencyKit], &[Bare, Idem]),
     ] {
-        Race { mounts, bases, traffic, rounds, turn }.run("", async || {}).await;
+        Race { mounts, bases, traffic, pace }.run("", async || {}).await;
     }
 }
 
-pub async fn redis(rounds: u32, turn: Duration) {
+pub async fn redis(pace: Pace) {
     let redis = Redis::start().await;
     let empty = async || redis.run("FLUSHALL").await.unwrap();
     let mounts = [Bare, TwoTrips, Idem, Idempotent, IdempotencyKit];
@@ -38,41 +47,37 @@ pub async fn redis(rounds: u32, turn: Duration) {
         mounts: &mounts,
         bases: &[Bare, TwoTrips, IdempotencyKit],
         traffic: Traffic::First,
-        rounds,
-        turn,
+        pace,
     };
     race.run(&redis.url(), empty).await;
     let mounts = [OneTrip, Idem, Idempotent, IdempotencyKit];
-    let race = Race { mounts: &mounts, bases: &[OneTrip], traffic: Traffic::Replay, rounds, turn };
+    let race = Race { mounts: &mounts, bases: &[OneTrip], traffic: Traffic::Replay, pace };
     race.run(&redis.url(), empty).await;
 }
 
 /// Both contenders have a replica, and only one waits for it.
-pub async fn replicas(rounds: u32, turn: Duration) {
+pub async fn replicas(pace: Pace) {
     let primary = Redis::configured("repl-diskless-sync-delay 0").await;
     let _replica = Redis::configured(&format!("replicaof 127.0.0.1 {}", primary.port)).await;
     primary.until_it_says("INFO replication", "state=online").await;
     let (mounts, bases) = (&[Idem, IdemReplicated], &[Idem]);
-    let race = Race { mounts, bases, traffic: Traffic::First, rounds, turn };
+    let race = Race { mounts, bases, traffic: Traffic::First, pace };
     race.run(&primary.url(), async || primary.run("FLUSHALL").await.unwrap()).await;
 }
 
-pub async fn mysql(rounds: u32, turn: Duration) {
-    let mysql = MySql::start().await;
+pub async fn mysql(pace: Pace) {
+    let mysql = durable_mysql().await;
     let url = mysql.url();
     let empty = async || {
         let mut connection = MySqlConnection::connect(&url).await.unwrap();
-        let durable = "SET GLOBAL innodb_flush_log_at_trx_commit = 1";
-        for statement in
-            [durable, "DROP TABLE IF EXISTS orders, idempotency_records", SMALL_ORDERS_TABLE]
-        {
+        for statement in ["DROP TABLE IF EXISTS orders, idempotency_records", SMALL_ORDERS_TABLE] {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }
     };
-    Race::of_transactions(rounds, turn).run(&url, empty).await;
+    Race::of_transactions(pace).run(&url, empty).await;
 }
 
-pub async fn sqlite(rounds: u32, turn: Duration) {
+pub async fn sqlite(pace: Pace) {
     let files = tempfile::tempdir().unwrap();
     let url = format!("sqlite://{}/shop.db?mode=rwc", files.path().display());
     let empty = async || {
@@ -82,10 +87,10 @@ pub async fn sqlite(rounds: u32, turn: Duration) {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }
     };
-    Race::of_transactions(rounds, turn).run(&url, empty).await;
+    Race::of_transactions(pace).run(&url, empty).await;
 }
 
-pub async fn steps(rounds: u32, turn: Duration) {
+pub async fn steps(pace: Pace) {
     let postgres = durable_postgres().await;
     let url = postgres.url();
     let empty = async || {
@@ -95,12 +100,11 @@ pub async fn steps(rounds: u32, turn: Duration) {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }
     };
-    let race =
-        Race { mounts: &[Dbos, IdemSteps], bases: &[Dbos], traffic: Traffic::First, rounds, turn };
+    let race = Race { mounts: &[Dbos, IdemSteps], bases: &[Dbos], traffic: Traffic::First, pace };
     race.run(&url, empty).await;
 }
 
-pub async fn postgres(rounds: u32, turn: Duration) {
+pub async fn postgres(pace: Pace) {
     let postgres = durable_postgres().await;
     let url = postgres.url();
     let empty = async || {
@@ -110,15 +114,23 @@ pub async fn postgres(rounds: u32, turn: Duration) {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }
     };
-    let (all, bases) = (&[BareTransaction, ReadAndInsert, IdemTx, Idem][..], &[BareTransaction]);
-    for (traffic, mounts) in
-        [(Traffic::First, all), (Traffic::Replay, &[BareTransaction, IdemTx, Idem])]
-    {
-        Race { mounts, bases, traffic, rounds, turn }.run(&url, empty).await;
+    let all = &[BareTransaction, ReadAndInsert, IdemTx, Idem][..];
+    for (traffic, mounts, bases) in [
+        (Traffic::First, all, &all[..2]),
+        (Traffic::Replay, &[BareTransaction, IdemTx, Idem], &all[..1]),
+    ] {
+        Race { mounts, bases, traffic, pace }.run(&url, empty).await;
     }
 }
 
-async fn durable_postgres() -> Postgres {
+pub async fn durable_mysql() -> MySql {
+    let mysql = MySql::start().await;
+    let mut connection = MySqlConnection::connect(&mysql.url()).await.unwrap();
+    let durable = sqlx::raw_sql("SET GLOBAL innodb_flush_log_at_trx_commit = 1");
+    durable.execute(&mut connection).await.map(|_| mysql).unwrap()
+}
+
+pub async fn durable_postgres() -> Postgres {
     let mut postgres = Postgres::start().await;
     postgres.write_file("postgresql.auto.conf", "fsync = on");
     postgres.restart().await;
@@ -130,18 +142,18 @@ struct Race<'a> {
     /// The mounts that the others are divided by.
     bases: &'a [Mount],
     traffic: Traffic,
-    rounds: u32,
-    turn: Duration,
+    pace: Pace,
 }
 
 impl Race<'_> {
-    fn of_transactions(rounds: u32, turn: Duration) -> Self {
+    fn of_transactions(pace: Pace) -> Self {
         let (mounts, bases) = (&[BareTransaction, IdemTx, Idem], &[BareTransaction]);
-        Self { mounts, bases, traffic: Traffic::First, rounds, turn }
+        Self { mounts, bases, traffic: Traffic::First, pace }
     }
 
     async fn run(self, store: &str, empty_store: impl AsyncFn()) {
-        let Self { mounts, bases, traffic, rounds, turn } = self;
+        let Self { mounts, bases, traffic, pace: Pace { rounds, turn, delays } } = self;
+        let store = &if delays { delayed(store) } else { store.to_owned() };
         let mut scores: Vec<Vec<Score>> = vec![Vec::new(); mounts.len()];
         for round in 0..rounds as usize {
             // The order rotates, so that no mount always follows the same one.
