@@ -116,6 +116,47 @@ async fn recoveries_that_hang_hold_up_neither_another_route_nor_a_first_try() {
     assert_eq!(shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().recoveries, 1);
 }
 
+/// Each recovery keeps its turn for a minute, so a thousand of them are an hour's work.
+fn shop_with_slow_recovery(app: &App) -> Instance {
+    app.set("ship", Act::Hangs);
+    let setup = app.instance(Idempotency::default().detached_timeout(MINUTE));
+    setup.recover(MINUTE, "=order ship").undo("refund").start()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_of_first_tries_does_not_starve_a_repeat() {
+    let app = App::default();
+    let shop = shop_with_slow_recovery(&app);
+    app.set("refund", Act::Fails);
+    shop.send("charge 409").await.ran(409);
+    leave_unfinished(&shop, "/orders", 0..1000).await;
+    sleep(2 * MINUTE).await;
+    app.set("refund", Act::Works);
+    sleep(3 * MINUTE).await;
+    assert!(app.effects().contains("refund"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_recovery_does_not_wait_for_undos_that_fell_due_after_it() {
+    let app = App::default();
+    let shop = shop_with_slow_recovery(&app);
+    let refuse = async |users: std::ops::Range<usize>| {
+        for user in users {
+            shop.send_as(&user.to_string(), "/orders", "charge 409").await.ran(409);
+        }
+    };
+    app.set("refund", Act::Hangs);
+    shop.send("order 502").await.ran(502);
+    sleep(30 * SECOND).await;
+    refuse(0..16).await;
+    sleep(40 * SECOND).await;
+    refuse(16..1000).await;
+    sleep(10 * SECOND).await;
+    assert_eq!((app.calls("refund"), app.calls("ship")), (16, 0));
+    sleep(MINUTE / 2).await;
+    assert_eq!(app.calls("ship"), 1);
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_user_who_abandons_a_thousand_streams_shuts_nobody_else_out() {
     #[idempotent(stream = "60s")]

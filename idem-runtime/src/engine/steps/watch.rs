@@ -31,12 +31,13 @@ use crate::{
         listing::{FirstListing, Listing},
         status::Stage,
     },
-    store::{Priority, StoreError, Window},
+    store::{Position, Priority, StoreError, Window},
 };
 
 /// How many entries of one route an instance attends to at once.
 const TURNS: usize = 16;
-/// How many of those may be for operations that have been tried before.
+/// How many of those may be for operations that have been tried before. Up to this many they go
+/// first, so neither they nor first tries can starve the other kind.
 const TURNS_FOR_REPEATS: usize = 12;
 /// How many due entries of one list are read in one look, and in one call.
 const MAX_DUE: usize = 4096;
@@ -67,6 +68,25 @@ pub(super) struct RouteWatch {
     turn_freed: Notify,
     /// The keys of the entries that are being attended to.
     attended: Mutex<HashSet<u64>>,
+}
+
+/// The entries that wait for a turn. Each line starts with the one that has been due the longest.
+#[derive(Default)]
+struct Due {
+    repeats: VecDeque<Listing>,
+    first_tries: VecDeque<Listing>,
+}
+
+impl Due {
+    fn new(mut entries: Vec<(Position, Listing)>) -> Self {
+        entries.sort_by_key(|(position, _)| *position);
+        let (repeats, first_tries) = entries.into_iter().map(|(_, it)| it).partition(is_repeat);
+        Self { repeats, first_tries }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.repeats.is_empty() && self.first_tries.is_empty()
+    }
 }
 
 impl Default for Watch {
@@ -248,7 +268,7 @@ impl RouteWatch {
             engine.upgrade().and_then(|engine| engine.functions.abilities(&self.name).after);
         let pause =
             after.map_or(LONGEST_PAUSE, |after| (after / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
-        let (mut due, mut not_before) = (VecDeque::new(), Instant::now());
+        let (mut due, mut not_before) = (Due::default(), Instant::now());
         let mut next_look = not_before + pause.min(Duration::from_secs(1));
         loop {
             let look_at = self
@@ -274,14 +294,16 @@ impl RouteWatch {
                 next_look = Instant::now()
                     + if is_cut_short { pause.min(Duration::from_secs(1)) } else { pause };
             }
-            while due.front().is_some_and(|listing| self.start(&engine, listing)) {
-                due.pop_front();
+            for line in [&mut due.repeats, &mut due.first_tries] {
+                while line.front().is_some_and(|listing| self.start(&engine, listing)) {
+                    line.pop_front();
+                }
             }
         }
     }
 
-    /// The entries that are due, with first tries in front, and whether there are more.
-    async fn look(&self, engine: &Engine) -> (VecDeque<Listing>, bool) {
+    /// The entries that are due, and whether there are more.
+    async fn look(&self, engine: &Engine) -> (Due, bool) {
         let (calls, mut due, mut is_cut_short) =
             (engine.calls(Priority::Recovery, Caller::NOBODY), Vec::new(), false);
         let Some(index) = engine.store.index() else { return Default::default() };
@@ -301,7 +323,7 @@ impl RouteWatch {
                 // An entry that does not open is left to an instance that has its key.
                 for scheduled in page {
                     match Listing::open(&engine.codec, scheduled.entry) {
-                        Some(listing) => due.push(listing),
+                        Some(listing) => due.push((scheduled.position, listing)),
                         None => self.report_unreadable(),
                     }
                 }
@@ -311,8 +333,7 @@ impl RouteWatch {
                 is_cut_short |= read == MAX_DUE;
             }
         }
-        due.sort_by_key(is_repeat);
-        (due.into(), is_cut_short)
+        (Due::new(due), is_cut_short)
     }
 
     /// Attends to an entry in the background. Says false if it must wait for a turn.
