@@ -218,3 +218,23 @@ async fn a_new_operation_waits_behind_those_that_have_begun_and_is_measured() {
     assert_eq!(metrics.get(depth), 0.0);
     assert_eq!(metrics.get("idempotency_queue_seconds transactions"), 3.0);
 }
+
+#[tokio::test]
+async fn the_wait_for_a_first_transaction_does_not_use_up_the_deadline() {
+    let backend = Backend::start(Kind::Postgres).await;
+    let (app, store) = (App::on(&backend).await, PostgresStore::new(pool(&backend.url)));
+    store.migrate().await.unwrap();
+    let shop = app.instance(Idempotency::new(store.max_transactions(1))).route("/hasty").start();
+    app.set("hold", Act::Hangs);
+    let holder = tokio::spawn(shop.send_as("bob", "/orders", "+hold"));
+    app.called("hold", 1).await;
+    let waiter = tokio::spawn(shop.send("+order 502"));
+    let examine = async || shop.idempotency.examine(&shop.operation()).await.unwrap();
+    let is_late = async || examine().await.filter(|it| it.age > 2 * SECOND);
+    eventually("the wait outlasts the deadline", is_late).await;
+    app.set("hold", Act::Works);
+    holder.await.unwrap().ran(200);
+    waiter.await.unwrap().ran(502);
+    app.has_rows(2).await;
+    assert!(examine().await.unwrap().deadline > 2 * SECOND);
+}

@@ -315,6 +315,7 @@ async fn begin<'a>(
     };
     let opened = engine.open_transaction(task.policy.lease, priority, task.caller()).await?;
     let lent = Lent::new(engine, transaction, opened, task.policy.lease).await?;
+    session.discount_first_wait();
     if let Err(out_of_time) = session.check_time() {
         lent.abort().await;
         return Err(out_of_time);

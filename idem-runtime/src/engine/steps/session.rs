@@ -392,6 +392,17 @@ impl Session {
             .ok_or_else(|| superseded(self.id()))
     }
 
+    /// Starts the time allowed anew if nothing has happened yet, so that the wait for a first
+    /// transaction does not use it up. That costs a write, so a short wait is left to count.
+    pub(super) fn discount_first_wait(&self) {
+        let age = self.lease.age();
+        let is_long = |status: &Status| age > status.options.time_allowed / 10;
+        let was_long = self.state.lock().status.as_ref().is_some_and(is_long);
+        if was_long && !self.has_effects() {
+            self.change(|status| status.deadline = age + status.options.time_allowed);
+        }
+    }
+
     pub(super) fn check_time(&self) -> Result<(), Stop> {
         let limit = self.state.lock().status.as_ref().map(schedule::time_limit);
         if limit.is_some_and(|limit| self.lease.age() >= limit) {
