@@ -318,8 +318,10 @@ impl Judge<'_> {
     }
 
     fn may_be_unstored(&self, run: &Run) -> bool {
-        let End::Answered(padding) = run.end else { return false };
         let (process, writing) = (self.request_of(run).process, run.ended..NEVER);
+        let End::Answered(padding) = run.end else {
+            return run.end.is_final_refusal() && self.was_rejected(process, &writing);
+        };
         let was_delayed =
             self.troubles(process, &writing).next().is_some() || self.was_frozen(process, &writing);
         let may_meet_cap = self.plan.caps.pending_writes.bytes <= 2 * LARGE && was_delayed;
