@@ -291,8 +291,9 @@ fn span(dice: &mut Dice) -> Range<Time> {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { caps, withholds, places, keys, processes, outages, .. } = self;
-        writeln!(f, "{caps:?}, withholds: {withholds}, places: {places:?}\n{keys:?}\n{outages:?}")?;
+        let Self { caps, encrypts, withholds, places, keys, processes, outages, .. } = self;
+        writeln!(f, "{caps:?}, encrypts: {encrypts}, withholds: {withholds}, places: {places:?}")?;
+        writeln!(f, "{keys:?}\n{outages:?}")?;
         processes.iter().enumerate().try_for_each(|(at, it)| writeln!(f, "process {at}: {it:?}"))
     }
 }
