@@ -60,12 +60,12 @@ impl Driver for Diesel {
         self.0.get().await?.begin(&begin.script()).await
     }
 
-    async fn commit(transaction: &mut Connection) -> Result<(), SqlError> {
+    async fn commit(transaction: &mut Connection, script: &str) -> Result<(), SqlError> {
         if transaction.depth() != Some(1) {
             let cause = "the handler left a nested transaction half done, as a cancelled one is";
             return Err(SqlError::other(cause));
         }
-        transaction.end("COMMIT").await
+        transaction.end(&format!("{script}COMMIT")).await
     }
 
     async fn rollback(transaction: &mut Connection) -> Result<(), SqlError> {

@@ -81,8 +81,8 @@ impl<D: Driver> Driver for SeaOrm<D> {
         Transaction::begin(&self.db, begin).await
     }
 
-    async fn commit(transaction: &mut Transaction) -> Result<(), SqlError> {
-        transaction.end("COMMIT").await
+    async fn commit(transaction: &mut Transaction, script: &str) -> Result<(), SqlError> {
+        transaction.end(&format!("{script}COMMIT")).await
     }
 
     async fn rollback(transaction: &mut Transaction) -> Result<(), SqlError> {

@@ -56,11 +56,11 @@ impl Transaction {
     }
 
     /// SeaORM's own `commit` would end only the innermost level, and report success.
-    pub(crate) async fn end(&mut self, verb: &str) -> Result<(), SqlError> {
+    pub(crate) async fn end(&mut self, sql: &str) -> Result<(), SqlError> {
         let script = match self.get_database_backend() {
             // Each level rolls back when it is dropped, and PostgreSQL needs something for it to undo.
-            DbBackend::Postgres => format!("{verb} AND CHAIN;{DECOY}"),
-            _ => verb.to_owned(),
+            DbBackend::Postgres => format!("{sql} AND CHAIN;{DECOY}"),
+            _ => sql.to_owned(),
         };
         self.run_script(&script).await.map(|()| self.is_unfit = false)
     }

@@ -73,8 +73,8 @@ impl Driver for Sqlx {
         Held::begin(self.0.acquire().await.map_err(sql_error)?, begin).await
     }
 
-    async fn commit(transaction: &mut Self::Transaction) -> Result<(), SqlError> {
-        transaction.end(transaction::COMMIT).await
+    async fn commit(transaction: &mut Self::Transaction, script: &str) -> Result<(), SqlError> {
+        transaction.end(&format!("{script}{}", transaction::COMMIT)).await
     }
 
     async fn rollback(transaction: &mut Self::Transaction) -> Result<(), SqlError> {

@@ -60,8 +60,8 @@ impl Driver for Deadpool {
         transaction.run_script(&begin.script()).await.map(|()| transaction)
     }
 
-    async fn commit(transaction: &mut Transaction) -> Result<(), SqlError> {
-        transaction.end("COMMIT").await
+    async fn commit(transaction: &mut Transaction, script: &str) -> Result<(), SqlError> {
+        transaction.end(&format!("{script}COMMIT")).await
     }
 
     async fn rollback(transaction: &mut Transaction) -> Result<(), SqlError> {

@@ -48,6 +48,12 @@ pub struct Hold {
     pub replaces: Option<Bytes>,
 }
 
+impl Hold {
+    pub(super) fn is_blocked_by(&self, live: &Entry) -> bool {
+        self.replaces.as_ref().is_none_or(|prefix| !live.record.starts_with(prefix))
+    }
+}
+
 /// What became of a [`TransactionalStore::begin`].
 #[non_exhaustive]
 pub enum Begun {

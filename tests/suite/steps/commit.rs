@@ -100,7 +100,7 @@ async fn a_commit_whose_reply_is_lost_is_not_repeated() {
     let (bank, app) = (Bank::open(None).await, App::default());
     let link = Proxy::to(reqwest::Url::parse(&bank.url).unwrap().port().unwrap()).await;
     let server = Server::start(routes(&app, bank.instance(&link.reroute(&bank.url)))).await;
-    link.lose_reply_to(b"COMMIT\0");
+    link.lose_reply_to(b"COMMIT AND CHAIN");
     server.post("/pay").await.refused(503, "store_unavailable");
     link.set(Link::Open);
     server.post("/pay").await.ran(200);

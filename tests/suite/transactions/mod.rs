@@ -93,9 +93,6 @@ async fn success_is_never_reported_for_writes_that_did_not_commit(bank: Bank) {
             assert_eq!(call.clone().with(header, trouble).await.status, status, "{trouble}");
         }
     }
-    let hidden = "CREATE TEMPORARY TABLE idempotency_records \
-                  (LIKE idempotency_records INCLUDING ALL) ON COMMIT DROP";
-    server.post("/optional").with("x-sql", hidden).await.refused(503, "store_unavailable");
     assert_eq!(bank.entries().await, 0);
 }
 
@@ -103,12 +100,14 @@ async fn the_record_commits_whatever_role_or_search_path_the_handler_set(bank: B
     let server = bank.serve().await;
     let decoy = "CREATE SCHEMA t; CREATE TABLE t.idempotency_records \
                  (LIKE idempotency_records INCLUDING ALL); SET LOCAL search_path = t";
+    let temporary = "CREATE TEMPORARY TABLE idempotency_records \
+                     (LIKE idempotency_records INCLUDING ALL) ON COMMIT DROP";
     // This built-in role has no right on the store's table.
-    for sql in [decoy, "SET LOCAL search_path TO acme", "SET LOCAL ROLE pg_monitor"] {
+    for sql in [decoy, temporary, "SET LOCAL search_path TO acme", "SET LOCAL ROLE pg_monitor"] {
         let first = server.post("/orders").key(sql).with("x-sql", sql).await.ran(201);
         server.post("/orders").key(sql).await.replays(&first);
     }
-    assert_eq!(bank.entries().await, 3);
+    assert_eq!(bank.entries().await, 4);
 }
 
 async fn a_deferred_trigger_sees_the_handlers_settings(bank: Bank) {
@@ -194,7 +193,7 @@ async fn a_key_is_bound_until_it_expires(bank: Bank) {
 async fn a_lost_commit_reply_gives_503_and_then_the_replay(bank: Bank) {
     let link = Proxy::to(reqwest::Url::parse(&bank.url).unwrap().port().unwrap()).await;
     let server = bank.serve_on(bank.instance(&link.reroute(&bank.url))).await;
-    link.lose_reply_to(b"COMMIT\0");
+    link.lose_reply_to(b"COMMIT AND CHAIN");
     server.post("/orders").await.refused(503, "store_unavailable");
     assert!(server.post("/orders").await.is_replay());
     assert_eq!(bank.entries().await, 1);

@@ -31,8 +31,10 @@ impl<S: Session> Checkout<S> {
         Self::new(session, Some(place), classify)
     }
 
-    pub(super) fn of_transaction(session: S, classify: Classify) -> Self {
-        Self::new(session, None, classify)
+    pub(super) fn of_transaction(session: S, name: RecordId, classify: Classify) -> Self {
+        let mut checkout = Self::new(session, None, classify);
+        checkout.transaction_name = Some(name);
+        checkout
     }
 
     fn new(session: S, place: Option<Place<S>>, classify: Classify) -> Self {
@@ -83,8 +85,11 @@ impl<S: Session> Checkout<S> {
         self.answered(result)
     }
 
-    pub(super) async fn commit<D: Driver<Transaction = S>>(&mut self) -> Result<(), StoreError> {
-        let result = D::commit(self.sending()).await;
+    pub(super) async fn commit<D: Driver<Transaction = S>>(
+        &mut self,
+        script: &str,
+    ) -> Result<(), StoreError> {
+        let result = D::commit(self.sending(), script).await;
         self.in_transaction = result.is_err();
         self.answered(result)
     }

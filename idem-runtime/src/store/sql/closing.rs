@@ -34,6 +34,18 @@ pub fn close_if_cancelled<F: Future>(future: F) -> impl Future<Output = F::Outpu
     Closing(Some(Box::pin(future)))
 }
 
+/// Wraps a `future` that drops its connection if it fails, so that this closes the connection. The
+/// future must start no task and no timer.
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub(super) async fn close_if_failed<F: Future>(future: F) -> F::Output {
+    let mut future = std::pin::pin!(future);
+    let poll = |context: &mut Context<'_>| {
+        let _entered = ENDED_RUNTIME.as_ref().map(Handle::enter);
+        future.as_mut().poll(context)
+    };
+    std::future::poll_fn(poll).await
+}
+
 struct Closing<F>(Option<Pin<Box<F>>>);
 
 impl<F: Future> Future for Closing<F> {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{
     checkout::Checkout,
     database::Database,
-    driver::{Begin, Driver, Isolation, Row, Session},
+    driver::{Begin, Driver, Row, Session},
     error::{Cause, SqlError},
     index::IndexSql,
     pool::Lane,
@@ -114,8 +114,10 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
 
     fn classify(code: &str, cause: Cause) -> StoreError;
 
-    /// Whether a `COMMIT` that fails with `code` has met a deferred constraint.
-    fn is_violation(code: &str) -> bool;
+    /// Why a commit and its script have failed with `code`, where that says more than `error`.
+    fn explain_commit(_code: &str, error: StoreError) -> StoreError {
+        error
+    }
 
     /// Opens one of the store's own connections.
     fn connect<D: Driver>(
@@ -203,21 +205,24 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         id: RecordId,
     ) -> impl Future<Output = Result<bool, StoreError>> + Send;
 
-    fn begin(&self, id: Option<RecordId>, isolation: Option<Isolation>, lease: Duration) -> Begin;
+    fn begin(&self, name: RecordId, options: &BeginOptions) -> Begin;
 
-    /// Runs right after [`begin`](Self::begin). It fails on a server that refuses writes.
+    /// Runs right after [`begin`](Self::begin). One of the two fails on a server that refuses writes.
     fn look(
         &self,
         transaction: &mut Checkout<impl Session>,
         options: &BeginOptions,
     ) -> impl Future<Output = Result<LockOutcome, StoreError>> + Send;
 
-    /// Checks that the transaction is still the one that began, and writes `record` in it.
+    /// Gives the script that goes to the server with the `COMMIT`. Between them, this call and its
+    /// script check that the transaction is still the one that began, and write `record` in it.
+    ///
+    /// A server logs the text of a script that fails, so the record's bytes are never part of it.
     fn prepare_commit(
         &self,
         transaction: &mut Checkout<impl Session>,
         record: Option<Commit>,
-    ) -> impl Future<Output = Result<(), StoreError>> + Send;
+    ) -> impl Future<Output = Result<String, StoreError>> + Send;
 
     /// Undoes what the driver's own rollback would not. If this fails, the connection is closed.
     fn prepare_rollback(

@@ -35,15 +35,19 @@ pub trait Driver: Send + Sync + 'static {
     }
 
     /// Takes a connection from the pool and begins a transaction, in such a way that the driver's
-    /// own nested transactions become savepoints.
+    /// own nested transactions become savepoints. If the setup fails, the connection is closed.
     fn begin(
         &self,
         begin: &Begin,
     ) -> impl Future<Output = Result<Self::Transaction, SqlError>> + Send;
 
-    /// Commits. Nothing else runs on `transaction` afterwards.
+    /// Runs `script` and, unless that fails, commits. Each statement in it ends with a semicolon, so
+    /// `{script}COMMIT` does both in one round trip.
+    ///
+    /// After an error Idem calls [`rollback`](Self::rollback), and after a success nothing.
     fn commit(
         transaction: &mut Self::Transaction,
+        script: &str,
     ) -> impl Future<Output = Result<(), SqlError>> + Send;
 
     /// Rolls back. Nothing else runs on `transaction` afterwards.

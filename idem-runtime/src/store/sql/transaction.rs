@@ -10,7 +10,10 @@ use super::{
     dialect::{LockOutcome, Locks, Sql},
     driver::{Driver, Isolation},
 };
-use crate::store::{Begun, Commit, Hold, Source, StoreError, Transaction};
+use crate::{
+    identity::RecordId,
+    store::{Begun, Commit, Hold, Source, StoreError, Transaction},
+};
 
 #[derive(Clone)]
 pub(super) struct BeginOptions {
@@ -44,10 +47,9 @@ pub(super) async fn begin<D: Driver, L: Sql>(
     rolled_back?;
     Ok(match (outcome, options.hold) {
         (LockOutcome::Found(found), _) => Begun::Found(found),
-        (LockOutcome::Blocked, Some(Hold { id, replaces })) => {
-            let found = database.read(id, Source::Primary).await?;
-            let found = found.filter(|it| replaces.is_none_or(|own| !it.record.starts_with(&own)));
-            found.map_or(Begun::Locked, Begun::Found)
+        (LockOutcome::Blocked, Some(hold)) => {
+            let found = database.read(hold.id, Source::Primary).await?;
+            found.filter(|it| hold.is_blocked_by(it)).map_or(Begun::Locked, Begun::Found)
         }
         _ => Begun::Locked,
     })
@@ -59,14 +61,26 @@ async fn open<D: Driver, L: Sql>(
     options: BeginOptions,
     (until_begun, until_ended): (Locks, Locks),
 ) -> Result<(Box<Open<D, L>>, Result<LockOutcome, StoreError>), StoreError> {
-    let (sql, id) = (Arc::clone(&database.sql), options.hold.as_ref().map(|hold| hold.id));
-    let begun = database.driver.begin(&sql.begin(id, options.isolation, options.lease)).await;
+    let (sql, name) = (Arc::clone(&database.sql), RecordId::from_bytes(rand::random()));
+    let begun = database.driver.begin(&sql.begin(name, &options)).await;
     drop(until_begun);
     let begun = begun.map_err(|error| error.in_connecting(L::classify))?;
-    let mut transaction = Checkout::of_transaction(begun, L::classify);
+    let mut transaction = Checkout::of_transaction(begun, name, L::classify);
     let outcome = sql.look(&mut transaction, &options).await;
     let transaction = Some((transaction, until_ended));
     Ok((Box::new(Open { transaction, lease: options.lease, database }), outcome))
+}
+
+async fn commit<D: Driver, L: Sql>(
+    sql: &L,
+    transaction: &mut Checkout<D::Transaction>,
+    record: Option<Commit>,
+) -> Result<(), StoreError> {
+    let script = sql.prepare_commit(transaction, record).await?;
+    transaction.commit::<D>(&script).await.map_err(|error| match &transaction.last_code {
+        Some(code) => L::explain_commit(code, error),
+        None => error,
+    })
 }
 
 async fn roll_back<D: Driver>(
@@ -110,19 +124,12 @@ impl<D: Driver, L: Sql> Transaction for Open<D, L> {
         let sql = Arc::clone(&self.database.sql);
         Box::pin(self.database.abandoned_transactions.finish(async move {
             let _locks = locks;
-            if let Err(error) = sql.prepare_commit(&mut transaction, record).await {
+            let committed = commit::<D, L>(&sql, &mut transaction, record).await;
+            if committed.is_err() {
                 // The first error is the one to report.
                 let _ = roll_back::<D>(&*sql, transaction).await;
-                return Err(error);
             }
-            transaction.commit::<D>().await.map_err(|error| match error {
-                StoreError::Rejected(cause) | StoreError::Failed(cause)
-                    if transaction.last_code.as_deref().is_some_and(L::is_violation) =>
-                {
-                    StoreError::Violation(cause)
-                }
-                error => error,
-            })
+            committed
         }))
     }
 

@@ -6,7 +6,7 @@
 mod errors;
 mod transaction;
 
-use std::{fmt::Write as _, sync::OnceLock, time::Duration};
+use std::{fmt::Write as _, sync::OnceLock};
 
 use bytes::Bytes;
 
@@ -26,25 +26,36 @@ use crate::{
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
 
-/// Selects the live record, unless it starts with a given prefix, and its lifetime. With no such
-/// record, the number says whether the session holds its lock.
+/// A negative number for a session that is unfit to write, and otherwise `NULL`.
 ///
-/// If the first placeholder is 1, a session that is unfit to write gives a negative number instead.
 /// The server lets an administrator write in spite of `read_only`, so that is asked here. A write
 /// must not ask it, since a replica that replays the statement would answer otherwise.
-const READ: &str = "
-    SELECT record AS bytes, CAST(COALESCE(
-        CASE WHEN NOT ? THEN NULL
-             WHEN CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only THEN -1
-             WHEN NOT @@autocommit THEN -2 END,
-        CEILING(TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) / 1000),
-        @idem_locked
-    ) AS SIGNED) AS number
-    FROM (SELECT 1) AS one LEFT JOIN idempotency_records
-      ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)
-     AND (LEFT(record, ?) = CAST(? AS BINARY)) IS NOT TRUE";
+macro_rules! unfit {
+    () => {
+        "CASE WHEN CONCAT(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only THEN -1
+              WHEN NOT @@autocommit THEN -2 END"
+    };
+}
+use unfit;
 const NO_AUTOCOMMIT: i64 = -2;
-const HAS_LOCK: i64 = 1;
+
+const FITNESS: &str =
+    concat!("SELECT CAST(NULL AS BINARY) AS bytes, CAST(", unfit!(), " AS SIGNED) AS number");
+
+/// The live record and its lifetime.
+const READ: &str = "
+    SELECT record AS bytes,
+           (TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) + 999) DIV 1000 AS number
+    FROM idempotency_records WHERE id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)";
+
+/// The same, but it always gives a row, whose number may say that the session is unfit.
+const READ_TO_WRITE: &str = concat!(
+    "SELECT record AS bytes, CAST(COALESCE(",
+    unfit!(),
+    ", (TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) + 999) DIV 1000) AS SIGNED) AS number
+    FROM (SELECT 1) AS one LEFT JOIN idempotency_records
+      ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)"
+);
 
 const INSERT: &str = "
     INSERT INTO idempotency_records (record, expires_at, id)
@@ -134,9 +145,13 @@ impl Sql for MySql {
         errors::classify(code, cause)
     }
 
-    /// MySQL defers no constraint.
-    fn is_violation(_: &str) -> bool {
-        false
+    fn explain_commit(code: &str, error: StoreError) -> StoreError {
+        match code {
+            errors::OUT_OF_RANGE => {
+                StoreError::Rejected("another copy stored its record first".into())
+            }
+            _ => error,
+        }
     }
 
     async fn write(
@@ -163,7 +178,9 @@ impl Sql for MySql {
         id: RecordId,
         source: Source,
     ) -> Result<Option<Entry>, StoreError> {
-        Ok(read(connection, id, source, None).await?.and_then(entry))
+        let read = if source == Source::Primary { READ_TO_WRITE } else { READ };
+        let rows = fetch_if_fit(connection, Statement::new(read).bytes(id_bytes(id))).await?;
+        Ok(rows.into_iter().find_map(entry))
     }
 
     async fn remove(
@@ -172,8 +189,7 @@ impl Sql for MySql {
         id: RecordId,
         prefix: Bytes,
     ) -> Result<bool, StoreError> {
-        // Every record starts with the empty prefix, so this only checks the session.
-        read(connection, id, Source::Primary, Some(Bytes::new())).await?;
+        fetch_if_fit(connection, Statement::new(FITNESS)).await?;
         let remove = with_prefix(Statement::new(REMOVE).bytes(id_bytes(id)), Some(prefix));
         Ok(connection.execute(remove).await? > 0)
     }
@@ -185,7 +201,7 @@ impl Sql for MySql {
         limit: u32,
     ) -> Result<(u64, SweepCursor), StoreError> {
         // An administrator's sweep would otherwise make a replica differ from its primary.
-        read(connection, RecordId::from_bytes([0; 16]), Source::Primary, None).await?;
+        fetch_if_fit(connection, Statement::new(FITNESS)).await?;
         // The lower level takes no gap locks, which would hold up claims.
         let level = match connection.fetch_number(Statement::new(LOGS_STATEMENTS)).await? {
             0 => Isolation::ReadCommitted.as_sql(),
@@ -231,9 +247,8 @@ impl Sql for MySql {
         transaction::is_held(connection, self.database(), id).await
     }
 
-    fn begin(&self, _: Option<RecordId>, _: Option<Isolation>, _: Duration) -> Begin {
-        // This only tells the driver that it is in a transaction. `look` begins the real one.
-        Begin { statement: "START TRANSACTION".into(), isolation: None, setup: "DO 0".into() }
+    fn begin(&self, name: RecordId, options: &BeginOptions) -> Begin {
+        transaction::begin(name, self.database(), options)
     }
 
     async fn look(
@@ -241,15 +256,15 @@ impl Sql for MySql {
         transaction: &mut Checkout<impl Session>,
         options: &BeginOptions,
     ) -> Result<LockOutcome, StoreError> {
-        transaction::begin(transaction, self.database(), options).await
+        transaction::look(transaction, options.hold.as_ref()).await
     }
 
     async fn prepare_commit(
         &self,
         transaction: &mut Checkout<impl Session>,
         record: Option<Commit>,
-    ) -> Result<(), StoreError> {
-        transaction::commit(transaction, self.database(), record).await
+    ) -> Result<String, StoreError> {
+        transaction::prepare_commit(transaction, self.database(), record).await
     }
 
     async fn prepare_rollback(
@@ -260,37 +275,25 @@ impl Sql for MySql {
     }
 }
 
-/// The row of [`READ`]. With [`Source::Primary`], this fails unless the session is fit to write.
-async fn read(
+/// Fails if a row's number says that the session is unfit to write.
+async fn fetch_if_fit(
     connection: &mut Checkout<impl Session>,
-    id: RecordId,
-    source: Source,
-    unless_prefix: Option<Bytes>,
-) -> Result<Option<Row>, StoreError> {
-    let read = Statement::new(READ).integer((source == Source::Primary).into()).bytes(id_bytes(id));
-    let row = connection.fetch_first(with_prefix(read, unless_prefix)).await?;
-    match row.as_ref().and_then(|row| row.number) {
+    statement: Statement,
+) -> Result<Vec<Row>, StoreError> {
+    let rows = connection.fetch(statement).await?;
+    match rows.iter().filter_map(|row| row.number).min() {
         Some(NOT_PRIMARY) => Err(connection.refuses_writes()),
         Some(NO_AUTOCOMMIT) => Err(StoreError::Rejected(
             "`autocommit` is off, so no record would be committed: turn it on".into(),
         )),
-        _ => Ok(row),
+        _ => Ok(rows),
     }
 }
 
-/// What a session that has just tried the lock for `id` finds.
-async fn look(
-    connection: &mut Checkout<impl Session>,
-    id: RecordId,
-    replaces: Option<Bytes>,
-) -> Result<LockOutcome, StoreError> {
-    let row = read(connection, id, Source::Primary, replaces).await?;
-    let has_lock = row.as_ref().and_then(|row| row.number) == Some(HAS_LOCK);
-    Ok(match row.and_then(entry) {
-        Some(found) => LockOutcome::Found(found),
-        None if has_lock => LockOutcome::Free,
-        None => LockOutcome::Locked,
-    })
+/// An expression that is true, or else ends its script with [`errors::OUT_OF_RANGE`]. `SIGNAL` takes
+/// no condition, and this overflows in every SQL mode.
+fn fail_unless(condition: &str) -> String {
+    format!("~0+(({condition}) IS NOT TRUE)")
 }
 
 /// Says whether the id had no row, live or expired.

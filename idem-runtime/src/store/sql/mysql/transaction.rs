@@ -13,15 +13,16 @@ use std::fmt::Write as _;
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-use super::{insert, look, replace};
+use super::{fail_unless, fetch_if_fit, unfit};
 use crate::{
     identity::RecordId,
+    record::millis,
     store::{
-        Commit, StoreError,
+        Commit, Hold, StoreError,
         sql::{
             checkout::Checkout,
-            dialect::{LockOutcome, Put, id_bytes},
-            driver::{Session, Statement},
+            dialect::{LockOutcome, entry},
+            driver::{Begin, Row, Session, Statement},
             transaction::BeginOptions,
         },
     },
@@ -31,17 +32,22 @@ use crate::{
 pub(super) const COMMIT: &str = "COMMIT AND NO CHAIN NO RELEASE";
 
 const SAVE_SESSION: &str = "SET @idem_wait=@@wait_timeout,@idem_write=@@net_write_timeout";
-const RESTORE_SESSION: &str = "DO IF(@idem_locked,RELEASE_LOCK(@idem_lock),0);\
-     SET @idem_locked=NULL,wait_timeout=@idem_wait,net_write_timeout=@idem_write";
+const RESTORE_SESSION: &str = "SET @idem_released=RELEASE_LOCK(@idem_lock),@idem_locked=NULL,\
+     @idem_record=NULL,@idem_replaces=NULL,wait_timeout=@idem_wait,net_write_timeout=@idem_write";
 
 /// The longest timeout, in seconds, that a server takes on every platform.
 const MAX_TIMEOUT: u128 = 2_147_483;
 
-/// Locks the id's row, as an expired one if there was none. An `UPDATE` that finds no row would
-/// lock a gap instead, and two of those deadlock as soon as both insert.
-const LOCK_ROW: &str = "
-    INSERT INTO idempotency_records (id, expires_at, record) VALUES (?, '2000-01-01', '')
-    ON DUPLICATE KEY UPDATE id = id";
+/// The record that [`begin`] has found. The number is twice its lifetime, plus one if the session
+/// holds the lock.
+const FOUND: &str = concat!(
+    "SELECT CAST(@idem_record AS BINARY) AS bytes, CAST(COALESCE(",
+    unfit!(),
+    ", 2 * @idem_lifetime + (@idem_locked <=> 1)) AS SIGNED) AS number"
+);
+
+/// Leaves the record and the prefix that it replaces where the script of the commit can read them.
+const STAGE: &str = "SET @idem_record = CAST(? AS BINARY), @idem_replaces = CAST(? AS BINARY)";
 
 const IS_HELD: &str = "
     SELECT CAST(NULL AS BINARY) AS bytes,
@@ -62,67 +68,81 @@ pub(super) async fn is_held(
     Ok(connection.fetch_number(ask).await? > 0)
 }
 
-/// Takes the lock and reads before the transaction starts, which leaves its snapshot to the handler
-/// and takes no gap lock under `SERIALIZABLE`. Only numbers are put into the text.
-pub(super) async fn begin(
-    connection: &mut Checkout<impl Session>,
-    database: &str,
-    options: &BeginOptions,
-) -> Result<LockOutcome, StoreError> {
+/// The driver's own transaction only takes the lock and reads. That leaves the snapshot of the real
+/// one to the handler, and no gap stays locked under `SERIALIZABLE`.
+pub(super) fn begin(name: RecordId, database: &str, options: &BeginOptions) -> Begin {
     let seconds = options.lease.as_millis().div_ceil(1000).clamp(1, MAX_TIMEOUT);
-    let mut setup =
-        format!("{COMMIT};{SAVE_SESSION};SET wait_timeout={seconds},net_write_timeout={seconds}");
-    let name = RecordId::from_bytes(rand::random());
-    let (id, replaces) = match &options.hold {
-        Some(hold) => (hold.id, hold.replaces.clone()),
-        None => (name, None),
-    };
-    let lock = lock_name(id, database);
-    let _ = write!(setup, ",@idem_lock='{lock}',@idem_locked=GET_LOCK('{lock}',0)");
-    connection.run_script(&setup).await?;
-
-    let outcome = look(connection, id, replaces).await?;
-    if let LockOutcome::Free = outcome {
-        let level = options.isolation.map_or(String::new(), |level| {
-            format!("SET TRANSACTION ISOLATION LEVEL {};", level.as_sql())
-        });
-        connection.transaction_name = Some(name);
-        connection.run_script(&format!("{level}XA START '{name}';SAVEPOINT idem_handler")).await?;
+    let id = options.hold.as_ref().map(|hold| hold.id);
+    let lock = lock_name(id.unwrap_or(name), database);
+    let mut setup = format!(
+        "{SAVE_SESSION},wait_timeout={seconds},net_write_timeout={seconds},@idem_record=NULL,\
+         @idem_lifetime=0,@idem_lock='{lock}',@idem_locked=GET_LOCK('{lock}',0);"
+    );
+    if let Some(id) = id {
+        let _ = write!(
+            setup,
+            "SELECT record,(TIMESTAMPDIFF(MICROSECOND,UTC_TIMESTAMP(6),expires_at)+999) DIV 1000 \
+             FROM idempotency_records WHERE id=X'{id}' AND expires_at>UTC_TIMESTAMP(6) \
+             INTO @idem_record,@idem_lifetime;"
+        );
     }
-    Ok(outcome)
+    let _ = write!(setup, "{COMMIT};");
+    if let Some(level) = options.isolation {
+        let _ = write!(setup, "SET TRANSACTION ISOLATION LEVEL {};", level.as_sql());
+    }
+    let _ = write!(setup, "XA START '{name}';SAVEPOINT idem_handler");
+    Begin { statement: "START TRANSACTION".into(), isolation: None, setup }
 }
 
-/// This commits too. The driver's own `COMMIT` then finds nothing to do.
-pub(super) async fn commit(
+pub(super) async fn look(
+    transaction: &mut Checkout<impl Session>,
+    hold: Option<&Hold>,
+) -> Result<LockOutcome, StoreError> {
+    let row = fetch_if_fit(transaction, Statement::new(FOUND)).await?.pop();
+    let (record, number) = row.map_or((None, 0), |row| (row.bytes, row.number.unwrap_or(0)));
+    let found = entry(Row::new(record, Some(number / 2)));
+    Ok(match found.filter(|found| hold.is_some_and(|hold| hold.is_blocked_by(found))) {
+        Some(found) => LockOutcome::Found(found),
+        None if number % 2 == 1 => LockOutcome::Free,
+        None => LockOutcome::Locked,
+    })
+}
+
+/// The script commits too. The driver's own `COMMIT` then finds nothing to do.
+pub(super) async fn prepare_commit(
     transaction: &mut Checkout<impl Session>,
     database: &str,
     record: Option<Commit>,
-) -> Result<(), StoreError> {
-    let name = transaction.transaction_name.expect("only an open transaction is committed");
+) -> Result<String, StoreError> {
+    let name = transaction.transaction_name.expect("only a transaction is committed");
     // Either statement fails if the savepoint has gone with the transaction.
     let undoes = record.as_ref().is_some_and(|record| record.undo_writes);
     let verb = if undoes { "ROLLBACK TO" } else { "RELEASE" };
-    transaction.run_script(&format!("{verb} SAVEPOINT idem_handler;{}", back_to(database))).await?;
+    let mut script = format!("{verb} SAVEPOINT idem_handler;{};", back_to(database));
     if let Some(Commit { id, record, lifetime, replaces, .. }) = record {
-        let put = Put::outcome(id, record, lifetime, replaces);
-        if put.replaces.is_some() || !insert(transaction, &put).await? {
-            transaction.execute(Statement::new(LOCK_ROW).bytes(id_bytes(id))).await?;
-            if !replace(transaction, &put).await? {
-                return Err(StoreError::Rejected("another copy stored its record first".into()));
-            }
-        }
+        let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record)).bytes(replaces);
+        transaction.execute(stage).await?;
+        let lifetime = millis(lifetime);
+        let expiry = format!("UTC_TIMESTAMP(3)+INTERVAL {lifetime}*1000 MICROSECOND");
+        let may_replace = fail_unless(
+            "expires_at<=UTC_TIMESTAMP(6) OR LEFT(record,LENGTH(@idem_replaces))=@idem_replaces",
+        );
+        let _ = write!(
+            script,
+            "INSERT INTO idempotency_records(id,record,expires_at) \
+             VALUES(X'{id}',@idem_record,{expiry}) ON DUPLICATE KEY UPDATE \
+             record=IF({may_replace},@idem_record,record),expires_at={expiry};"
+        );
     }
-    let commit = format!("XA END '{name}';XA COMMIT '{name}' ONE PHASE;{RESTORE_SESSION}");
-    transaction.run_script(&commit).await
+    let _ = write!(script, "XA END '{name}';XA COMMIT '{name}' ONE PHASE;{RESTORE_SESSION};");
+    Ok(script)
 }
 
 pub(super) async fn rollback(
     transaction: &mut Checkout<impl Session>,
     database: &str,
 ) -> Result<(), StoreError> {
-    let Some(name) = transaction.transaction_name else {
-        return transaction.run_script(RESTORE_SESSION).await;
-    };
+    let name = transaction.transaction_name.expect("only a transaction is rolled back");
     // This is refused after a deadlock, which has ended the transaction's work already.
     match transaction.run_script(&format!("XA END '{name}'")).await {
         Ok(()) | Err(StoreError::Rejected(_)) => {}

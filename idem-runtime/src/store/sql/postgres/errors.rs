@@ -5,6 +5,7 @@ use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const SERIALIZATION_FAILURE: &str = "40001";
 pub(super) const NO_SUCH_CURSOR: &str = "34000";
+pub(super) const UNDEFINED_OBJECT: &str = "42704";
 pub(super) const INVALID_SETTING: &str = "22023";
 
 pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
@@ -30,9 +31,4 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
         }
         _ => StoreError::Failed(cause),
     }
-}
-
-/// A constraint, or the `RAISE` of a constraint trigger.
-pub(super) fn is_violation(code: &str) -> bool {
-    code.starts_with("23") || code == "P0001"
 }

@@ -8,22 +8,17 @@ mod errors;
 mod session;
 mod transaction;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use tokio::sync::OnceCell;
 
+use self::transaction::Server;
 use super::{
     checkout::Checkout,
     database::Database,
     dialect::{LockOutcome, NOT_PRIMARY, Put, Sql, SweepCursor, entry, id_bytes},
-    driver::{Begin, Driver, Isolation, Session, Statement},
+    driver::{Begin, Driver, Session, Statement},
     error::{Cause, SqlError},
     index::IndexSql,
     pool::Lane,
@@ -104,10 +99,15 @@ const LOCK_SCHEMA: &str = "SELECT pg_advisory_xact_lock(7594306391240893548)";
 
 #[derive(Default)]
 pub(super) struct Postgres {
-    /// Whether the server can notice, in mid-statement, that a client is gone.
-    watches_clients: AtomicBool,
+    server: OnceLock<Server>,
     /// The script for connections that miss the hooks of the app's pool.
     settings: OnceCell<String>,
+}
+
+impl Postgres {
+    fn server(&self) -> &Server {
+        self.server.get().expect("probed before the first transaction")
+    }
 }
 
 impl Sql for Postgres {
@@ -150,8 +150,8 @@ impl Sql for Postgres {
         errors::classify(code, cause)
     }
 
-    fn is_violation(code: &str) -> bool {
-        errors::is_violation(code)
+    fn explain_commit(code: &str, error: StoreError) -> StoreError {
+        transaction::explain_commit(code, error)
     }
 
     async fn connect<D: Driver>(&self, driver: &D) -> Result<D::Connection, SqlError> {
@@ -249,12 +249,9 @@ impl Sql for Postgres {
     }
 
     async fn probe(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
-        // A server on Windows refuses the setting.
-        let set = "SELECT set_config('client_connection_check_interval', '1000', true)";
-        match connection.run_script(set).await {
-            Err(_) if connection.last_code.as_deref() == Some(errors::INVALID_SETTING) => Ok(()),
-            other => other.map(|()| self.watches_clients.store(true, Relaxed)),
-        }
+        let server = Server::probe(connection).await?;
+        self.server.get_or_init(|| server);
+        Ok(())
     }
 
     async fn is_held(
@@ -265,8 +262,8 @@ impl Sql for Postgres {
         transaction::is_held(connection, id).await
     }
 
-    fn begin(&self, id: Option<RecordId>, isolation: Option<Isolation>, lease: Duration) -> Begin {
-        transaction::begin(id, isolation, lease, self.watches_clients.load(Relaxed))
+    fn begin(&self, _: RecordId, options: &BeginOptions) -> Begin {
+        transaction::begin(self.server(), options)
     }
 
     async fn look(
@@ -281,8 +278,8 @@ impl Sql for Postgres {
         &self,
         transaction: &mut Checkout<impl Session>,
         record: Option<Commit>,
-    ) -> Result<(), StoreError> {
-        transaction::prepare_commit(transaction, record).await
+    ) -> Result<String, StoreError> {
+        transaction::prepare_commit(transaction, self.server(), record).await
     }
 }
 

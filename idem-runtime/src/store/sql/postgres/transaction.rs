@@ -8,8 +8,10 @@
 
 use std::{fmt::Write as _, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+
 use super::{
-    errors::{NO_SUCH_CURSOR, SERIALIZATION_FAILURE},
+    errors::{INVALID_SETTING, NO_SUCH_CURSOR, SERIALIZATION_FAILURE, UNDEFINED_OBJECT},
     with_record,
 };
 use crate::{
@@ -20,14 +22,16 @@ use crate::{
         sql::{
             checkout::Checkout,
             dialect::{LockOutcome, NOT_PRIMARY, Put, entry, id_bytes},
-            driver::{Begin, Isolation, Session, Statement},
+            driver::{Begin, Session, Statement},
+            transaction::BeginOptions,
         },
     },
 };
 
-const IS_READ_ONLY: &str = "
-    SELECT NULL::bytea AS bytes,
-           -(current_setting('transaction_read_only') = 'on')::int::bigint AS number";
+const QUALIFIED_TABLE: &str = "
+    SELECT convert_to(format('%s.%I', relnamespace::regnamespace, relname), 'UTF8') AS bytes,
+           NULL::bigint AS number
+    FROM pg_class WHERE oid = 'idempotency_records'::regclass";
 
 /// Under `READ COMMITTED` this sees whatever the lock's last holder committed. At the other levels
 /// it leaves the table alone: their snapshot is older than the lock, and under `SERIALIZABLE` a
@@ -52,17 +56,20 @@ const AFTER_LOCKING: &str = "
 const HAS_LOCK: i64 = 1;
 const SEES_COMMITS: i64 = 2;
 
-/// Nothing is inserted if the name now leads to another table, such as a temporary one.
-const INSERT: &str = "
+const TRIAL_INSERT: &str = "
     INSERT INTO idempotency_records AS held (id, record, expires_at)
-    SELECT encode($1, 'hex')::uuid, $2, clock_timestamp() + $3::bigint * interval '1 millisecond'
-    WHERE current_setting('idem.table') = 'idempotency_records'::regclass::oid::text
-    ON CONFLICT (id) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
-    WHERE held.expires_at <= clock_timestamp() OR substr(held.record, 1, length($4::bytea)) = $4
-    RETURNING NULL::bytea AS bytes, length(
-        set_config('role', current_setting('idem.handler_role'), true)
-            || set_config('search_path', current_setting('idem.handler_path'), true)
-    )::bigint AS number";
+    VALUES (encode($1, 'hex')::uuid, $2, clock_timestamp() + $3::bigint * interval '1 ms')
+    ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at
+    WHERE held.expires_at <= clock_timestamp() OR substr(held.record, 1, length($4::bytea)) = $4";
+
+/// Leaves the record and the prefix that it replaces where the script of the commit can read them.
+/// The number says whether the handler has changed its role.
+const STAGE: &str = "
+    SELECT NULL::bytea AS bytes,
+           (current_setting('role') IS DISTINCT FROM current_setting('idem.role', true))::int::bigint
+               AS number
+    WHERE set_config('idem.record', encode($1, 'hex'), true) IS NOT NULL
+      AND set_config('idem.replaces', encode($2, 'hex'), true) IS NOT NULL";
 
 /// A held cursor is run when its transaction commits, and this one fails then. So no `COMMIT`
 /// succeeds until it is closed, be it the handler's own or that of a driver that has lost count of
@@ -71,15 +78,15 @@ const FORBID_COMMIT: &str = "DECLARE idem_guard CURSOR WITH HOLD FOR \
                              SELECT current_setting('leave COMMIT to the idempotent attribute')";
 
 /// `COMMIT` reports no error for a transaction that was aborted or has ended. This fails for both.
-const ALLOW_COMMIT: &str = "CLOSE idem_guard";
+const ALLOW_COMMIT: &str = "CLOSE idem_guard;";
 
-/// Goes back to the role and the search path that the transaction began with. `INSERT` restores
-/// the handler's, since deferred triggers run at the commit and expect those.
-const SET_ASIDE_SETTINGS: &str = "\
-    SELECT set_config('idem.handler_role',current_setting('role'),true),\
-           set_config('idem.handler_path',current_setting('search_path'),true);\
-    SELECT set_config('role',current_setting('idem.role'),true),\
-           set_config('search_path',current_setting('idem.search_path'),true)";
+/// The record is written under the role that the transaction began with. Deferred triggers run at
+/// the commit, and expect the handler's.
+const SET_ROLE_ASIDE: &str = "SELECT set_config('idem.handler_role',current_setting('role'),true);\
+                              SELECT set_config('role',current_setting('idem.role'),true);";
+const RESTORE_ROLE: &str = "SELECT set_config('role',current_setting('idem.handler_role'),true);";
+
+const RECORD_IN_THE_WAY: &str = "another copy stored its record first";
 
 const UNDO: &str = "ROLLBACK TO SAVEPOINT idem_handler";
 
@@ -89,6 +96,29 @@ const IS_HELD: &str = "
     WHERE locktype = 'advisory' AND granted AND objsubid = 1
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
       AND ((classid::bigint << 32) | objid::bigint) = $1::bigint";
+
+/// What a transaction's statements need to know of the server.
+pub(super) struct Server {
+    /// With its schema, so that neither the handler's search path nor a temporary table hides it.
+    table: String,
+    /// Whether the server can notice, in mid-statement, that a client is gone.
+    watches_clients: bool,
+}
+
+impl Server {
+    pub(super) async fn probe(connection: &mut Checkout<impl Session>) -> Result<Self, StoreError> {
+        let table = connection.fetch_first(Statement::new(QUALIFIED_TABLE)).await?;
+        let table = String::from_utf8(table.and_then(|row| row.bytes).unwrap_or_default());
+        let table = table.map_err(|error| StoreError::Failed(error.into()))?;
+        // A server on Windows refuses the setting.
+        let set = "SELECT set_config('client_connection_check_interval', '1000', true)";
+        let watches_clients = match connection.run_script(set).await {
+            Err(_) if connection.last_code.as_deref() == Some(INVALID_SETTING) => false,
+            other => other.map(|()| true)?,
+        };
+        Ok(Self { table, watches_clients })
+    }
+}
 
 fn lock_number(id: RecordId) -> i64 {
     (i128::from_be_bytes(*id.as_bytes()) >> 64) as i64
@@ -101,13 +131,9 @@ pub(super) async fn is_held(
     Ok(connection.fetch_number(Statement::new(IS_HELD).integer(lock_number(id))).await? > 0)
 }
 
-/// Limits silences to `lease` and tries the lock for `id`. Only integers are put into the text.
-pub(super) fn begin(
-    id: Option<RecordId>,
-    isolation: Option<Isolation>,
-    lease: Duration,
-    watches_clients: bool,
-) -> Begin {
+/// Limits silences to the lease, and tries the key's lock.
+pub(super) fn begin(server: &Server, options: &BeginOptions) -> Begin {
+    let BeginOptions { ref hold, lease, isolation } = *options;
     let statement = match isolation {
         Some(level) => format!("BEGIN ISOLATION LEVEL {}", level.as_sql()),
         None => "BEGIN".into(),
@@ -117,23 +143,19 @@ pub(super) fn begin(
     let mut setup = format!(
         "SET LOCAL idle_in_transaction_session_timeout={lease};SET LOCAL tcp_user_timeout={lease};"
     );
-    if watches_clients {
+    if server.watches_clients {
         let _ = write!(setup, "SET LOCAL client_connection_check_interval={};", lease.min(1000));
     }
-    setup += "SELECT set_config('idem.role',current_setting('role'),true),\
-              set_config('idem.search_path',current_setting('search_path'),true),\
-              set_config('idem.handler_role',current_setting('role'),true),\
-              set_config('idem.handler_path',current_setting('search_path'),true),\
-              set_config('idem.table',to_regclass('idempotency_records')::oid::text,true)";
-    if let Some(id) = id {
-        let lock = lock_number(id);
+    setup += "SELECT set_config('idem.role',current_setting('role'),true)";
+    let _ = match hold.as_ref().map(|hold| lock_number(hold.id)) {
         // A script returns no rows, so the lock's result waits in a setting. It is taken before
         // the savepoint, or undoing the handler's writes would release it.
-        let _ = write!(
-            setup,
-            ",set_config('idem.locked',pg_try_advisory_xact_lock({lock})::text,true)"
-        );
-    }
+        Some(lock) => {
+            write!(setup, ",set_config('idem.locked',pg_try_advisory_xact_lock({lock})::text,true)")
+        }
+        // With no key to look for, this is what fails on a server that refuses writes.
+        None => write!(setup, ";DELETE FROM {} WHERE false", server.table),
+    };
     let _ = write!(setup, ";{FORBID_COMMIT};SAVEPOINT idem_handler");
     Begin { statement, isolation, setup }
 }
@@ -142,12 +164,7 @@ pub(super) async fn look(
     transaction: &mut Checkout<impl Session>,
     hold: Option<&Hold>,
 ) -> Result<LockOutcome, StoreError> {
-    let Some(hold) = hold else {
-        return match transaction.fetch_number(Statement::new(IS_READ_ONLY)).await? {
-            NOT_PRIMARY => Err(transaction.refuses_writes()),
-            _ => Ok(LockOutcome::Free),
-        };
-    };
+    let Some(hold) = hold else { return Ok(LockOutcome::Free) };
     let look = Statement::new(AFTER_LOCKING).bytes(id_bytes(hold.id)).bytes(hold.replaces.clone());
     let row = transaction.fetch_first(look).await?;
     let flags = row.as_ref().and_then(|row| row.number).unwrap_or(0);
@@ -172,9 +189,9 @@ async fn would_insert(
 ) -> Result<bool, StoreError> {
     let replaces = hold.replaces.clone();
     let trial = Put::outcome(hold.id, Arc::default(), Duration::ZERO, replaces);
-    match transaction.fetch_first(with_record(INSERT, trial)).await {
-        Ok(None) => Ok(false),
-        Ok(Some(_)) => transaction.run_script(UNDO).await.map(|()| true),
+    match transaction.execute(with_record(TRIAL_INSERT, trial)).await {
+        Ok(0) => Ok(false),
+        Ok(_) => transaction.run_script(UNDO).await.map(|()| true),
         Err(_) if transaction.last_code.as_deref() == Some(SERIALIZATION_FAILURE) => Ok(false),
         Err(error) => Err(error),
     }
@@ -182,28 +199,52 @@ async fn would_insert(
 
 pub(super) async fn prepare_commit(
     transaction: &mut Checkout<impl Session>,
+    server: &Server,
     record: Option<Commit>,
-) -> Result<(), StoreError> {
-    let script = match &record {
-        None => ALLOW_COMMIT.to_owned(),
+) -> Result<String, StoreError> {
+    let Some(record) = record else { return Ok(ALLOW_COMMIT.into()) };
+    if record.undo_writes {
         // This undoes the handler's settings too.
-        Some(record) if record.undo_writes => format!("{UNDO};{ALLOW_COMMIT}"),
-        Some(_) => format!("{ALLOW_COMMIT};{SET_ASIDE_SETTINGS}"),
-    };
-    if let Err(error) = transaction.run_script(&script).await {
-        return Err(match transaction.last_code.as_deref() {
-            Some(NO_SUCH_CURSOR) => {
-                StoreError::Rejected("the handler ended the transaction".into())
-            }
-            _ => error,
-        });
+        transaction.run_script(UNDO).await?;
     }
-    let Some(Commit { id, record, lifetime, replaces, .. }) = record else { return Ok(()) };
-    let insert = with_record(INSERT, Put::outcome(id, record, lifetime, replaces));
-    match transaction.fetch_first(insert).await? {
-        Some(_) => Ok(()),
-        None => Err(StoreError::Rejected(
-            "another copy stored its record first, or a temporary table hides the store's".into(),
-        )),
+    let insert = insert_staged(&server.table, &record);
+    let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record.record));
+    Ok(match transaction.fetch_number(stage.bytes(record.replaces.unwrap_or_default())).await? {
+        0 => format!("{ALLOW_COMMIT}{insert}"),
+        _ => format!("{ALLOW_COMMIT}{SET_ROLE_ASIDE}{insert}{RESTORE_ROLE}"),
+    })
+}
+
+/// With a record in the way, it reads a setting that does not exist, which ends the script.
+fn insert_staged(table: &str, Commit { id, lifetime, replaces, .. }: &Commit) -> String {
+    let lifetime = millis(*lifetime);
+    let or_replaces = replaces.as_ref().map_or(String::new(), |prefix| {
+        let length = prefix.len();
+        format!(" OR substr(held.record,1,{length})=decode(current_setting('idem.replaces'),'hex')")
+    });
+    format!(
+        "INSERT INTO {table} AS held(id,record,expires_at) \
+         VALUES('{id}',decode(current_setting('idem.record'),'hex'),\
+         clock_timestamp()+'{lifetime} ms') \
+         ON CONFLICT(id) DO UPDATE SET expires_at=excluded.expires_at,record=\
+         CASE WHEN held.expires_at<=clock_timestamp(){or_replaces} THEN excluded.record \
+         ELSE current_setting('{RECORD_IN_THE_WAY}')::bytea END;"
+    )
+}
+
+pub(super) fn explain_commit(code: &str, error: StoreError) -> StoreError {
+    // A constraint, or the `RAISE` of a constraint trigger.
+    let is_constraint = code.starts_with("23") || code == "P0001";
+    let mentions = |text| error.to_string().contains(text);
+    match code {
+        NO_SUCH_CURSOR => StoreError::Rejected("the handler ended the transaction".into()),
+        UNDEFINED_OBJECT if mentions(RECORD_IN_THE_WAY) => {
+            StoreError::Rejected(RECORD_IN_THE_WAY.into())
+        }
+        _ if !is_constraint || mentions("idempotency_records") => error,
+        _ => match error {
+            StoreError::Rejected(cause) | StoreError::Failed(cause) => StoreError::Violation(cause),
+            error => error,
+        },
     }
 }

@@ -20,7 +20,7 @@ use super::{
     checkout::Checkout,
     database::Database,
     dialect::{LockOutcome, Locks, Put, Sql, SweepCursor, id_bytes},
-    driver::{Begin, Driver, Isolation, Session, Statement},
+    driver::{Begin, Driver, Session, Statement},
     error::{Cause, SqlError},
     index::IndexSql,
     transaction::BeginOptions,
@@ -143,8 +143,13 @@ impl Sql for Sqlite {
         errors::classify(code, cause)
     }
 
-    fn is_violation(code: &str) -> bool {
-        code == errors::FOREIGN_KEY
+    fn explain_commit(code: &str, error: StoreError) -> StoreError {
+        match error {
+            StoreError::Rejected(cause) if code == errors::FOREIGN_KEY => {
+                StoreError::Violation(cause)
+            }
+            error => error,
+        }
     }
 
     async fn connect<D: Driver>(&self, driver: &D) -> Result<D::Connection, SqlError> {
@@ -256,7 +261,7 @@ impl Sql for Sqlite {
         Ok(self.sidecar(connection).await?.is_locked(id))
     }
 
-    fn begin(&self, _: Option<RecordId>, _: Option<Isolation>, _: Duration) -> Begin {
+    fn begin(&self, _: RecordId, _: &BeginOptions) -> Begin {
         let setup = "SAVEPOINT idem_handler".into();
         Begin { statement: "BEGIN IMMEDIATE".into(), isolation: None, setup }
     }
@@ -272,7 +277,7 @@ impl Sql for Sqlite {
         }
         let Some(hold) = &options.hold else { return Ok(LockOutcome::Free) };
         let found = self.read(transaction, hold.id, Source::Any).await?;
-        let found = found.filter(|found| is_in_the_way(found, hold.replaces.as_deref()));
+        let found = found.filter(|found| hold.is_blocked_by(found));
         Ok(found.map_or(LockOutcome::Free, LockOutcome::Found))
     }
 
@@ -280,21 +285,19 @@ impl Sql for Sqlite {
         &self,
         transaction: &mut Checkout<impl Session>,
         record: Option<Commit>,
-    ) -> Result<(), StoreError> {
+    ) -> Result<String, StoreError> {
         // Either statement fails if the savepoint has gone with the transaction.
         let undoes = record.as_ref().is_some_and(|record| record.undo_writes);
         let script = if undoes { "ROLLBACK TO idem_handler" } else { "RELEASE idem_handler" };
         transaction.run_script(script).await?;
-        let Some(Commit { id, record, lifetime, replaces, .. }) = record else { return Ok(()) };
+        let Some(Commit { id, record, lifetime, replaces, .. }) = record else {
+            return Ok(String::new());
+        };
         match self.write(transaction, Put::outcome(id, record, lifetime, replaces)).await? {
-            Write::Done => Ok(()),
+            Write::Done => Ok(String::new()),
             Write::Blocked(_) | Write::Missing => {
                 Err(StoreError::Rejected("another copy stored its record first".into()))
             }
         }
     }
-}
-
-fn is_in_the_way(found: &Entry, replaces: Option<&[u8]>) -> bool {
-    replaces.is_none_or(|prefix| !found.record.starts_with(prefix))
 }

@@ -17,13 +17,13 @@ use std::{
 use futures_util::FutureExt;
 use sqlx::{
     AssertSqlSafe, ColumnIndex, Connection, Database, Decode, Encode, Executor, IntoArguments,
-    Pool, Row as _, Transaction, Type, pool::PoolConnection, query::Query,
+    Pool, Row as _, SqlSafeStr, Transaction, Type, pool::PoolConnection, query::Query,
 };
 use tokio::time::{sleep, timeout};
 
 use super::{
     Argument, Begin, Dialect, Driver, Row, Session, SqlError, Statement,
-    abandoned::AbandonedQueries, close_if_cancelled, close_now,
+    abandoned::AbandonedQueries, close_if_cancelled, close_now, closing::close_if_failed,
 };
 
 /// A pool retries some failed logins in silence. After this long, a plain login finds the cause.
@@ -39,6 +39,10 @@ pub trait Backend: Database {
     /// Begins a transaction in which every write fails, where nothing else keeps a handler's
     /// statements from committing once its transaction is lost.
     const BEGIN_READ_ONLY: Option<&str> = None;
+
+    /// Commits at the end of a script, where that saves a round trip. sqlx does not learn of it, and
+    /// sends a rollback with its next ping, which must do no harm.
+    const COMMIT: Option<&str> = None;
 
     fn error_code(error: &dyn sqlx::error::DatabaseError) -> String {
         error.code().unwrap_or_default().into_owned()
@@ -144,20 +148,30 @@ where
 
     async fn begin(&self, begin: &Begin) -> Result<SqlxTransaction<DB>, SqlError> {
         let begun = close_if_cancelled(async {
-            let mut transaction = self.pool.begin_with(AssertSqlSafe(begin.script())).await?;
+            let script = AssertSqlSafe(begin.script()).into_sql_str();
+            let begin = Transaction::begin(self.pool.acquire().await?, Some(script));
+            let mut transaction = match DB::DIALECT {
+                // A busy file is no fault of the connection, which may hold the database itself.
+                Dialect::Sqlite => begin.await?,
+                _ => close_if_failed(begin).await?,
+            };
             DB::forbid_commits(&mut transaction, true).await.map(|()| transaction)
         });
         begun.await.map(SqlxTransaction::new).map_err(sorted::<DB>)
     }
 
-    async fn commit(transaction: &mut SqlxTransaction<DB>) -> Result<(), SqlError> {
-        let ended = close_if_cancelled(async { transaction.0.take().await?.commit().await });
-        ended.await.map_err(sorted::<DB>)
+    async fn commit(transaction: &mut SqlxTransaction<DB>, script: &str) -> Result<(), SqlError> {
+        let Some(commit) = DB::COMMIT else {
+            if !script.is_empty() {
+                transaction.run_script(script).await?;
+            }
+            return transaction.0.end(Transaction::commit).await;
+        };
+        transaction.run_script(&format!("{script}{commit}")).await
     }
 
     async fn rollback(transaction: &mut SqlxTransaction<DB>) -> Result<(), SqlError> {
-        let ended = close_if_cancelled(async { transaction.0.take().await?.rollback().await });
-        ended.await.map_err(sorted::<DB>)
+        transaction.0.end(Transaction::rollback).await
     }
 
     fn is_closed(&self) -> bool {
@@ -240,9 +254,17 @@ impl<C: DerefMut> DerefMut for SqlxSession<C> {
 pub struct Guarded<DB: Database>(Option<Transaction<'static, DB>>);
 
 impl<DB: Backend> Guarded<DB> {
-    async fn take(&mut self) -> sqlx::Result<Transaction<'static, DB>> {
-        let mut transaction = self.0.take().expect("a transaction ends only once");
-        DB::forbid_commits(&mut transaction, false).await.map(|()| transaction)
+    /// There is nothing to end after a commit that has failed.
+    async fn end<F: Future<Output = sqlx::Result<()>>>(
+        &mut self,
+        end: impl FnOnce(Transaction<'static, DB>) -> F,
+    ) -> Result<(), SqlError> {
+        let Some(mut transaction) = self.0.take() else { return Ok(()) };
+        let ended = close_if_cancelled(async move {
+            DB::forbid_commits(&mut transaction, false).await?;
+            end(transaction).await
+        });
+        ended.await.map_err(sorted::<DB>)
     }
 
     /// If a nested `begin` is cancelled or fails, sqlx rolls back twice, which ends the outer

@@ -16,6 +16,7 @@ use crate::store::{
 
 impl Backend for MySql {
     const DIALECT: Dialect = Dialect::MySql;
+    const COMMIT: Option<&str> = Some("COMMIT");
 
     fn error_code(error: &dyn DatabaseError) -> String {
         let error = error.try_downcast_ref::<MySqlDatabaseError>();

@@ -19,6 +19,8 @@ const OLDEST: u32 = 14;
 impl Backend for Postgres {
     const DIALECT: Dialect = Dialect::Postgres;
     const BEGIN_READ_ONLY: Option<&str> = Some("BEGIN READ ONLY");
+    /// The server would log a warning for a rollback with no transaction.
+    const COMMIT: Option<&str> = Some("COMMIT AND CHAIN");
 
     fn rows_affected(result: &PgQueryResult) -> u64 {
         result.rows_affected()
