@@ -4,6 +4,7 @@
 //! that to [`SqlStore`]. All drivers on one database share its schema, and so its keys.
 
 mod abandoned;
+mod batch;
 mod checkout;
 mod closing;
 mod database;

@@ -1,11 +1,6 @@
-//! Lets concurrent claims and answers share one statement, and so one commit.
-//!
-//! - A batch takes its rows in the order of their ids, so two batches cannot deadlock.
-//! - It gives up on a lock almost at once. Its writes are then sent one by one, and only the one
-//!   whose row is locked goes on waiting. The same happens if the table rejects a row.
-//! - Renewals and large records are never batched.
+//! A batch as one statement. It takes its rows in the order of their ids, so two cannot deadlock.
 
-use std::{fmt::Write as _, sync::Arc};
+use std::fmt::Write as _;
 
 use bytes::Bytes;
 
@@ -15,23 +10,18 @@ use crate::{
     store::{
         StoreError, Write,
         sql::{
+            batch::Batches,
             checkout::Checkout,
-            database::Database,
             dialect::Put,
-            driver::{Driver, Row, Statement},
-            pool::Lane,
-            queue::{self, Job, Outcome, Worker},
+            driver::{Session, Statement},
         },
     },
 };
 
-/// A larger record would slow the others down by more than it saves.
-const MAX_RECORD: usize = 32 << 10;
-
 /// `$1` has each write's id, record and prefix in a row. The others are arrays in text, which any
 /// driver can bind: where each write starts, its two lengths, its lifetime, and whether it may
-/// insert. They are behind subqueries,
-/// since a planner that saw their sizes would plan anew for each batch.
+/// insert. They are behind subqueries, since a planner that saw their sizes would plan anew for each
+/// batch.
 ///
 /// It returns the position of each write that is done or blocked, with the record in its way.
 const WRITE_BATCH: &str = "
@@ -70,64 +60,28 @@ const WRITE_BATCH: &str = "
     SELECT blocking AS bytes, position AS number FROM looked
     WHERE blocking IS NOT NULL OR id IN (SELECT id FROM written)";
 
-pub(super) async fn submit<D: Driver>(database: Arc<Database<D, Postgres>>, put: Put) -> Outcome {
-    if put.lane() == Lane::Shared && put.record.len() <= MAX_RECORD {
-        let start = |worker| work(Arc::clone(&database), worker);
-        if let Some(outcome) = database.queue.submit(put.clone(), start).outcome().await {
-            return outcome;
-        }
-    }
-    database.write_alone(put).await
-}
-
-async fn work<D: Driver>(database: Arc<Database<D, Postgres>>, mut worker: Worker) {
-    while worker.has_work() {
-        // The batch is taken first, so that a dead link holds the worker only while callers wait.
-        let mut batch = worker.take_batch();
-        let statement = statement(&batch);
-        let fetch = |_, mut on: Checkout<D::Connection>| async move { on.fetch(statement).await };
-        let all_have_left = async {
-            for job in &mut batch {
-                job.abandoned().await;
+impl Batches for Postgres {
+    async fn write_batch(
+        connection: &mut Checkout<impl Session>,
+        puts: &[Put],
+    ) -> Result<Vec<Option<Write>>, StoreError> {
+        // A write with no row found no record to replace, or its rival committed after the
+        // statement began.
+        let mut answers = vec![None; puts.len()];
+        for row in connection.fetch(statement(puts)).await? {
+            let at = row.number.and_then(|position| usize::try_from(position).ok()?.checked_sub(1));
+            if let Some(answer) = at.and_then(|at| answers.get_mut(at)) {
+                *answer = Some(row.bytes.map_or(Write::Done, |it| Write::Blocked(it.into())));
             }
-        };
-        let fetched = tokio::select! {
-            biased;
-            () = all_have_left => continue,
-            fetched = database.run(Lane::Shared, fetch) => fetched,
-        };
-        match fetched {
-            Ok(rows) => answer(batch, rows),
-            // One row may be to blame.
-            Err(
-                StoreError::Busy(_)
-                | StoreError::Failed(_)
-                | StoreError::Full
-                | StoreError::Rejected(_),
-            ) => batch.into_iter().for_each(Job::hand_back),
-            Err(error) => queue::fail(batch, &error),
         }
-        // The callers that were just answered may have their next writes ready.
-        tokio::task::yield_now().await;
+        Ok(answers)
     }
 }
 
-fn answer(batch: Vec<Job>, rows: Vec<Row>) {
-    let mut jobs: Vec<_> = batch.into_iter().map(Some).collect();
-    for row in rows {
-        let at = row.number.and_then(|position| usize::try_from(position).ok()?.checked_sub(1));
-        if let Some(job) = at.and_then(|at| jobs.get_mut(at)?.take()) {
-            job.answer(Ok(row.bytes.map_or(Write::Done, |record| Write::Blocked(record.into()))));
-        }
-    }
-    // The others found no record to replace, or a rival committed after the statement began.
-    jobs.into_iter().flatten().for_each(Job::hand_back);
-}
-
-fn statement(batch: &[Job]) -> Statement {
+fn statement(puts: &[Put]) -> Statement {
     let mut bytes = Vec::new();
     let mut arrays = [const { String::new() }; 5];
-    for Job { put, .. } in batch {
+    for put in puts {
         let prefix_size = put.replaces.as_ref().map(|prefix| prefix.len() as i64);
         let (start, size) = (bytes.len() as i64 + 1, put.record.len() as i64);
         let (lifetime, allows_absent) = (millis(put.lifetime), i64::from(put.allows_absent));

@@ -173,7 +173,7 @@ impl Sql for Postgres {
         database: Arc<Database<D, Self>>,
         put: Put,
     ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static {
-        batch::submit(database, put)
+        super::batch::submit(database, put)
     }
 
     async fn write(
