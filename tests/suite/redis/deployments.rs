@@ -1,9 +1,16 @@
 //! Sentinel and Cluster, on real servers and under load.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
-use idem_runtime::{Idempotency, RedisStore, testing::check_store};
+use idem_runtime::{
+    Idempotency, RedisStore, Store, StoreError,
+    store::{Put, RecordId},
+    testing::check_store,
+};
 use idem_tests::{Deployment, Failover, Redis, eventually, free_port};
 
 use super::{
@@ -119,6 +126,33 @@ async fn a_cluster_migrates_slots_under_load_and_repeats_nothing() {
     assert_eq!(load.repeats().await, [0; 0]);
     assert!(moved > 0);
     assert!(cluster.shards[0].primary.says("INFO errorstats", "errorstat_ASK").await);
+}
+
+async fn records_in(store: &RedisStore) -> Result<HashSet<RecordId>, StoreError> {
+    let (mut ids, mut cursor) = (HashSet::new(), None);
+    loop {
+        let page = store.index().unwrap().records(cursor).await?;
+        ids.extend(page.heads.into_iter().map(|(id, _)| id));
+        cursor = page.next;
+        if cursor.is_none() {
+            return Ok(ids);
+        }
+    }
+}
+
+/// A scan reaches a primary through one of its slots, which may be on its way to another.
+#[tokio::test]
+async fn a_scan_skips_no_primary_while_slots_migrate() {
+    let mut cluster = Deployment::cluster().await;
+    cluster.migrate_slots(async {}).await;
+    let store = RedisStore::connect(&cluster.url()).await.unwrap();
+    let ids: HashSet<_> = (0..100).map(|number| RecordId::from_bytes([number; 16])).collect();
+    for id in &ids {
+        store.write(Put::new(*id, &b"x"[..].into(), Duration::from_secs(600))).await.unwrap();
+    }
+    let midway = async { assert!(records_in(&store).await.ok().is_none_or(|it| it == ids)) };
+    cluster.migrate_slots(midway).await;
+    assert_eq!(eventually("a scan ends", async || records_in(&store).await.ok()).await, ids);
 }
 
 const RECORD_RIGHTS: &str = "~idempotency:* +get +set +del +pttl +eval +evalsha +wait";

@@ -59,7 +59,13 @@ impl RedisStore {
         };
         let arguments = (at.on_server, "MATCH", PATTERN, "COUNT", PAGE_SIZE, "TYPE", "string");
         let (next, keys): (u64, Vec<Vec<u8>>) = parse(match is_cluster {
-            true => self.run(&SCAN_AT_KEY, &[route.as_bytes()], Lane::Plain, 0, arguments).await?,
+            // While this slot migrates, a call with one key would follow it to another server, and
+            // skip this one. That server refuses a call with two keys that it lacks.
+            true => {
+                let neighbour = format!("idempotency:{{{route}}}");
+                let keys = [route.as_bytes(), neighbour.as_bytes()];
+                self.run(&SCAN_AT_KEY, &keys, Lane::Plain, 0, arguments).await?
+            }
             false => self.ask(route.as_bytes(), redis::cmd("SCAN").arg(arguments).take()).await?,
         })?;
         let heads = try_join_all(keys.into_iter().map(|key| self.head(key))).await?;
