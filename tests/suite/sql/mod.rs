@@ -1,4 +1,4 @@
-//! SQLite and MySQL, the batches of SQLite and PostgreSQL, and all three under overload.
+//! SQLite and MySQL, and the batches, round trips and overload of all three databases.
 //!
 //! The first two each have a copy of the modules `ledger` and `both`, on the types that it names.
 #![expect(clippy::duplicate_mod)]
@@ -6,4 +6,5 @@
 mod batches;
 mod mysql;
 mod overload;
+mod round_trips;
 mod sqlite;

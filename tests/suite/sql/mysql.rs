@@ -139,6 +139,18 @@ async fn a_lost_commit_reply_gives_503_and_then_the_replay() {
 }
 
 #[tokio::test]
+async fn a_transaction_that_fails_to_begin_leaves_no_lock_in_the_pool() {
+    let ledger = Ledger::open().await;
+    // The app's pool leads to a database without the table, so the script fails with the lock held.
+    let (pool, empty) = (pool_of(1, &ledger.backend.url), MySql::shared_database().await);
+    let switch = format!("USE {}", &reqwest::Url::parse(&empty).unwrap().path()[1..]);
+    pool.execute(AssertSqlSafe(switch)).await.unwrap();
+    let server = ledger.serve_on(Idempotency::new(DbStore::new(pool))).await;
+    server.post("/patient").await.refused(503, "store_unavailable");
+    ledger.serve().await.post("/patient").await.ran(201);
+}
+
+#[tokio::test]
 async fn a_pool_without_autocommit_is_refused() {
     let (logs, ledger) = (Logs::capture(), Ledger::open().await);
     let options = MySqlPoolOptions::new().after_connect(|connection, _| {

@@ -183,3 +183,28 @@ async fn a_transaction_sheds_a_connection_that_is_read_only() {
     server.post("/bare").until_answered().await.ran(201);
     assert_eq!((bank.shop.runs(), bank.entries().await), (1, 1));
 }
+
+#[tokio::test]
+async fn a_transaction_without_a_key_sheds_a_read_only_connection_too() {
+    let bank = Bank::open(None).await;
+    let shared = pool_of(1, &bank.url);
+    sqlx::raw_sql("SET default_transaction_read_only = on").execute(&shared).await.unwrap();
+    let server = bank.serve_on(Idempotency::new(PostgresStore::new(shared))).await;
+    server.post("/optional").keyless().until_answered().await.ran(201);
+    assert_eq!((bank.shop.runs(), bank.entries().await), (1, 1));
+}
+
+/// The server logs the text of a script that fails, and shows it to other sessions while it runs.
+#[tokio::test]
+async fn the_script_that_commits_has_no_response_in_its_text() {
+    let bank = Bank::open(None).await;
+    let spy = "CREATE TABLE scripts (text text);
+               CREATE FUNCTION spy() RETURNS trigger LANGUAGE plpgsql AS
+               $$BEGIN INSERT INTO scripts VALUES (current_query()); RETURN NULL; END$$;
+               CREATE TRIGGER spy AFTER INSERT ON idempotency_records EXECUTE FUNCTION spy()";
+    sqlx::raw_sql(spy).execute(&bank.pool).await.unwrap();
+    bank.serve().await.post("/bare").act("sized").with("x-size", 5000).await.ran(201);
+    let script = sqlx::query_scalar("SELECT text FROM scripts").fetch_one(&bank.pool);
+    let script: String = script.await.unwrap();
+    assert!(script.contains("COMMIT") && script.len() < 1000, "{script}");
+}
