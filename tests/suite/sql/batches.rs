@@ -10,11 +10,11 @@ use std::{
 
 use futures_util::future::join_all;
 use idem_runtime::{
-    PostgresStore, SqliteStore, Store, StoreError,
+    MySqlStore, PostgresStore, SqliteStore, Store, StoreError,
     store::{Condition, Put, RecordId, Source, Write},
 };
-use idem_tests::{Postgres, eventually};
-use sqlx::{PgPool, postgres::PgPoolOptions, sqlite::SqlitePoolOptions};
+use idem_tests::{MySql, Postgres, eventually};
+use sqlx::{MySqlPool, PgPool, postgres::PgPoolOptions, sqlite::SqlitePoolOptions};
 
 use crate::harness::{Backend, Kind, pool_of};
 
@@ -133,6 +133,78 @@ async fn postgres_shares_commits_when_a_connection_is_slow_to_come() {
 }
 
 #[tokio::test]
+async fn mysql_shares_commits() {
+    let server = MySql::start().await;
+    let pool: MySqlPool = pool_of(2, &server.url());
+    let store = MySqlStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let count = async |status: &'static str| {
+        let (_, count): (String, String) = sqlx::query_as(status).fetch_one(&pool).await.unwrap();
+        count.parse::<u32>().unwrap()
+    };
+    let statements = async || {
+        count("SHOW GLOBAL STATUS LIKE 'Com_insert'").await
+            + count("SHOW GLOBAL STATUS LIKE 'Com_update'").await
+    };
+    // The twins may spoil a batch, whose writes then go alone.
+    eventually("101 writes share a few statements", async || {
+        sqlx::raw_sql("DELETE FROM idempotency_records").execute(&pool).await.unwrap();
+        let before = statements().await;
+        each_write_gets_its_own_answer(&store).await;
+        (statements().await - before < 20).then_some(())
+    })
+    .await;
+
+    let limit = "ALTER TABLE idempotency_records ADD CHECK (length(record) < 1000)";
+    sqlx::raw_sql(limit).execute(&pool).await.unwrap();
+    a_rejected_row_fails_alone(&store).await;
+}
+
+#[tokio::test]
+async fn on_mysql_a_locked_row_holds_up_no_other_write() {
+    let pool: MySqlPool = pool_of(2, &MySql::shared_database().await);
+    let store = MySqlStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    write(&store, 10, b"old", None).await.unwrap();
+    let mut locker = pool.begin().await.unwrap();
+    let lock = sqlx::query("SELECT id FROM idempotency_records WHERE id = ? FOR UPDATE");
+    lock.bind(&id(10).as_bytes()[..]).execute(&mut *locker).await.unwrap();
+
+    let (others, done) = (20, AtomicUsize::new(0));
+    let writes = join_all((0..=others).map(async |at| {
+        assert_eq!(write(&store, at, b"new", Some(b"old")).await.unwrap(), Write::Done);
+        done.fetch_add(1, Relaxed);
+    }));
+    let unlock = async {
+        let are_done = async || (done.load(Relaxed) == usize::from(others)).then_some(());
+        eventually("the other writes are done", are_done).await;
+        locker.rollback().await.unwrap();
+    };
+    tokio::join!(writes, unlock);
+}
+
+/// Two instances replace the same records in opposite orders.
+async fn one_of_two_crossing_writes_wins(stores: [impl Store; 2]) {
+    for round in 0..20 {
+        let (old, new) = ([round], [round + 1]);
+        let up = join_all((0..50).map(|at| write(&stores[0], at, &new, Some(&old))));
+        let down = join_all((0..50).rev().map(|at| write(&stores[1], at, &new, Some(&old))));
+        let (up, down) = tokio::join!(up, down);
+        for (one, other) in up.into_iter().zip(down.into_iter().rev()) {
+            assert_ne!(one.unwrap() == Write::Done, other.unwrap() == Write::Done);
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_mysql_batches_that_cross_have_one_winner_for_each_row() {
+    let url = MySql::shared_database().await;
+    let stores = [(); 2].map(|()| MySqlStore::new(pool_of(4, &url)));
+    stores[0].migrate().await.unwrap();
+    one_of_two_crossing_writes_wins(stores).await;
+}
+
+#[tokio::test]
 async fn sqlite_shares_commits() {
     let (backend, commits) = (Backend::start(Kind::Sqlite).await, Arc::new(AtomicUsize::new(0)));
     let counter = Arc::clone(&commits);
@@ -182,16 +254,7 @@ async fn batches_that_cross_do_not_deadlock() {
     let postgres = Postgres::start().await;
     let stores = [(); 2].map(|()| PostgresStore::new(pool_of(4, &postgres.url())));
     stores[0].migrate().await.unwrap();
-    for round in 0..20 {
-        let (old, new) = ([round], [round + 1]);
-        let up = join_all((0..50).map(|at| write(&stores[0], at, &new, Some(&old))));
-        let down = join_all((0..50).rev().map(|at| write(&stores[1], at, &new, Some(&old))));
-        let (up, down) = tokio::join!(up, down);
-        for (one, other) in up.into_iter().zip(down.into_iter().rev()) {
-            assert_ne!(one.unwrap() == Write::Done, other.unwrap() == Write::Done);
-        }
-    }
-    drop(stores);
+    one_of_two_crossing_writes_wins(stores).await;
     let others = "SELECT WHERE (SELECT count(*) FROM pg_stat_activity WHERE usename = 'idem' AND datname IS NOT NULL) = 1";
     let admin: PgPool = pool_of(1, &postgres.url());
     // A session reports its counts as it ends.

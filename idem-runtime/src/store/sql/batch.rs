@@ -33,6 +33,9 @@ pub(super) async fn submit<D: Driver, L: Batches>(
     put: Put,
 ) -> Outcome {
     if put.lane() == Lane::Shared && put.record.len() <= MAX_RECORD {
+        if let Some(_lone) = database.queue.pass_if_idle() {
+            return database.write_alone(put).await;
+        }
         let start = |worker| work(Arc::clone(&database), worker);
         if let Some(outcome) = database.queue.submit(put.clone(), start).outcome().await {
             return outcome;

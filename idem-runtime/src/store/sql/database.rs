@@ -52,7 +52,6 @@ pub(super) trait AnyDatabase: Send + Sync {
     fn inspect(self: Arc<Self>) -> Call<()>;
     /// The same database, with a new pool of so many connections.
     fn with_connections(&self, count: usize) -> Arc<dyn AnyDatabase>;
-    fn calls_per_connection(&self) -> usize;
     fn index_sql(&self) -> &'static IndexSql;
     fn is_closed(&self) -> bool;
 }
@@ -63,7 +62,7 @@ impl<D: Driver, L: Sql> Database<D, L> {
         Arc::new(Self {
             pool: Pool::new(shared),
             // Batches leave a connection to the reads, where there is more than one.
-            queue: Queue::new(L::MAX_BATCHES.min(shared - 1).max(1)),
+            queue: Queue::new(L::MAX_BATCHES.min(shared - 1).max(1), L::MAX_WRITES),
             abandoned_calls: AbandonedQueries::for_pool_of(shared),
             abandoned_transactions: AbandonedQueries::for_pool_of(driver.max_connections()),
             probed: OnceCell::new(),
@@ -171,10 +170,6 @@ impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
 
     fn with_connections(&self, count: usize) -> Arc<dyn AnyDatabase> {
         Self::new(Arc::clone(&self.driver), Arc::clone(&self.sql), count)
-    }
-
-    fn calls_per_connection(&self) -> usize {
-        L::CALLS_PER_CONNECTION
     }
 
     fn index_sql(&self) -> &'static IndexSql {

@@ -103,11 +103,12 @@ pub(super) type Locks = Box<dyn Send + Sync>;
 pub(super) trait Sql: Default + Send + Sync + 'static {
     const INDEX: &IndexSql;
 
-    /// How many calls the store answers promptly at once, for each of its connections.
-    const CALLS_PER_CONNECTION: usize;
+    /// How many batches of writes may be on their way at once. The second keeps the server busy
+    /// while the first one's commit waits for the disk.
+    const MAX_BATCHES: usize = 2;
 
-    /// How many batches of writes may be on their way at once.
-    const MAX_BATCHES: usize = 1;
+    /// How many writes a batch may have.
+    const MAX_WRITES: usize = 128;
 
     /// Whether a server ends a transaction that sits idle for its lease.
     const ENDS_IDLE_TRANSACTIONS: bool = true;
@@ -134,13 +135,11 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         async { Ok(()) }
     }
 
-    /// Takes a write to the database, in a batch if the dialect has those.
+    /// Takes a write to the database, in a batch if others are waiting too.
     fn submit<D: Driver>(
         database: Arc<Database<D, Self>>,
         put: Put,
-    ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static {
-        async move { database.write_alone(put).await }
-    }
+    ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static;
 
     /// The locks to hold during a removal or a sweep.
     fn lock_for_statement<D: Driver>(

@@ -46,6 +46,8 @@ use super::{
 use crate::{background::Singleton, identity::RecordId};
 
 const DEFAULT_CONNECTIONS: usize = 4;
+/// How many calls the store answers promptly at once, for each of its connections.
+const CALLS_PER_CONNECTION: usize = 16;
 /// How long a new request may wait, if the app's pool sets no limit.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -75,8 +77,8 @@ struct Limits {
 }
 
 impl Limits {
-    fn admission(self, database: &dyn AnyDatabase) -> Admission {
-        let calls = (self.connections - 1) * database.calls_per_connection();
+    fn admission(self) -> Admission {
+        let calls = (self.connections - 1) * CALLS_PER_CONNECTION;
         Admission::new(calls, self.transactions, self.patience)
     }
 }
@@ -98,7 +100,7 @@ impl SqlStore {
             Dialect::Sqlite => Database::<D, Sqlite>::new(driver, Arc::default(), connections),
         };
         let limits = Limits { connections, transactions, patience };
-        let (admission, sweeper) = (limits.admission(&*database), Singleton::new("sweeper"));
+        let (admission, sweeper) = (limits.admission(), Singleton::new("sweeper"));
         Self { database, sweeper: Arc::new(sweeper), isolation: None, limits, admission }
     }
 
@@ -117,7 +119,7 @@ impl SqlStore {
     #[must_use]
     pub fn max_transactions(mut self, count: usize) -> Self {
         self.limits.transactions = count;
-        self.admission = self.limits.admission(&*self.database);
+        self.admission = self.limits.admission();
         self
     }
 
@@ -128,7 +130,7 @@ impl SqlStore {
         self.limits.connections = count.clamp(2, 1000);
         self.database = self.database.with_connections(self.limits.connections);
         self.sweeper = Arc::new(Singleton::new("sweeper"));
-        self.admission = self.limits.admission(&*self.database);
+        self.admission = self.limits.admission();
         self
     }
 

@@ -17,7 +17,6 @@ use crate::{
     store::{Priority, StoreError, Write},
 };
 
-const MAX_WRITES: usize = 128;
 /// A batch ends with the record that takes it past this.
 const MAX_BYTES: usize = 256 << 10;
 
@@ -29,6 +28,7 @@ type Place = (Priority, u64);
 pub(super) struct Queue {
     state: Mutex<State>,
     max_workers: usize,
+    max_writes: usize,
     budget: Budget,
 }
 
@@ -37,6 +37,7 @@ struct State {
     jobs: BTreeMap<Place, Job>,
     arrivals: u64,
     workers: usize,
+    has_lone_write: bool,
 }
 
 /// A write, and the way to its caller.
@@ -62,9 +63,16 @@ impl Job {
 }
 
 impl Queue {
-    pub(super) fn new(max_workers: usize) -> Arc<Self> {
+    pub(super) fn new(max_workers: usize, max_writes: usize) -> Arc<Self> {
         let budget = Budget::new("batch", Load { jobs: max_workers, bytes: 0 });
-        Arc::new(Self { state: Mutex::default(), max_workers, budget })
+        Arc::new(Self { state: Mutex::default(), max_workers, max_writes, budget })
+    }
+
+    /// Lets a write pass the queue if no other is on its way, as there is then nobody to share with.
+    pub(super) fn pass_if_idle(&self) -> Option<LoneWrite<'_>> {
+        let mut state = self.state.lock();
+        let is_idle = state.workers == 0 && !std::mem::replace(&mut state.has_lone_write, true);
+        is_idle.then(|| LoneWrite(self))
     }
 
     /// Queues `put`, and spawns `work` if there is room for another worker.
@@ -85,6 +93,14 @@ impl Queue {
             self.budget.admit().spawn(work(Worker { queue: Arc::clone(self), has_left: false }));
         }
         Queued { queue: self, place, outcome }
+    }
+}
+
+pub(super) struct LoneWrite<'a>(&'a Queue);
+
+impl Drop for LoneWrite<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().has_lone_write = false;
     }
 }
 
@@ -135,7 +151,7 @@ impl Worker {
         let mut state = self.queue.state.lock();
         let (mut ids, mut bytes) = (HashSet::new(), 0);
         let mut batch = Vec::new();
-        while batch.len() < MAX_WRITES
+        while batch.len() < self.queue.max_writes
             && bytes < MAX_BYTES
             && let Some(first) = state.jobs.first_entry()
             && ids.insert(first.get().put.id)

@@ -23,8 +23,8 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
         // `read_only`, a read-only transaction, and InnoDB's read-only mode.
         1290 | 1792 | 1836 | 1874 => StoreError::ReadOnly(cause),
         1021 | 1114 => StoreError::Full,
-        // A conflict, a lock timeout or a deadlock.
-        1020 | 1205 | 1213 => StoreError::Busy(cause),
+        // A conflict, a lock timeout, a deadlock, or a lock in the way of `NOWAIT`.
+        1020 | 1205 | 1213 | 3572 => StoreError::Busy(cause),
         // The server is closing the link.
         1053 | 1927 | 4031 => StoreError::Interrupted(cause),
         _ => StoreError::Failed(cause),

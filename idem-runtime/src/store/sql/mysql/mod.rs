@@ -3,17 +3,22 @@
 //! MySQL cannot return a row from a write, so a write is a read followed by a statement that
 //! checks the same condition again. Each names its row by the primary key, and so locks no other.
 
+mod batch;
 mod errors;
 mod transaction;
 
-use std::{fmt::Write as _, sync::OnceLock};
+use std::{
+    fmt::{Display, Write as _},
+    sync::{Arc, OnceLock},
+};
 
 use bytes::Bytes;
 
 use super::{
     checkout::Checkout,
+    database::Database,
     dialect::{LockOutcome, NOT_PRIMARY, Put, Sql, SweepCursor, entry, id_bytes},
-    driver::{Begin, Isolation, Row, Session, Statement},
+    driver::{Begin, Driver, Isolation, Row, Session, Statement},
     error::Cause,
     index::IndexSql,
     transaction::BeginOptions,
@@ -139,7 +144,7 @@ impl Sql for MySql {
             ORDER BY id LIMIT ?",
     };
 
-    const CALLS_PER_CONNECTION: usize = 4;
+    const MAX_WRITES: usize = batch::MAX_WRITES;
 
     fn classify(code: &str, cause: Cause) -> StoreError {
         errors::classify(code, cause)
@@ -152,6 +157,13 @@ impl Sql for MySql {
             }
             _ => error,
         }
+    }
+
+    fn submit<D: Driver>(
+        database: Arc<Database<D, Self>>,
+        put: Put,
+    ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static {
+        super::batch::submit(database, put)
     }
 
     async fn write(
@@ -294,6 +306,11 @@ async fn fetch_if_fit(
 /// no condition, and this overflows in every SQL mode.
 fn fail_unless(condition: &str) -> String {
     format!("~0+(({condition}) IS NOT TRUE)")
+}
+
+/// The end of a lifetime of so many milliseconds.
+fn expiry(millis: impl Display) -> String {
+    format!("UTC_TIMESTAMP(3)+INTERVAL {millis}*1000 MICROSECOND")
 }
 
 /// Says whether the id had no row, live or expired.

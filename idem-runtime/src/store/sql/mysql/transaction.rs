@@ -13,7 +13,7 @@ use std::fmt::Write as _;
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-use super::{fail_unless, fetch_if_fit, unfit};
+use super::{expiry, fail_unless, fetch_if_fit, unfit};
 use crate::{
     identity::RecordId,
     record::millis,
@@ -122,8 +122,7 @@ pub(super) async fn prepare_commit(
     if let Some(Commit { id, record, lifetime, replaces, .. }) = record {
         let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record)).bytes(replaces);
         transaction.execute(stage).await?;
-        let lifetime = millis(lifetime);
-        let expiry = format!("UTC_TIMESTAMP(3)+INTERVAL {lifetime}*1000 MICROSECOND");
+        let expiry = expiry(millis(lifetime));
         let may_replace = fail_unless(
             "expires_at<=UTC_TIMESTAMP(6) OR LEFT(record,LENGTH(@idem_replaces))=@idem_replaces",
         );

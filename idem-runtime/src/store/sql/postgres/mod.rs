@@ -141,11 +141,6 @@ impl Sql for Postgres {
             ORDER BY id LIMIT $3::bigint",
     };
 
-    const CALLS_PER_CONNECTION: usize = 16;
-
-    /// The second keeps the server busy while the first one's commit waits for the disk.
-    const MAX_BATCHES: usize = 2;
-
     fn classify(code: &str, cause: Cause) -> StoreError {
         errors::classify(code, cause)
     }

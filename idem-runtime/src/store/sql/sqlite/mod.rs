@@ -137,7 +137,7 @@ impl Sql for Sqlite {
 
     const ENDS_IDLE_TRANSACTIONS: bool = false;
 
-    const CALLS_PER_CONNECTION: usize = 16;
+    const MAX_BATCHES: usize = 1;
 
     fn classify(code: &str, cause: Cause) -> StoreError {
         errors::classify(code, cause)
