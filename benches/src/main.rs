@@ -19,7 +19,7 @@ mod unfinished;
 mod waiters;
 mod wrk;
 
-use std::{process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use clap::{Parser, ValueEnum};
 use idem_tests::unless_stopped;
@@ -41,6 +41,9 @@ struct Arguments {
     /// Delay each request to the store by a millisecond, in the benchmarks of throughput.
     #[arg(long)]
     delay: bool,
+    /// Let another build of this program, as from an earlier commit, join the benchmarks of throughput.
+    #[arg(long, value_name = "PROGRAM")]
+    against: Option<PathBuf>,
     /// Only serve this mount, on `--port` and with `--store`, as for a profiler.
     #[arg(long)]
     serve: Option<Mount>,
@@ -115,9 +118,10 @@ fn main() -> ExitCode {
     ended.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-async fn run(Arguments { benchmarks, rounds, seconds, delay, .. }: Arguments) {
+async fn run(Arguments { benchmarks, rounds, seconds, delay, against, .. }: Arguments) {
     let chosen = if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
-    let pace = Pace { rounds, turn: Duration::from_secs(seconds), delays: delay };
+    let against = against.map(|program| &*Box::leak(program.into_boxed_path()));
+    let pace = Pace { rounds, turn: Duration::from_secs(seconds), delays: delay, against };
     for benchmark in chosen {
         println!("\n## {benchmark:?}\n");
         match benchmark {

@@ -1,6 +1,6 @@
 //! One mount in a process of its own, so that its CPU time and memory can be read.
 
-use std::{fs, process::Command, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{fs, path::Path, process::Command, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use axum::{Json, routing::get, serve::ListenerExt};
 use clap::ValueEnum;
@@ -32,10 +32,14 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts it, and checks that it protects the handler if it claims to.
     pub async fn start(mount: Mount, store: &str) -> Self {
+        Self::of_program(&std::env::current_exe().unwrap(), mount, store).await
+    }
+
+    /// Starts it, and checks that it protects the handler if it claims to.
+    pub async fn of_program(program: &Path, mount: Mount, store: &str) -> Self {
         let (port, name) = (free_port(), mount.to_possible_value().unwrap());
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        let mut command = Command::new(program);
         command.args(["--serve", name.get_name(), "--port", &port.to_string(), "--store", store]);
         let server = Self {
             mount,

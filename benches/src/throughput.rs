@@ -1,6 +1,6 @@
 //! Requests a second, as ratios within a round. Every turn gets a new process and an empty store.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use idem_tests::{MySql, Postgres, Redis};
 use sqlx::{Connection, MySqlConnection, PgConnection, SqliteConnection};
@@ -24,6 +24,8 @@ pub struct Pace {
     pub turn: Duration,
     /// Whether each request to the store takes a millisecond longer.
     pub delays: bool,
+    /// Another build of the benchmarks, whose Idem takes its turns too.
+    pub against: Option<&'static Path>,
 }
 
 pub async fn memory(pace: Pace) {
@@ -152,14 +154,22 @@ impl Race<'_> {
     }
 
     async fn run(self, store: &str, empty_store: impl AsyncFn()) {
-        let Self { mounts, bases, traffic, pace: Pace { rounds, turn, delays } } = self;
+        let Self { mounts, bases, traffic, pace: Pace { rounds, turn, delays, against } } = self;
         let store = &if delays { delayed(store) } else { store.to_owned() };
-        let mut scores: Vec<Vec<Score>> = vec![Vec::new(); mounts.len()];
+        let mut contenders: Vec<_> = mounts.iter().map(|mount| (*mount, None)).collect();
+        if against.is_some() {
+            let ours = mounts.iter().filter(|mount| matches!(mount, Idem | IdemTx | IdemSteps));
+            contenders.extend(ours.map(|mount| (*mount, against)));
+        }
+        let mut scores: Vec<Vec<Score>> = vec![Vec::new(); contenders.len()];
         for round in 0..rounds as usize {
             // The order rotates, so that no mount always follows the same one.
-            for at in (0..mounts.len()).map(|at| (at + round) % mounts.len()) {
+            for at in (0..contenders.len()).map(|at| (at + round) % contenders.len()) {
                 empty_store().await;
-                let server = Server::start(mounts[at], store).await;
+                let server = match contenders[at] {
+                    (mount, Some(program)) => Server::of_program(program, mount, store).await,
+                    (mount, None) => Server::start(mount, store).await,
+                };
                 drive(&server, Traffic::First, WARM_UP).await;
                 scores[at].push(drive(&server, traffic, Until::Elapsed(turn)).await);
             }
@@ -168,13 +178,16 @@ impl Race<'_> {
         let ratios: Vec<_> = bases.iter().map(|base| format!("÷ {base:?}")).collect();
         let mut columns = vec![format!("{traffic:?}"), "Requests/s".into(), "CPU µs".into()];
         columns.extend(ratios);
+        columns.extend(against.map(|_| "÷ the other build".into()));
         heading(&columns.iter().map(String::as_str).collect::<Vec<_>>());
-        for (mount, own) in mounts.iter().zip(&scores) {
+        let of = |contender| Some(&scores[contenders.iter().position(|it| *it == contender)?]);
+        for (&(mount, program), own) in contenders.iter().zip(&scores) {
             let per_second: Sample = own.iter().map(|score| score.per_second).collect();
             let cpu: Sample = own.iter().map(|score| score.cpu_micros).collect();
-            print!("| {mount:?} | {per_second:#.0} | {cpu:#.1} |");
-            for base in bases {
-                let base = &scores[mounts.iter().position(|mount| mount == base).unwrap()];
+            let build = if program.is_some() { ", the other build" } else { "" };
+            print!("| {mount:?}{build} | {per_second:#.0} | {cpu:#.1} |");
+            let other_build = against.and_then(|_| of((mount, against)));
+            for base in bases.iter().filter_map(|base| of((*base, None))).chain(other_build) {
                 let ratios = own.iter().zip(base).map(|(a, b)| a.per_second / b.per_second);
                 print!(" {} |", Sample::from_iter(ratios));
             }
