@@ -115,7 +115,8 @@ impl<S: Store, I: AsyncFn(&mut X), C: AsyncFn() -> i64, X: AnyTx> Suite<S, I, C,
         let id = new_id();
         self.with_row(None).await.commit(None).await.expect("the commit failed");
         self.expect(1, id, None, "a transaction without a record must commit").await;
-        self.with_row(None).await.commit(Some(commit(id, None))).await.expect("the commit failed");
+        let for_a_year = Commit { lifetime: Duration::from_hours(365 * 24), ..commit(id, None) };
+        self.with_row(None).await.commit(Some(for_a_year)).await.expect("the commit failed");
         self.expect(1, id, Some(b"new"), "a record must commit without a hold").await;
     }
 

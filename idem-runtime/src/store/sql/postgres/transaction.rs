@@ -225,7 +225,7 @@ fn insert_staged(table: &str, Commit { id, lifetime, replaces, .. }: &Commit) ->
     format!(
         "INSERT INTO {table} AS held(id,record,expires_at) \
          VALUES('{id}',decode(current_setting('idem.record'),'hex'),\
-         clock_timestamp()+'{lifetime} ms') \
+         clock_timestamp()+{lifetime}*interval '1 ms') \
          ON CONFLICT(id) DO UPDATE SET expires_at=excluded.expires_at,record=\
          CASE WHEN held.expires_at<=clock_timestamp(){or_replaces} THEN excluded.record \
          ELSE current_setting('{RECORD_IN_THE_WAY}')::bytea END;"
