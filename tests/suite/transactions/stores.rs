@@ -208,3 +208,15 @@ async fn the_script_that_commits_has_no_response_in_its_text() {
     let script: String = script.await.unwrap();
     assert!(script.contains("COMMIT") && script.len() < 1000, "{script}");
 }
+
+#[tokio::test]
+async fn no_write_commits_if_a_trigger_drops_the_record() {
+    let bank = Bank::open(None).await;
+    let drop = "CREATE FUNCTION drop_row() RETURNS trigger LANGUAGE plpgsql AS
+                $$BEGIN RETURN NULL; END$$;
+                CREATE TRIGGER drop_row BEFORE INSERT ON idempotency_records
+                FOR EACH ROW EXECUTE FUNCTION drop_row()";
+    sqlx::raw_sql(drop).execute(&bank.pool).await.unwrap();
+    bank.serve().await.post("/bare").await.refused(503, "store_unavailable");
+    assert_eq!(bank.entries().await, 0);
+}

@@ -86,7 +86,7 @@ const SET_ROLE_ASIDE: &str = "SELECT set_config('idem.handler_role',current_sett
                               SELECT set_config('role',current_setting('idem.role'),true);";
 const RESTORE_ROLE: &str = "SELECT set_config('role',current_setting('idem.handler_role'),true);";
 
-const RECORD_IN_THE_WAY: &str = "another copy stored its record first";
+const NOT_WRITTEN: &str = "another copy stored its record first, or a trigger dropped this one";
 
 const UNDO: &str = "ROLLBACK TO SAVEPOINT idem_handler";
 
@@ -215,7 +215,7 @@ pub(super) async fn prepare_commit(
     })
 }
 
-/// With a record in the way, it reads a setting that does not exist, which ends the script.
+/// If it writes no row, it reads a setting that does not exist, which ends the script.
 fn insert_staged(table: &str, Commit { id, lifetime, replaces, .. }: &Commit) -> String {
     let lifetime = millis(*lifetime);
     let or_replaces = replaces.as_ref().map_or(String::new(), |prefix| {
@@ -223,12 +223,12 @@ fn insert_staged(table: &str, Commit { id, lifetime, replaces, .. }: &Commit) ->
         format!(" OR substr(held.record,1,{length})=decode(current_setting('idem.replaces'),'hex')")
     });
     format!(
-        "INSERT INTO {table} AS held(id,record,expires_at) \
+        "WITH written AS(INSERT INTO {table} AS held(id,record,expires_at) \
          VALUES('{id}',decode(current_setting('idem.record'),'hex'),\
          clock_timestamp()+{lifetime}*interval '1 ms') \
-         ON CONFLICT(id) DO UPDATE SET expires_at=excluded.expires_at,record=\
-         CASE WHEN held.expires_at<=clock_timestamp(){or_replaces} THEN excluded.record \
-         ELSE current_setting('{RECORD_IN_THE_WAY}')::bytea END;"
+         ON CONFLICT(id) DO UPDATE SET expires_at=excluded.expires_at,record=excluded.record \
+         WHERE held.expires_at<=clock_timestamp(){or_replaces} RETURNING 1)\
+         SELECT current_setting('{NOT_WRITTEN}') FROM written HAVING count(*)=0;"
     )
 }
 
@@ -238,9 +238,7 @@ pub(super) fn explain_commit(code: &str, error: StoreError) -> StoreError {
     let mentions = |text| error.to_string().contains(text);
     match code {
         NO_SUCH_CURSOR => StoreError::Rejected("the handler ended the transaction".into()),
-        UNDEFINED_OBJECT if mentions(RECORD_IN_THE_WAY) => {
-            StoreError::Rejected(RECORD_IN_THE_WAY.into())
-        }
+        UNDEFINED_OBJECT if mentions(NOT_WRITTEN) => StoreError::Rejected(NOT_WRITTEN.into()),
         _ if !is_constraint || mentions("idempotency_records") => error,
         _ => match error {
             StoreError::Rejected(cause) | StoreError::Failed(cause) => StoreError::Violation(cause),
