@@ -203,10 +203,13 @@ async fn the_script_that_commits_has_no_response_in_its_text() {
                $$BEGIN INSERT INTO scripts VALUES (current_query()); RETURN NULL; END$$;
                CREATE TRIGGER spy AFTER INSERT ON idempotency_records EXECUTE FUNCTION spy()";
     sqlx::raw_sql(spy).execute(&bank.pool).await.unwrap();
-    bank.serve().await.post("/bare").act("sized").with("x-size", 5000).await.ran(201);
+    // The trigger must still find its table.
+    let server = bank.serve().await;
+    let call = server.post("/optional").with("x-sql", "SET LOCAL search_path TO acme");
+    call.act("sized").with("x-size", 5000).await.ran(201);
     let script = sqlx::query_scalar("SELECT text FROM scripts").fetch_one(&bank.pool);
     let script: String = script.await.unwrap();
-    assert!(script.contains("COMMIT") && script.len() < 1000, "{script}");
+    assert!(script.contains("COMMIT") && script.len() < 2500, "{script}");
 }
 
 #[tokio::test]

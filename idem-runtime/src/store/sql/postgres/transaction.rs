@@ -63,11 +63,12 @@ const TRIAL_INSERT: &str = "
     WHERE held.expires_at <= clock_timestamp() OR substr(held.record, 1, length($4::bytea)) = $4";
 
 /// Leaves the record and the prefix that it replaces where the script of the commit can read them.
-/// The number says whether the handler has changed its role.
+/// The number says whether the handler has changed its role or its search path.
 const STAGE: &str = "
-    SELECT NULL::bytea AS bytes,
-           (current_setting('role') IS DISTINCT FROM current_setting('idem.role', true))::int::bigint
-               AS number
+    SELECT NULL::bytea AS bytes, (
+        (current_setting('role'), current_setting('search_path')) IS DISTINCT FROM
+        (current_setting('idem.role', true), current_setting('idem.search_path', true))
+    )::int::bigint AS number
     WHERE set_config('idem.record', encode($1, 'hex'), true) IS NOT NULL
       AND set_config('idem.replaces', encode($2, 'hex'), true) IS NOT NULL";
 
@@ -80,11 +81,16 @@ const FORBID_COMMIT: &str = "DECLARE idem_guard CURSOR WITH HOLD FOR \
 /// `COMMIT` reports no error for a transaction that was aborted or has ended. This fails for both.
 const ALLOW_COMMIT: &str = "CLOSE idem_guard;";
 
-/// The record is written under the role that the transaction began with. Deferred triggers run at
-/// the commit, and expect the handler's.
-const SET_ROLE_ASIDE: &str = "SELECT set_config('idem.handler_role',current_setting('role'),true);\
-                              SELECT set_config('role',current_setting('idem.role'),true);";
-const RESTORE_ROLE: &str = "SELECT set_config('role',current_setting('idem.handler_role'),true);";
+/// The record is written under the role and the search path that the transaction began with.
+/// Deferred triggers run at the commit, and expect the handler's.
+const SET_ASIDE_SETTINGS: &str = "\
+    SELECT set_config('idem.handler_role',current_setting('role'),true),\
+           set_config('idem.handler_path',current_setting('search_path'),true);\
+    SELECT set_config('role',current_setting('idem.role'),true),\
+           set_config('search_path',current_setting('idem.search_path'),true);";
+const RESTORE_SETTINGS: &str = "\
+    SELECT set_config('role',current_setting('idem.handler_role'),true),\
+           set_config('search_path',current_setting('idem.handler_path'),true);";
 
 const NOT_WRITTEN: &str = "another copy stored its record first, or a trigger dropped this one";
 
@@ -99,7 +105,7 @@ const IS_HELD: &str = "
 
 /// What a transaction's statements need to know of the server.
 pub(super) struct Server {
-    /// With its schema, so that neither the handler's search path nor a temporary table hides it.
+    /// With its schema, so that no temporary table hides it.
     table: String,
     /// Whether the server can notice, in mid-statement, that a client is gone.
     watches_clients: bool,
@@ -146,7 +152,8 @@ pub(super) fn begin(server: &Server, options: &BeginOptions) -> Begin {
     if server.watches_clients {
         let _ = write!(setup, "SET LOCAL client_connection_check_interval={};", lease.min(1000));
     }
-    setup += "SELECT set_config('idem.role',current_setting('role'),true)";
+    setup += "SELECT set_config('idem.role',current_setting('role'),true),\
+              set_config('idem.search_path',current_setting('search_path'),true)";
     let _ = match hold.as_ref().map(|hold| lock_number(hold.id)) {
         // A script returns no rows, so the lock's result waits in a setting. It is taken before
         // the savepoint, or undoing the handler's writes would release it.
@@ -211,7 +218,7 @@ pub(super) async fn prepare_commit(
     let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record.record));
     Ok(match transaction.fetch_number(stage.bytes(record.replaces.unwrap_or_default())).await? {
         0 => format!("{ALLOW_COMMIT}{insert}"),
-        _ => format!("{ALLOW_COMMIT}{SET_ROLE_ASIDE}{insert}{RESTORE_ROLE}"),
+        _ => format!("{ALLOW_COMMIT}{SET_ASIDE_SETTINGS}{insert}{RESTORE_SETTINGS}"),
     })
 }
 
