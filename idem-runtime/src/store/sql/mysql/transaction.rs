@@ -68,25 +68,26 @@ pub(super) async fn is_held(
     Ok(connection.fetch_number(ask).await? > 0)
 }
 
-/// The driver's own transaction only takes the lock and reads. That leaves the snapshot of the real
-/// one to the handler, and no gap stays locked under `SERIALIZABLE`.
+/// The driver's own transaction ends at once. The read comes before the real one, which leaves its
+/// snapshot to the handler and takes no lock under `SERIALIZABLE`.
 pub(super) fn begin(name: RecordId, database: &str, options: &BeginOptions) -> Begin {
     let seconds = options.lease.as_millis().div_ceil(1000).clamp(1, MAX_TIMEOUT);
     let id = options.hold.as_ref().map(|hold| hold.id);
     let lock = lock_name(id.unwrap_or(name), database);
     let mut setup = format!(
-        "{SAVE_SESSION},wait_timeout={seconds},net_write_timeout={seconds},@idem_record=NULL,\
-         @idem_lifetime=0,@idem_lock='{lock}',@idem_locked=GET_LOCK('{lock}',0);"
+        "{COMMIT};{SAVE_SESSION},wait_timeout={seconds},net_write_timeout={seconds},\
+         @idem_record=NULL,@idem_lifetime=0,\
+         @idem_lock='{lock}',@idem_locked=GET_LOCK('{lock}',0);"
     );
+    // Without `autocommit` the read begins a transaction, and `look` is to name that cause.
     if let Some(id) = id {
         let _ = write!(
             setup,
             "SELECT record,(TIMESTAMPDIFF(MICROSECOND,UTC_TIMESTAMP(6),expires_at)+999) DIV 1000 \
              FROM idempotency_records WHERE id=X'{id}' AND expires_at>UTC_TIMESTAMP(6) \
-             INTO @idem_record,@idem_lifetime;"
+             INTO @idem_record,@idem_lifetime;{COMMIT};"
         );
     }
-    let _ = write!(setup, "{COMMIT};");
     if let Some(level) = options.isolation {
         let _ = write!(setup, "SET TRANSACTION ISOLATION LEVEL {};", level.as_sql());
     }
