@@ -129,11 +129,12 @@ impl Script {
     }
 
     /// It first tests the rows' locks, since no timeout is shorter than a second. That is outside
-    /// the transaction, or the gaps of the absent ids would stay locked.
+    /// the transaction, or the gaps of the absent ids would stay locked. For a plain `COUNT(*)`,
+    /// MariaDB would scan and lock all of a small table.
     fn text(&self) -> String {
         let mut text = format!(
-            "SELECT COUNT(*) INTO @idem_rows FROM idempotency_records FORCE INDEX (PRIMARY) \
-             WHERE id IN({}) FOR UPDATE NOWAIT;START TRANSACTION;",
+            "SELECT COUNT(expires_at+0) INTO @idem_rows FROM idempotency_records \
+             FORCE INDEX (PRIMARY) WHERE id IN({}) FOR UPDATE NOWAIT;START TRANSACTION;",
             self.ids.join(",")
         );
         if !self.replacements.is_empty() {
