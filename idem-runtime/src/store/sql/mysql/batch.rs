@@ -76,7 +76,12 @@ async fn read_all(
     let ids: Vec<_> = puts.iter().map(|put| id_bytes(put.id)).collect();
     let padded = (0..MAX_WRITES).map(|at| ids.get(at).cloned());
     let rows = fetch_if_fit(connection, padded.fold(Statement::new(&READ_ALL), Statement::bytes));
-    let by_id = rows.await?.into_iter().filter_map(|row| {
+    let rows = rows.await?;
+    // `CONCAT` gives `NULL` past `max_allowed_packet`.
+    if rows.iter().any(|row| row.bytes.is_none() && row.number.is_some()) {
+        return Err(StoreError::Rejected("a record is too large to be read in a batch".into()));
+    }
+    let by_id = rows.into_iter().filter_map(|row| {
         let bytes = Bytes::from(row.bytes?);
         let id = RecordId::from_bytes(*bytes.first_chunk()?);
         let record = Entry::new(bytes.slice(id.as_bytes().len()..), Duration::ZERO);
