@@ -150,8 +150,14 @@ impl Fleet {
             Fault::SlowLink => for_a_while(Link::Slow(Duration::from_millis(10))).await,
             Fault::LoseReplies => for_a_while(Link::LosingReplies).await,
             Fault::LoseReplyToWrite => {
-                let markers = [CLAIM, ANSWER, RELEASE, CHECKPOINT, b"COMMIT"];
-                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 5 } else { 4 }];
+                // The scripts that begin a transaction mention `COMMIT` too.
+                let commit: &[u8] = if matches!(self.kind, Kind::Mysql) {
+                    b"XA COMMIT"
+                } else {
+                    b"COMMIT AND CHAIN"
+                };
+                let markers = [CLAIM, ANSWER, RELEASE, CHECKPOINT, b"COMMIT", commit];
+                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 6 } else { 4 }];
                 link.iter().for_each(|link| link.lose_reply_to(marker));
             }
             _ => unreachable!("{fault:?} hits no single server"),
