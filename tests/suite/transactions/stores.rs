@@ -207,9 +207,9 @@ async fn the_script_that_commits_has_no_response_in_its_text() {
     let server = bank.serve().await;
     let call = server.post("/optional").with("x-sql", "SET LOCAL search_path TO acme");
     call.act("sized").with("x-size", 5000).await.ran(201);
-    let script = sqlx::query_scalar("SELECT text FROM scripts").fetch_one(&bank.pool);
-    let script: String = script.await.unwrap();
-    assert!(script.contains("COMMIT") && script.len() < 2500, "{script}");
+    let script = sqlx::query_scalar("SELECT text FROM scripts WHERE text LIKE '%COMMIT%'");
+    let script: String = script.fetch_one(&bank.pool).await.unwrap();
+    assert!(script.len() < 2500, "{script}");
 }
 
 #[tokio::test]
