@@ -6,7 +6,7 @@ have() {
         # Debian keeps PostgreSQL's server programs off the PATH.
         initdb) command -v initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' ;;
         pgbouncer) command -v pgbouncer || command -v /usr/sbin/pgbouncer ;;
-        chromium) [[ -n ${CHROMIUM:-} ]] || command -v chromium || command -v chromium-browser || command -v google-chrome ;;
+        chromium) [[ -n ${CHROMIUM:-} ]] || command -v chromium{-headless-shell,,-browser} google-chrome ;;
         *) command -v "$1" ;;
     esac >/dev/null
 }

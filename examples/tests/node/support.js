@@ -16,7 +16,8 @@ export async function sample(name) {
 }
 
 export async function launchChromium() {
-  const names = ["chromium", "chromium-browser", "google-chrome"];
+  // The headless shell takes less than half the processor time of the whole browser.
+  const names = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"];
   const directories = process.env.PATH.split(delimiter);
   const paths = names.flatMap((name) => directories.map((directory) => join(directory, name)));
   const executablePath = process.env.CHROMIUM ?? paths.find(existsSync);
