@@ -44,10 +44,10 @@
 //! 5. the store lost its record; or
 //! 6. `on_store_error` is `"run"`, and the store was down.
 //!
-//! `on_crash = "refuse"` rules out 2 to 4. What a handler writes through `Tx` or [`Steps::commit`]
-//! commits exactly once, even if the handler starts again. An operation that has begun its [`Steps`]
-//! is finished, undone or parked for a person. The manual's page on guarantees goes through each
-//! fault on each store.
+//! `on_crash = "refuse"` rules out 2 and 3, and 4 unless the step is longer than `ttl`. What a
+//! handler writes through `Tx` or [`Steps::commit`] commits exactly once, even if the handler starts
+//! again. An operation that has begun its [`Steps`] is finished, undone or parked for a person. The
+//! manual's page on guarantees goes through each fault on each store.
 //!
 //! # Features
 //!
