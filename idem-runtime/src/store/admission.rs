@@ -309,17 +309,22 @@ mod tests {
         waiters.iter().map(join).collect()
     }
 
-    /// The places in `waiters` in the order in which one place serves them.
-    async fn order(waiters: &[(Priority, u8)]) -> Vec<usize> {
-        let queue = Queue::new("test", 1, PATIENCE, 100);
-        let first = queue.enter(Priority::New, Caller::NOBODY).await;
-        let mut waiting: Vec<_> = line_up(&queue, waiters).into_iter().enumerate().collect();
-        drop(first);
+    /// The places in `waiters` in the order in which a free place serves them.
+    fn served(waiters: Vec<Waiter<'_>>) -> Vec<usize> {
+        let mut waiting: Vec<_> = waiters.into_iter().enumerate().collect();
         let mut served = Vec::new();
         while let Some(at) = waiting.iter_mut().position(|(_, it)| it.now_or_never().is_some()) {
             served.push(waiting.remove(at).0);
         }
         served
+    }
+
+    async fn order(waiters: &[(Priority, u8)]) -> Vec<usize> {
+        let queue = Queue::new("test", 1, PATIENCE, 100);
+        let first = queue.enter(Priority::New, Caller::NOBODY).await;
+        let waiters = line_up(&queue, waiters);
+        drop(first);
+        served(waiters)
     }
 
     #[tokio::test]
@@ -332,6 +337,56 @@ mod tests {
     async fn callers_take_turns() {
         let waiters = [1, 1, 1, 2, 2, 3].map(|caller| (Priority::New, caller));
         assert_eq!(order(&waiters).await, [0, 3, 5, 1, 4, 2]);
+    }
+
+    #[tokio::test]
+    async fn a_caller_who_comes_late_gets_no_turns_for_the_rounds_that_it_missed() {
+        let queue = Queue::new("test", 1, PATIENCE, 100);
+        let mut held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let mut waiters = line_up(&queue, &[(Priority::New, 1); 4]);
+        for _ in 0..2 {
+            drop(held);
+            held = waiters.remove(0).await;
+        }
+        waiters.extend(line_up(&queue, &[(Priority::New, 2); 2]));
+        drop(held);
+        assert_eq!(served(waiters), [0, 2, 1, 3]);
+    }
+
+    #[tokio::test]
+    async fn a_waiter_that_leaves_costs_its_caller_no_turn() {
+        let queue = Queue::new("test", 1, PATIENCE, 100);
+        let held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
+        drop(waiters.pop());
+        waiters.extend(line_up(&queue, &[1, 2, 2].map(|caller| (Priority::New, caller))));
+        drop(held);
+        assert_eq!(served(waiters), [0, 2, 1, 3]);
+    }
+
+    #[tokio::test]
+    async fn it_is_behind_once_more_begun_work_waits_than_it_has_places() {
+        let queue = Queue::new("test", 1, PATIENCE, 100);
+        let _held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
+        let behind = [(); 3].map(|()| {
+            waiters.extend(line_up(&queue, &[(Priority::Begun, 1)]));
+            queue.is_behind_on_begun_work()
+        });
+        assert_eq!(behind, [false, true, true]);
+    }
+
+    #[tokio::test]
+    async fn a_duplicate_is_known_only_while_its_key_holds_a_place_and_none_is_free() {
+        let (queue, id) = (Queue::new("test", 2, PATIENCE, 100), RecordId::random());
+        let enter = async || queue.enter(Priority::New, Caller::NOBODY).await.unwrap();
+        let holder = enter().await.holding(id);
+        assert!(!queue.is_full_and_holds(id));
+        let _other = enter().await;
+        assert!(queue.is_full_and_holds(id) && !queue.is_full_and_holds(RecordId::random()));
+        drop(holder);
+        let _next = enter().await;
+        assert!(!queue.is_full_and_holds(id));
     }
 
     #[tokio::test]
