@@ -160,3 +160,44 @@ pub(super) mod as_millis {
         u64::deserialize(from).map(|millis| Duration::from_millis(millis.min(1 << 45)))
     }
 }
+
+#[cfg(test)]
+impl Status {
+    /// An operation that has just begun, with a deadline of 20 hours and no functions.
+    pub(crate) fn just_begun() -> Self {
+        let (ttl, deadline) = (Duration::from_hours(24), Duration::from_hours(20));
+        Self {
+            route: "POST /pay".into(),
+            phase: Phase::Forward,
+            parked: None,
+            log: RecordId::random(),
+            entry: 0,
+            response: None,
+            seed: Masked { keyed: 0, masked: 0 },
+            generation: Generation(0),
+            is_inherited: false,
+            epoch: 0,
+            began_at: 0,
+            span: 100 * ttl,
+            deadline,
+            touched: Duration::ZERO,
+            options: Options {
+                ttl,
+                lease: Duration::from_secs(30),
+                time_allowed: deadline,
+                key_recurs: true,
+                after: None,
+                has_undo: false,
+                has_alert: false,
+            },
+            changes: 0,
+            tries: 0,
+            has_called: false,
+            is_recovering: false,
+            awaits_client: false,
+            is_urgent: false,
+            labels: BTreeMap::new(),
+            failure: None,
+        }
+    }
+}

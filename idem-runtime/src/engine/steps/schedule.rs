@@ -121,3 +121,131 @@ impl Abilities {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::status::Options;
+
+    const NOW: Duration = Duration::ZERO;
+    const TICK: Duration = Duration::from_millis(1);
+    const MINUTE: Duration = Duration::from_mins(1);
+    const HOUR: Duration = Duration::from_hours(1);
+    const DEADLINE: Duration = Duration::from_hours(20);
+    const LAST_UNDO: Duration = Duration::from_hours(23);
+    const PARKED_FOR: Duration = Duration::from_hours(1000);
+
+    const ALL: Abilities =
+        Abilities { after: Some(MINUTE), can_undo: true, can_alert: true, parked_for: PARKED_FOR };
+    const NONE: Abilities = Abilities { after: None, can_undo: false, can_alert: false, ..ALL };
+
+    fn status(phase: Phase) -> Status {
+        Status { phase, ..Status::just_begun() }
+    }
+
+    fn parked(is_alerted: bool) -> Status {
+        let parked = Some(Parked { at: DEADLINE, is_alerted });
+        Status { parked, touched: DEADLINE, ..Status::just_begun() }
+    }
+
+    #[test]
+    fn pauses_double_up_to_an_hour_or_to_after() {
+        let pauses = |abilities: Abilities, phase, duty| {
+            [0, 1, 2, 6, 7, u32::MAX].map(|tries| {
+                let next = abilities.next(&Status { tries, touched: HOUR, ..status(phase) }, HOUR);
+                assert_eq!(next.0, duty);
+                (next.1 - HOUR).as_secs()
+            })
+        };
+        assert_eq!(pauses(ALL, Phase::Forward, Duty::Recover), [60, 120, 240, 3600, 3600, 3600]);
+        assert_eq!(pauses(ALL, Phase::Continuing, Duty::Recover), [0, 60, 120, 1920, 3600, 3600]);
+        assert_eq!(pauses(ALL, Phase::Undoing, Duty::Undo), [0, 60, 120, 1920, 3600, 3600]);
+        let only_undo = Abilities { after: None, ..ALL };
+        assert_eq!(pauses(only_undo, Phase::Undoing, Duty::Undo), [0, 1, 2, 32, 64, 3600]);
+        let slow = Abilities { after: Some(2 * HOUR), ..ALL };
+        assert_eq!(pauses(slow, Phase::Forward, Duty::Recover), [7200; 6]);
+    }
+
+    #[test]
+    fn an_urgent_try_has_no_pause() {
+        let urgent = Status { is_urgent: true, tries: 5, touched: HOUR, ..status(Phase::Forward) };
+        assert_eq!(ALL.next(&urgent, HOUR), (Duty::Recover, HOUR));
+    }
+
+    #[test]
+    fn no_try_starts_at_or_past_the_limit() {
+        let due_at = |at| Status { touched: at - MINUTE, ..status(Phase::Forward) };
+        assert_eq!(ALL.next(&due_at(DEADLINE - TICK), NOW), (Duty::Recover, DEADLINE - TICK));
+        assert_eq!(ALL.next(&due_at(DEADLINE), NOW), (Duty::StartUndo, DEADLINE));
+        assert_eq!(ALL.next(&due_at(HOUR), DEADLINE), (Duty::StartUndo, DEADLINE));
+        assert_eq!(ALL.next(&status(Phase::Continuing), DEADLINE), (Duty::Park, DEADLINE));
+        assert_eq!(ALL.next(&status(Phase::Undoing), LAST_UNDO - TICK), (Duty::Undo, NOW));
+        assert_eq!(ALL.next(&status(Phase::Undoing), LAST_UNDO), (Duty::Park, LAST_UNDO));
+    }
+
+    #[test]
+    fn without_a_try_to_make_the_limit_comes_next() {
+        let awaiting = Status { awaits_client: true, ..status(Phase::Forward) };
+        assert_eq!(ALL.next(&awaiting, NOW), (Duty::StartUndo, DEADLINE));
+        assert_eq!(NONE.next(&status(Phase::Forward), NOW), (Duty::Park, DEADLINE));
+        assert_eq!(NONE.next(&status(Phase::Undoing), NOW), (Duty::Park, LAST_UNDO));
+    }
+
+    #[test]
+    fn an_undo_starts_if_any_instance_has_the_function_and_there_is_time() {
+        let forward = status(Phase::Forward);
+        let options = Options { has_undo: true, ..forward.options };
+        let known_elsewhere = Status { options, ..forward.clone() };
+        assert_eq!(NONE.at_the_limit(&known_elsewhere, DEADLINE), Duty::StartUndo);
+        assert_eq!(ALL.at_the_limit(&forward, LAST_UNDO - TICK), Duty::StartUndo);
+        assert_eq!(ALL.at_the_limit(&forward, LAST_UNDO), Duty::Park);
+    }
+
+    #[test]
+    fn an_earlier_owners_recovery_function_counts_where_this_instance_has_none() {
+        let mut status = status(Phase::Forward);
+        status.options.after = Some(1);
+        assert_eq!([NONE, ALL].map(|it| it.or_elsewhere(&status).after), [TICK, MINUTE].map(Some));
+    }
+
+    #[test]
+    fn a_parked_operation_is_alerted_until_it_is_dropped() {
+        let end = DEADLINE + PARKED_FOR;
+        let urgent = Status { is_urgent: true, ..parked(false) };
+        assert_eq!(ALL.next(&urgent, DEADLINE), (Duty::Alert, DEADLINE));
+        assert_eq!(ALL.next(&parked(false), end - TICK), (Duty::Alert, DEADLINE + MINUTE));
+        assert_eq!(ALL.next(&parked(false), end), (Duty::Drop, end));
+        assert_eq!(ALL.next(&parked(true), DEADLINE), (Duty::Drop, end));
+        assert_eq!(NONE.next(&parked(false), DEADLINE), (Duty::Drop, end));
+    }
+
+    #[test]
+    fn an_entry_is_left_for_a_minute_to_instances_that_have_its_function() {
+        let awaiting = Status { awaits_client: true, ..status(Phase::Forward) };
+        let needs_a_function = [
+            (status(Phase::Forward), true),
+            (status(Phase::Continuing), true),
+            (status(Phase::Undoing), true),
+            (parked(false), true),
+            (parked(true), false),
+            (awaiting, false),
+        ];
+        for (status, is_left) in needs_a_function {
+            assert_eq!(NONE.leaves_to_others(&status, MINUTE - TICK), is_left, "{status:?}");
+            assert!(!NONE.leaves_to_others(&status, MINUTE), "{status:?}");
+            assert!(!ALL.leaves_to_others(&status, NOW), "{status:?}");
+        }
+    }
+
+    #[test]
+    fn an_entry_that_waits_for_others_falls_due_again_at_growing_intervals() {
+        let waits = |status: Status| {
+            [MINUTE, 2 * HOUR].map(|idle| NONE.due_in(&status, status.touched + idle))
+        };
+        assert_eq!(waits(status(Phase::Forward)), [MINUTE, HOUR]);
+        assert_eq!(waits(status(Phase::Undoing)), [MINUTE, 5 * MINUTE]);
+        assert_eq!(waits(parked(false)), [MINUTE, 2 * HOUR]);
+        assert_eq!(waits(parked(true)), [PARKED_FOR - MINUTE, PARKED_FOR - 2 * HOUR]);
+        assert_eq!(NONE.due_in(&status(Phase::Forward), DEADLINE - TICK), TICK);
+    }
+}
