@@ -69,3 +69,60 @@ impl Try {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{Conclusion::*, *};
+
+    const CLIENT: Try = Try {
+        phase: Phase::Forward,
+        has_effects: true,
+        has_undo: true,
+        has_client: true,
+        is_kept: true,
+    };
+    const UNKEPT: Try = Try { is_kept: false, ..CLIENT };
+    const UNDO: Conclusion = GoOn(Phase::Undoing);
+
+    /// What follows a success, a final refusal, a request to retry and a failure.
+    fn conclusions(of: Try, continues: bool) -> [Conclusion; 4] {
+        [200, 402, 429, 500].map(|status| {
+            let remarks = Remarks::of(StatusCode::from_u16(status).unwrap());
+            of.conclusion(&Remarks { continues, ..remarks })
+        })
+    }
+
+    #[test]
+    fn a_refusal_after_an_effect_is_final_whatever_keep_says() {
+        assert_eq!(conclusions(CLIENT, false), [Finish, UNDO, AwaitClient, Finish]);
+        assert_eq!(conclusions(UNKEPT, false), [Fail, UNDO, AwaitClient, Fail]);
+        let without_undo = Try { has_undo: false, ..UNKEPT };
+        assert_eq!(conclusions(without_undo, false), [Fail, Finish, AwaitClient, Fail]);
+    }
+
+    #[test]
+    fn before_any_effect_keep_alone_decides() {
+        assert_eq!(conclusions(Try { has_effects: false, ..CLIENT }, false), [Finish; 4]);
+        assert_eq!(conclusions(Try { has_effects: false, ..UNKEPT }, false), [Fail; 4]);
+    }
+
+    #[test]
+    fn recovery_waits_for_no_client() {
+        let recovery = Try { has_client: false, ..UNKEPT };
+        assert_eq!(conclusions(recovery, false), [Fail, UNDO, Fail, Fail]);
+    }
+
+    #[test]
+    fn only_a_success_continues() {
+        assert_eq!(conclusions(UNKEPT, true), [GoOn(Phase::Continuing), UNDO, AwaitClient, Fail]);
+    }
+
+    #[test]
+    fn after_the_response_only_the_status_decides() {
+        for (before, continues) in [(CLIENT, false), (UNKEPT, true)] {
+            let within = |phase| conclusions(Try { phase, ..before }, continues);
+            assert_eq!(within(Phase::Continuing), [Finish, Finish, Fail, Fail]);
+            assert_eq!(within(Phase::Undoing), [Finish, Finish, Finish, Fail]);
+        }
+    }
+}
