@@ -238,3 +238,155 @@ impl ClaimState {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use http::{HeaderMap, StatusCode};
+
+    use super::{ClaimReply as R, ClaimState::*, *};
+    use crate::{
+        engine::policy::Policy,
+        identity::{Caller, Fingerprint, Identity, Secrets},
+        record::status::Status,
+    };
+
+    const TTL: Duration = Policy::DEFAULT.ttl;
+    const OWNER: Token = Token([1; 16]);
+    const TX: Mode = Mode::Transaction { binds: false };
+    const BINDING_TX: Mode = Mode::Transaction { binds: true };
+
+    fn found(state: State, progress: Progress, remaining: Option<Duration>) -> R {
+        let record =
+            Record { caller: Caller::NOBODY, fingerprint: Fingerprint::NONE, state, progress };
+        R::Found(Found { bytes: Bytes::from_static(b"found"), record, remaining })
+    }
+
+    fn running(remaining: Option<Duration>) -> R {
+        found(State::Running { owner: OWNER, revision: 0, ttl: TTL }, Progress::Plain, remaining)
+    }
+
+    fn vacant(vacancy: Vacancy) -> R {
+        found(State::Vacant { owner: OWNER, vacancy }, Progress::Plain, Some(TTL))
+    }
+
+    fn begun(response: Option<RecordId>) -> R {
+        let progress = Progress::Begun(Box::new(Status { response, ..Status::just_begun() }));
+        found(State::Vacant { owner: OWNER, vacancy: Vacancy::Released }, progress, Some(TTL))
+    }
+
+    fn answered() -> R {
+        let answer = Answer { status: StatusCode::OK, headers: HeaderMap::new(), body: "".into() };
+        found(State::Answered(answer), Progress::Plain, None)
+    }
+
+    /// The state that a claim has reached after these replies.
+    fn after<const N: usize>(mode: Mode, is_overloaded: bool, replies: [R; N]) -> ClaimState {
+        let identity = Identity::keyless(RecordId::random(), Caller::NOBODY);
+        let task = Task::new(&Secrets::default(), identity, Fingerprint::NONE, Policy::DEFAULT);
+        let task = Task { mode, ..task };
+        let first = ClaimState::first(&task, is_overloaded);
+        let next = |state: ClaimState, (call, reply)| state.next(&task, reply, call == 0);
+        replies.into_iter().enumerate().fold(first, next)
+    }
+
+    macro_rules! assert_reaches {
+        ($mode:expr, $replies:expr, $state:pat) => {
+            assert_reaches!($mode, overloaded = false, $replies, $state)
+        };
+        ($mode:expr, overloaded = $is_overloaded:expr, $replies:expr, $state:pat) => {
+            let reached = after($mode, $is_overloaded, $replies);
+            assert!(matches!(reached, $state), "{reached:?}");
+        };
+    }
+
+    #[test]
+    fn a_running_record_is_taken_over_only_once_the_primary_shows_its_lease_to_be_over() {
+        let leased = Some(TTL + Duration::from_millis(1));
+        assert_reaches!(Mode::Plain, [running(None)], ReadingPrimary);
+        assert_reaches!(Mode::Plain, [running(leased)], Ended(End::Refused(Refusal::InProgress)));
+        assert_reaches!(
+            Mode::Plain,
+            [running(None), running(Some(TTL))],
+            Writing { replaces: Some(Vacant { vacancy: Vacancy::Crashed, .. }), has_peeked: false }
+        );
+        assert_reaches!(Mode::Plain, [running(None), R::Absent], Writing { replaces: None, .. });
+    }
+
+    #[test]
+    fn a_standby_may_give_a_replay_but_gets_only_one_more_write() {
+        assert_reaches!(Mode::Plain, [R::ReadOnly, answered()], Ended(End::Replay(_)));
+        assert_reaches!(
+            Mode::Plain,
+            [R::ReadOnly, running(Some(TTL))],
+            Writing { replaces: None, has_peeked: true }
+        );
+        assert_reaches!(
+            Mode::Plain,
+            [R::ReadOnly, R::Absent, R::ReadOnly],
+            Ended(End::Failed { is_down: false })
+        );
+    }
+
+    #[test]
+    fn a_store_counts_as_down_only_if_it_has_shown_no_earlier_copy() {
+        let released = || vacant(Vacancy::Released);
+        assert_reaches!(Mode::Plain, [R::Outage], Ended(End::Failed { is_down: true }));
+        assert_reaches!(Mode::Plain, [R::Full, R::Absent], Ended(End::Failed { is_down: true }));
+        assert_reaches!(Mode::Plain, [R::Error], Ended(End::Failed { is_down: false }));
+        assert_reaches!(
+            Mode::Plain,
+            [released(), R::Outage],
+            Ended(End::Failed { is_down: false })
+        );
+        assert_reaches!(Mode::Plain, [R::Full, released()], Ended(End::Failed { is_down: false }));
+    }
+
+    #[test]
+    fn load_refuses_neither_a_replay_nor_an_operation_that_has_begun() {
+        assert_reaches!(Mode::Steps, overloaded = true, [answered()], Ended(End::Replay(_)));
+        assert_reaches!(Mode::Steps, overloaded = true, [begun(None)], ReadingPrimary);
+        assert_reaches!(Mode::Steps, [R::Full, begun(None)], ReadingPrimary);
+        for reply in [R::Absent, R::Outage, vacant(Vacancy::Released)] {
+            assert_reaches!(
+                Mode::Steps,
+                overloaded = true,
+                [reply],
+                Ended(End::Refused(Refusal::Overloaded))
+            );
+        }
+        assert_reaches!(Mode::Steps, [R::Busy], Ended(End::Refused(Refusal::Overloaded)));
+    }
+
+    #[test]
+    fn a_transaction_binds_its_key_only_if_it_must_and_nothing_else_has() {
+        assert_reaches!(TX, [R::Absent], Beginning { replaces: None, is_bound_here: false, .. });
+        assert_reaches!(TX, [R::Absent, R::Locked], Ended(End::Refused(Refusal::InProgress)));
+        assert_reaches!(
+            BINDING_TX,
+            [R::Absent, R::Bound(Bytes::new())],
+            Beginning { took_over: None, replaces: Some(_), is_bound_here: true }
+        );
+        assert_reaches!(
+            BINDING_TX,
+            [R::Absent, vacant(Vacancy::Released)],
+            Beginning {
+                took_over: Some(Vacancy::Released),
+                replaces: Some(_),
+                is_bound_here: false
+            }
+        );
+        assert_reaches!(
+            BINDING_TX,
+            [R::Absent, vacant(Vacancy::Open)],
+            Writing { replaces: Some(_), .. }
+        );
+    }
+
+    #[test]
+    fn a_response_that_has_left_the_log_is_looked_for_under_the_key() {
+        let continuing = || begun(Some(RecordId::random()));
+        assert_reaches!(Mode::Steps, [continuing()], FetchingResponse(_));
+        assert_reaches!(Mode::Steps, [continuing(), answered()], Ended(End::Replay(_)));
+        assert_reaches!(Mode::Steps, [continuing(), R::Absent], ReadingPrimary);
+    }
+}
