@@ -125,7 +125,7 @@ fn unhurried(options: SqliteConnectOptions) -> SqliteConnectOptions {
 }
 
 macro_rules! on_database {
-    ($name:ident: $kind:ident, $store:ident, $tx:ty, $options:expr, clients = $clients:literal) => {
+    ($name:ident: $kind:ident, $store:ident, $tx:ty, $options:expr) => {
         mod $name {
             use super::*;
 
@@ -154,7 +154,11 @@ macro_rules! on_database {
             }
 
             #[idempotent]
-            async fn pay(charges: State<Arc<AtomicUsize>>, _: User, mut steps: Steps) -> Result<(), ()> {
+            async fn pay(
+                charges: State<Arc<AtomicUsize>>,
+                _: User,
+                mut steps: Steps,
+            ) -> Result<(), ()> {
                 let commit = async |tx: &mut $tx| {
                     work(tx).await;
                     Ok::<_, ()>(())
@@ -169,7 +173,7 @@ macro_rules! on_database {
                 steps.commit("paid", commit).await
             }
 
-            async fn app() -> App {
+            pub(super) async fn app() -> App {
                 let (backend, effects) = (Backend::start(Kind::$kind).await, Arc::default());
                 let pool: Pool = pool_of(10, &backend.url);
                 pool.set_connect_options($options(pool.connect_options().as_ref().clone()));
@@ -189,26 +193,36 @@ macro_rules! on_database {
                     .with_state(pool);
                 App { router, effects, _backend: backend }
             }
-
-            on_database! {
-                @tests $clients,
-                a_burst_of_transactions_is_served,
-                a_thousand_clients_at_once_are_served,
-                a_deep_queue_at_the_apps_pool_refuses_nobody,
-                a_flood_of_payments_refuses_neither_a_payer_nor_a_quiet_user,
-                a_thousand_waiting_duplicates_get_the_replay,
-            }
         }
     };
-    (@tests $clients:literal, $($test:ident,)+) => {$(
-        #[tokio::test(flavor = "multi_thread")]
-        async fn $test() {
-            super::$test(app().await, $clients).await;
-        }
-    )+};
 }
 
-on_database!(postgres: Postgres, PostgresStore, idem_runtime::Tx, identity, clients = 300);
-on_database!(mysql: MySql, MySqlStore, idem_runtime::mysql::Tx, identity, clients = 300);
-// Its transactions run one at a time.
-on_database!(sqlite: Sqlite, SqliteStore, idem_runtime::sqlite::Tx, unhurried, clients = 40);
+on_database!(postgres: Postgres, PostgresStore, idem_runtime::Tx, identity);
+on_database!(mysql: MySql, MySqlStore, idem_runtime::mysql::Tx, identity);
+on_database!(sqlite: Sqlite, SqliteStore, idem_runtime::sqlite::Tx, unhurried);
+
+/// Tests start in the order of their names, so those that can share the processor start together.
+macro_rules! on_each_database {
+    ($($test:ident,)+) => {$(
+        mod $test {
+            on_each_database!(@one $test, postgres, clients = 300);
+            on_each_database!(@one $test, mysql, clients = 300);
+            // Its transactions run one at a time.
+            on_each_database!(@one $test, sqlite, clients = 40);
+        }
+    )+};
+    (@one $test:ident, $database:ident, clients = $clients:literal) => {
+        #[tokio::test(flavor = "multi_thread")]
+        async fn $database() {
+            super::$test(super::$database::app().await, $clients).await;
+        }
+    };
+}
+
+on_each_database! {
+    a_burst_of_transactions_is_served,
+    a_thousand_clients_at_once_are_served,
+    a_deep_queue_at_the_apps_pool_refuses_nobody,
+    a_flood_of_payments_refuses_neither_a_payer_nor_a_quiet_user,
+    a_thousand_waiting_duplicates_get_the_replay,
+}
