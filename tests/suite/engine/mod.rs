@@ -7,6 +7,7 @@ mod leases;
 mod once;
 pub mod operations;
 mod pending_writes;
+mod queue;
 mod readiness;
 mod refusing_stores;
 mod resends;

@@ -1,13 +1,13 @@
 //! A store whose writes fail as a test says, in front of a real one.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
 use idem_runtime::{
     Idempotency, MemoryStore, Once, OnceError, Refusal, Store, StoreError,
-    store::{Condition, Entry, Index, Priority, Put, RecordId, Source, Write},
+    store::{Admission, Condition, Entry, Index, Priority, Put, RecordId, Source, Write},
 };
 
 /// What becomes of a write.
@@ -19,6 +19,8 @@ pub enum Fault {
     FailAfter(u64, fn() -> StoreError),
     /// It lands, and the connection breaks before the reply.
     LoseReply,
+    /// It lands, and its reply takes this many milliseconds.
+    DelayReply(u64),
     /// It lands twice, and gets the second reply.
     Repeat,
     /// It gets no reply, and lands when the test calls `deliver_held`.
@@ -70,6 +72,7 @@ pub struct Scripted<S = MemoryStore>(Arc<Shared<S>>);
 
 struct Shared<S> {
     store: S,
+    admission: OnceLock<Admission>,
     state: Mutex<State>,
 }
 
@@ -103,7 +106,7 @@ impl Scripted {
 
 impl<S: Store> Scripted<S> {
     pub fn around(store: S) -> Self {
-        Self(Arc::new(Shared { store, state: Mutex::default() }))
+        Self(Arc::new(Shared { store, admission: OnceLock::new(), state: Mutex::default() }))
     }
 
     fn state(&self) -> std::sync::MutexGuard<'_, State> {
@@ -135,6 +138,10 @@ impl<S: Store> Scripted<S> {
         self.on_writes(move |sent| {
             if sent.is(kind) { faults.next().unwrap_or(Fault::None) } else { Fault::None }
         });
+    }
+
+    pub fn queue_with(&self, admission: Admission) {
+        self.0.admission.set(admission).unwrap();
     }
 
     pub fn delay_reads(&self, delay: Duration) {
@@ -211,6 +218,11 @@ impl<S: Store> Store for Scripted<S> {
                 sent.deliver(&self.0.store).await?;
                 return Err(StoreError::Interrupted("broken pipe".into()));
             }
+            Fault::DelayReply(millis) => {
+                let reply = sent.deliver(&self.0.store).await;
+                tokio::time::sleep(Duration::from_millis(millis)).await;
+                return reply;
+            }
             Fault::Repeat => drop(sent.deliver(&self.0.store).await?),
             Fault::Hold => {
                 self.state().held.push(sent.clone());
@@ -248,6 +260,10 @@ impl<S: Store> Store for Scripted<S> {
 
     fn withholds_unstored_responses(&self) -> bool {
         self.state().withholds
+    }
+
+    fn admission(&self) -> Option<&Admission> {
+        self.0.admission.get()
     }
 
     fn index(&self) -> Option<&dyn Index> {
