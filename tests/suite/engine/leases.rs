@@ -1,4 +1,4 @@
-//! Renewals that fail.
+//! Renewals that fail, and claims that are slow.
 
 use std::time::Duration;
 
@@ -32,4 +32,15 @@ async fn a_lease_that_is_never_renewed_ends_on_time() {
     assert_eq!(retry().await, Err(Refusal::InProgress));
     sleep(Duration::from_millis(1)).await;
     assert_eq!(retry().await.unwrap(), "again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_whose_reply_outlasts_its_lease_starts_no_work_beside_its_successor() {
+    let (store, idempotency) = Scripted::new();
+    store.on_next(b'r', [Fault::DelayReply(1500)]);
+    let slow = idempotency.once("work", 1).lease(Duration::from_secs(1));
+    let slow = tokio::spawn(answer(slow, "slow"));
+    sleep(Duration::from_millis(1200)).await;
+    assert_eq!(answer(store.healthy().once("work", 1), "next").await.unwrap(), "next");
+    assert_eq!(slow.await.unwrap(), Err(Refusal::InProgress));
 }

@@ -205,3 +205,10 @@ async fn a_key_without_steps_can_be_forgotten_while_the_store_is_full() {
     store.on_writes(|_| FULL);
     assert_eq!(idempotency.forget(&operation(), KeyState::Released).await, Ok(true));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_does_not_take_its_own_unconfirmed_write_for_a_duplicate() {
+    let (store, idempotency) = Scripted::new();
+    store.on_next(b'r', [Fault::LoseReply, READ_ONLY]);
+    assert_eq!(answer(idempotency.once("work", 1), "first").await, UNAVAILABLE);
+}
