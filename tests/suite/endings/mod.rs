@@ -10,6 +10,7 @@ mod deploys;
 mod failovers;
 mod leaks;
 mod load;
+mod mending;
 mod once;
 mod released;
 mod spy;

@@ -187,6 +187,32 @@ async fn a_verb_needs_a_name_and_a_reason() {
     assert_eq!(app.examine(PAY, "1042").await.unwrap().seen, seen);
 }
 
+#[tokio::test]
+async fn a_verb_past_a_limit_is_refused_and_one_at_the_limit_works() {
+    const VALUE_BYTES: usize = 4 << 20;
+    let app = App::with(Idempotency::default().max_response_bytes(100)).await;
+    let operator = app.operator();
+    let refuses = |result, cause| match result {
+        Err(MendError::Invalid(why)) => assert!(why.contains(cause), "{why}"),
+        other => panic!("{cause}: {other:?}"),
+    };
+    let json_of = |bytes| "x".repeat(bytes - r#""""#.len());
+    let response =
+        |status, bytes| Response::builder().status(status).body("x".repeat(bytes)).unwrap();
+
+    let seen = app.stuck(PAY, "1042").await.seen;
+    refuses(operator.resolve(seen, "", &1).await, "1 to 255 bytes");
+    refuses(operator.resolve(seen, &"x".repeat(256), &1).await, "1 to 255 bytes");
+    refuses(operator.resolve(seen, "charge", &json_of(VALUE_BYTES + 1)).await, "4 MiB");
+    refuses(operator.close(seen, response(103, 0)).await, "200 or more");
+    refuses(operator.close(seen, response(200, 101)).await, "max_response_bytes");
+
+    operator.resolve(seen, &"x".repeat(255), &json_of(VALUE_BYTES)).await.unwrap();
+    let seen = app.examine(PAY, "1042").await.unwrap().seen;
+    operator.close(seen, response(200, 100)).await.unwrap();
+    assert_eq!(app.outcome(PAY, "1042").await.body.len(), 100);
+}
+
 async fn resume_all_parked(idempotency: &Idempotency) -> Result<(), Box<dyn std::error::Error>> {
     for payment in idempotency.list(&Filter::default().stage(Stage::Parked)).await?.operations {
         idempotency.operator("grace", "The provider is back.").resume(payment.seen).await?;
