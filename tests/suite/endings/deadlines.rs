@@ -271,6 +271,32 @@ async fn an_operation_that_the_store_has_lost_is_reported() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_parked_operation_whose_key_has_expired_is_reported_as_dropped_and_not_as_lost() {
+    let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
+    let shop = app.instance(store.idempotency().keep_parked_for(HOUR)).route("/hasty").start();
+    shop.send("charge 502").await.ran(502);
+    sleep(MINUTE).await;
+    store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
+    sleep(HOUR).await;
+    logs.have(&["ERROR", "dropped", "POST /hasty"]);
+    assert!(!logs.text().contains("has lost"), "{}", logs.text());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_missing_recovery_function_is_logged_only_for_an_operation_that_needs_one() {
+    let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
+    let shop = app.instance(store.idempotency()).undo("refund").start();
+    app.set("refund", Act::Fails);
+    shop.send("charge 409").await.ran(409);
+    drop(shop);
+    let without_functions = app.instance(store.idempotency()).start();
+    without_functions.send_as("bob", "/orders", "order").await.ran(200);
+    sleep(HOUR).await;
+    assert_eq!(without_functions.stage().await, Some(Stage::Undoing));
+    assert!(!logs.text().contains("no recovery function"), "{}", logs.text());
+}
+
+#[tokio::test(start_paused = true)]
 async fn step_values_go_no_later_than_their_key() {
     let (app, store) = (App::default(), Spy::default());
     let shop = app.instance(store.idempotency()).route("/brief").recover(MINUTE, "ship").start();
