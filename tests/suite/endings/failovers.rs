@@ -1,14 +1,14 @@
 //! A store of several shards, one of which loses the writes that its replica has not confirmed.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use idem_runtime::{
     Store,
-    store::{Put, Source},
+    store::{Condition, Put, Source},
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use super::{MINUTE, app::App, spy::Spy};
+use super::{HOUR, MINUTE, SECOND, SOON, app::App, spy::Spy};
 
 #[tokio::test(start_paused = true)]
 async fn no_step_is_recorded_behind_a_checkpoint_that_may_be_lost() {
@@ -50,4 +50,34 @@ async fn an_operation_whose_answer_is_lost_after_its_end_does_not_run_again() {
     store.write(Put::new(id, &record, unfinished.remaining)).await.unwrap();
     shop.send("order charge").await.refused(503, "store_unavailable");
     assert_eq!((app.calls("order"), app.calls("charge")), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_status_that_lands_while_its_entry_is_being_tidied_up_keeps_that_entry() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).recover(MINUTE, "=charge ship").start();
+    let id = shop.idempotency.record_id(&shop.operation()).unwrap();
+    let replace_key = async |record: &[u8], lifetime| {
+        let record = Arc::from(record);
+        store.write(Put::new(id, &record, lifetime).condition(Condition::Prefix(&[]))).await
+    };
+    shop.send("charge 502").await.ran(502);
+    let with_status = store.read(id, Source::Primary).await.unwrap().unwrap();
+    let first_claim = store.written().remove(0);
+    replace_key(&first_claim, HOUR).await.unwrap();
+
+    // Recovery finds a claim whose lease is over, and sends the write that would fence it.
+    store.delay_writes(SECOND);
+    let is_fenced = || store.written().last().is_some_and(|record| record[1] == b'c');
+    timeout(2 * MINUTE, async {
+        while !is_fenced() {
+            sleep(SOON).await;
+        }
+    })
+    .await
+    .unwrap();
+    store.delay_writes(Duration::ZERO);
+    replace_key(&with_status.record, with_status.remaining).await.unwrap();
+    sleep(5 * MINUTE).await;
+    assert_eq!((shop.stage().await, &*app.effects()), (None, "charge ship"));
 }
