@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::http::{Method, StatusCode};
-use idem_runtime::{Steps, operations::Stage};
+use idem_runtime::{KeyState, Operation, Steps, operations::Stage};
 use idem_tests::eventually;
 use serde_json::json;
 
@@ -72,6 +72,29 @@ async fn they_get_the_default_deadline_that_the_app_has_set() {
         unfinished.iter().all(|it| it.stage == Stage::Parked).then_some(unfinished.len())
     };
     assert_eq!(eventually("every payment has ended", parked).await, Fate::UNFINISHED.len());
+}
+
+#[tokio::test]
+async fn they_keep_their_state_and_their_ttl() {
+    let site = Site::new(LAST_RELEASE, Kind::Sqlite).await;
+    site.plant(15 * MINUTE).await;
+    let shop = Shop::new(site.connect().await, Kind::Sqlite, Setup::DerivedKey, TODAY, |_| false);
+    let idempotency = &shop.idempotency;
+    let adopted = async || {
+        let unfinished = idempotency.list(&Default::default()).await.unwrap().operations;
+        let is_left = unfinished.iter().all(|it| it.state != KeyState::Running);
+        (is_left && unfinished.len() == Fate::UNFINISHED.len()).then_some(unfinished)
+    };
+    for payment in eventually("every payment is in today's format", adopted).await {
+        let was_released = payment.route.ends_with(&Fate::Released.path());
+        let state = if was_released { KeyState::Released } else { KeyState::Crashed };
+        assert_eq!(payment.state, state, "{}", payment.route);
+
+        let operator = idempotency.operator("grace", "Refunded by hand.");
+        operator.close(payment.seen, axum::http::Response::new("")).await.unwrap();
+        let closed = idempotency.inspect(&Operation::with_id(payment.id)).await.unwrap().unwrap();
+        assert!((HOUR / 2..=HOUR).contains(&closed.expires_in), "{closed:?}");
+    }
 }
 
 macro_rules! on_its_stores {
