@@ -43,7 +43,12 @@ struct State {
     /// After a renewal that failed, the next one waits until then.
     retry_at: Instant,
     pauses: Backoff,
+    /// What the record of this revision says of the steps.
     progress: Progress,
+    /// What the next revision says, until its write is confirmed. A release stores it, but a
+    /// renewal must not: SQLite gives a waiting renewal's lifetime to the record that is there, and
+    /// a status has a lifetime of months.
+    next_progress: Option<Progress>,
     /// The operation's age, and when it was that old.
     age: (Duration, Instant),
     /// How long the key lives without a status.
@@ -82,6 +87,7 @@ impl Lease {
             retry_at: now,
             pauses: first_pauses(task),
             progress,
+            next_progress: None,
             age: (replaces.map_or(Duration::ZERO, |vacant| vacant.age), now),
             ttl: if is_inherited { task.policy.ttl.max(INHERITED_TTL) } else { task.policy.ttl },
             is_replaced: false,
@@ -105,7 +111,7 @@ impl Lease {
     }
 
     pub(crate) fn progress(&self) -> Progress {
-        self.state.lock().progress.clone()
+        self.state.lock().latest_progress()
     }
 
     /// The record that holds the key, and its lifetime.
@@ -136,11 +142,11 @@ impl Lease {
         )
     }
 
-    /// The record that gives the key up, and says of the steps what the running one does.
+    /// The record that gives the key up, and says the latest of the steps.
     pub(super) fn vacant(&self, why: Vacancy) -> LastRecord {
         let (progress, ttl) = {
             let state = self.state.lock();
-            (state.progress.clone(), state.ttl)
+            (state.latest_progress(), state.ttl)
         };
         self.vacant_with(why, progress, ttl)
     }
@@ -181,9 +187,9 @@ impl Lease {
             (self.prefix(), Progress::Begun(Box::new(status)), Instant::now());
         let (revision, (record, lifetime)) = {
             let state = &mut *self.state.lock();
-            state.progress = progress.clone();
+            state.next_progress = Some(progress.clone());
             let revision = state.revision + 1;
-            (revision, self.running_with(state, revision, progress))
+            (revision, self.running_with(state, revision, progress.clone()))
         };
         let put = Put::new(self.task.id(), &record, lifetime)
             .condition(Condition::Prefix(old.this_revision()));
@@ -193,7 +199,8 @@ impl Lease {
             Write::Missing => false,
         };
         let state = &mut *self.state.lock();
-        (state.revision, state.is_replaced) = (revision, !is_ours);
+        (state.revision, state.progress, state.next_progress) = (revision, progress, None);
+        state.is_replaced = !is_ours;
         state.renew_at = state.renew_at.max(sent + self.task.policy.renewal_interval());
         Ok(is_ours)
     }
@@ -269,6 +276,10 @@ fn first_pauses(task: &Task) -> Backoff {
 }
 
 impl State {
+    fn latest_progress(&self) -> Progress {
+        self.next_progress.as_ref().unwrap_or(&self.progress).clone()
+    }
+
     fn age(&self) -> Duration {
         self.age.0 + self.age.1.elapsed()
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use idem_runtime::Refusal;
+use idem_runtime::{Refusal, Steps, store::Priority};
 use tokio::time::sleep;
 
 use super::scripted::{DENIED, Fault, Scripted, answer};
@@ -43,4 +43,16 @@ async fn a_claim_whose_reply_outlasts_its_lease_starts_no_work_beside_its_succes
     sleep(Duration::from_millis(1200)).await;
     assert_eq!(answer(store.healthy().once("work", 1), "next").await.unwrap(), "next");
     assert_eq!(slow.await.unwrap(), Err(Refusal::InProgress));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewal_does_not_store_a_status_whose_own_write_is_unconfirmed() {
+    let (store, idempotency) = Scripted::new();
+    store.on_next(b'r', [Fault::None, Fault::Hold]);
+    let once = idempotency.once("work", 1).lease(Duration::from_secs(1));
+    let work = async |mut steps: Steps| steps.run("charge", async |_| Ok::<_, String>(())).await;
+    once.run_with_steps(work).await.unwrap_err();
+    let [claim, status, renewal, ..] = &store.sent(b'r')[..] else { panic!("it did not renew") };
+    assert!(status.lifetime > claim.lifetime);
+    assert_eq!((renewal.priority, renewal.lifetime), (Priority::Renewal, claim.lifetime));
 }

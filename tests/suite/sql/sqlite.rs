@@ -9,7 +9,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use idem_runtime::{
-    Idempotency, SqliteStore as DbStore, Store, StoreError,
+    Idempotency, Inspection, KeyState, Operation, Scope, SqliteStore as DbStore, Steps, Store,
+    StoreError,
     sqlite::Tx,
     store::{Condition, Priority, Put, RecordId, Write},
     testing::SqliteTestTx as TestTx,
@@ -19,7 +20,7 @@ use sqlx::{
     Sqlite as Db,
     sqlite::{SqliteConnectOptions, SqlitePoolOptions},
 };
-use tokio::{task::JoinSet, time::sleep};
+use tokio::{sync::Barrier, task::JoinSet, time::sleep};
 
 use self::ledger::{INSERT, Ledger};
 use crate::{
@@ -28,6 +29,7 @@ use crate::{
 };
 
 const KIND: Kind = Kind::Sqlite;
+const LEASE: Duration = Duration::from_secs(2);
 const SLOW_QUERY: &str = "
     WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 200000)
     SELECT count(*) FROM n";
@@ -88,6 +90,52 @@ async fn the_apps_own_transaction_costs_no_lease_either() {
         }])
     })
     .await;
+}
+
+/// Holds the write lock for longer than a lease from the moment that an operation pauses, which is before
+/// its first step or inside it. Gives what others see of its key by then.
+async fn seen_after_a_long_wait(pauses_inside_a_step: bool) -> Inspection {
+    let ledger = Ledger::open().await;
+    let (pause, owner) = (Arc::new(Barrier::new(2)), Idempotency::new(ledger.store()));
+    let (own_pause, once) = (Arc::clone(&pause), owner.once("pay", 1));
+    let work = once.lease(LEASE).run_with_steps(async move |mut steps: Steps| {
+        let pause_if = async |pauses| {
+            if pauses {
+                own_pause.wait().await;
+                own_pause.wait().await;
+            }
+        };
+        pause_if(!pauses_inside_a_step).await;
+        let charge = async |_| {
+            pause_if(pauses_inside_a_step).await;
+            Ok::<_, String>(())
+        };
+        steps.run("charge", charge).await
+    });
+    let look = async {
+        pause.wait().await;
+        let import = ledger.pool.begin_with("BEGIN IMMEDIATE").await.unwrap();
+        pause.wait().await;
+        sleep(Duration::from_secs(3)).await;
+        let key = Operation::once(Scope::global(), "pay", 1);
+        let seen = Idempotency::new(ledger.store()).inspect(&key).await;
+        import.commit().await.unwrap();
+        seen.unwrap().unwrap()
+    };
+    let (paid, seen) = tokio::join!(work, look);
+    paid.unwrap();
+    seen
+}
+
+#[tokio::test]
+async fn an_operation_with_steps_keeps_its_lease_while_the_file_is_locked() {
+    assert_eq!(seen_after_a_long_wait(true).await.state, KeyState::Running);
+}
+
+#[tokio::test]
+async fn a_crash_while_the_first_step_waits_would_hold_the_key_for_one_lease_only() {
+    let seen = seen_after_a_long_wait(false).await;
+    assert!(seen.expires_in <= Duration::from_hours(24) + LEASE, "{seen:?}");
 }
 
 #[tokio::test]
