@@ -381,6 +381,7 @@ macro_rules! routes {
 
 routes! {
     orders();
+    moved(path = "/orders");
     brief(ttl = "1s");
     hasty(deadline = "1s");
     success(keep = "success");

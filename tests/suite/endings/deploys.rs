@@ -5,8 +5,9 @@ use idem_tests::eventually;
 use tokio::time::sleep;
 
 use super::{
-    HOUR, MINUTE, SOON,
+    HOUR, MINUTE, SECOND, SOON,
     app::{Act, App},
+    spy::Spy,
 };
 use crate::harness::{Backend, Logs};
 
@@ -126,4 +127,21 @@ async fn resolving_a_new_name_does_not_replace_a_recorded_value() {
         .await
         .unwrap();
     shop.send("charge>pay pay").await.ran(200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_is_listed_under_a_new_route_only_once_its_key_names_that() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).start();
+    shop.send("charge 502").await.ran(502);
+    store.delay_writes(SECOND);
+    let retry = tokio::spawn(shop.send_as("ada", "/moved", "charge ship 502"));
+    let is_listed = async || {
+        let counts = shop.idempotency.overview().await.unwrap().counts;
+        counts.iter().any(|it| it.route == "POST /moved").then_some(())
+    };
+    eventually("it is listed under the new route", is_listed).await;
+    let key = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
+    assert_eq!(key.route, "POST /moved");
+    retry.await.unwrap().ran(502);
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use futures_util::future::try_join3;
+use futures_util::future::{try_join, try_join3};
 use parking_lot::Mutex;
 
 use super::{
@@ -370,7 +370,14 @@ impl Session {
         let list = self.calls().list(self.id(), &status, age, options.lease.min(left));
         let point =
             self.calls().point(self.id(), &status, options.ttl, Condition::AbsentOrPrefix(&[]));
-        try_join3(self.save_status(status.clone()), list, point).await?;
+        let (save, entry) = (self.save_status(status.clone()), self.engine().entry_of(&status));
+        if self.lease.progress().status().is_some_and(|it| self.engine().entry_of(it) != entry) {
+            // Recovery deletes an entry that the key does not name, and that delete may land late.
+            save.await?;
+            try_join(list, point).await?;
+        } else {
+            try_join3(save, list, point).await?;
+        }
         let spent_for = self.engine().spent_lifetime(options.ttl, options.lease);
         self.log.lock().await.tidy(self.calls(), self.link_lifetime(), spent_for).await
     }
