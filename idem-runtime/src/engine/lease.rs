@@ -51,6 +51,9 @@ struct State {
     next_progress: Option<Progress>,
     /// The operation's age, and when it was that old.
     age: (Duration, Instant),
+    /// The age in a renewal that has had no reply, which the next one repeats. SQLite extends the
+    /// stored record by a waiting renewal's lifetime, and a later age would leave no lease in that.
+    age_in_renewal: Option<Duration>,
     /// How long the key lives without a status.
     ttl: Duration,
     /// A write found another record in the way, so no more renewals are sent.
@@ -89,6 +92,7 @@ impl Lease {
             progress,
             next_progress: None,
             age: (replaces.map_or(Duration::ZERO, |vacant| vacant.age), now),
+            age_in_renewal: None,
             ttl: if is_inherited { task.policy.ttl.max(INHERITED_TTL) } else { task.policy.ttl },
             is_replaced: false,
             is_loss_reported: false,
@@ -118,7 +122,8 @@ impl Lease {
     pub(super) fn running(&self) -> (Arc<[u8]>, Duration) {
         let state = &mut *self.state.lock();
         let (revision, progress) = (state.revision, state.progress.clone());
-        self.running_with(state, revision, progress)
+        let age = state.age_in_renewal;
+        self.running_with(state, revision, progress, age)
     }
 
     fn running_with(
@@ -126,11 +131,12 @@ impl Lease {
         state: &mut State,
         revision: u32,
         mut progress: Progress,
+        age: Option<Duration>,
     ) -> (Arc<[u8]>, Duration) {
         let (writer, lease) = (self.engine.writer(&self.task), self.task.policy.lease);
         let ttl = match &mut progress {
             Progress::Begun(status) => {
-                status.touched = state.age();
+                status.touched = age.unwrap_or_else(|| state.age());
                 status.span.saturating_sub(status.touched + lease).max(lease)
             }
             _ => state.ttl,
@@ -189,7 +195,7 @@ impl Lease {
             let state = &mut *self.state.lock();
             state.next_progress = Some(progress.clone());
             let revision = state.revision + 1;
-            (revision, self.running_with(state, revision, progress.clone()))
+            (revision, self.running_with(state, revision, progress.clone(), None))
         };
         let put = Put::new(self.task.id(), &record, lifetime)
             .condition(Condition::Prefix(old.this_revision()));
@@ -200,7 +206,7 @@ impl Lease {
         };
         let state = &mut *self.state.lock();
         (state.revision, state.progress, state.next_progress) = (revision, progress, None);
-        state.is_replaced = !is_ours;
+        (state.is_replaced, state.age_in_renewal) = (!is_ours, None);
         state.renew_at = state.renew_at.max(sent + self.task.policy.renewal_interval());
         Ok(is_ours)
     }
@@ -225,12 +231,14 @@ impl Lease {
 
     async fn renew(&self) -> Result<(), StoreError> {
         let Self { engine, task, .. } = self;
+        self.state.lock().begin_renewal();
         let (prefix, (record, lifetime), sent) = (self.prefix(), self.running(), Instant::now());
         let put =
             Put::new(task.id(), &record, lifetime).condition(task.owned_by(prefix.this_revision()));
-        let written = engine.calls(Priority::Renewal, task.caller()).write(put).await?;
+        let written = engine.calls(Priority::Renewal, task.caller()).write(put).await;
         let state = &mut *self.state.lock();
-        match written {
+        state.age_in_renewal = None;
+        match written? {
             Write::Done => {
                 state.renew_at = state.renew_at.max(sent + task.policy.renewal_interval())
             }
@@ -276,6 +284,10 @@ fn first_pauses(task: &Task) -> Backoff {
 }
 
 impl State {
+    fn begin_renewal(&mut self) {
+        self.age_in_renewal = self.age_in_renewal.or(Some(self.age()));
+    }
+
     fn latest_progress(&self) -> Progress {
         self.next_progress.as_ref().unwrap_or(&self.progress).clone()
     }

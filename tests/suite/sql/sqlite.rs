@@ -92,25 +92,34 @@ async fn the_apps_own_transaction_costs_no_lease_either() {
     .await;
 }
 
-/// Holds the write lock for longer than a lease from the moment that an operation pauses, which is before
-/// its first step or inside it. Gives what others see of its key by then.
-async fn seen_after_a_long_wait(pauses_inside_a_step: bool) -> Inspection {
+/// Which of an operation's writes finds the file locked.
+#[derive(Clone, Copy, PartialEq)]
+enum Waiting {
+    FirstStatus,
+    Checkpoint,
+    Answer,
+}
+
+/// What others see of the key once that write has waited for longer than a lease.
+async fn seen_after_a_long_wait(waiting: Waiting) -> Inspection {
     let ledger = Ledger::open().await;
     let (pause, owner) = (Arc::new(Barrier::new(2)), Idempotency::new(ledger.store()));
     let (own_pause, once) = (Arc::clone(&pause), owner.once("pay", 1));
     let work = once.lease(LEASE).run_with_steps(async move |mut steps: Steps| {
-        let pause_if = async |pauses| {
-            if pauses {
+        let pause_before = async |write| {
+            if write == waiting {
                 own_pause.wait().await;
                 own_pause.wait().await;
             }
         };
-        pause_if(!pauses_inside_a_step).await;
+        pause_before(Waiting::FirstStatus).await;
         let charge = async |_| {
-            pause_if(pauses_inside_a_step).await;
+            pause_before(Waiting::Checkpoint).await;
             Ok::<_, String>(())
         };
-        steps.run("charge", charge).await
+        let charged = steps.run("charge", charge).await;
+        pause_before(Waiting::Answer).await;
+        charged
     });
     let look = async {
         pause.wait().await;
@@ -129,12 +138,13 @@ async fn seen_after_a_long_wait(pauses_inside_a_step: bool) -> Inspection {
 
 #[tokio::test]
 async fn an_operation_with_steps_keeps_its_lease_while_the_file_is_locked() {
-    assert_eq!(seen_after_a_long_wait(true).await.state, KeyState::Running);
+    let seen = join_all([Waiting::Checkpoint, Waiting::Answer].map(seen_after_a_long_wait)).await;
+    assert_eq!([seen[0].state, seen[1].state], [KeyState::Running; 2]);
 }
 
 #[tokio::test]
 async fn a_crash_while_the_first_step_waits_would_hold_the_key_for_one_lease_only() {
-    let seen = seen_after_a_long_wait(false).await;
+    let seen = seen_after_a_long_wait(Waiting::FirstStatus).await;
     assert!(seen.expires_in <= Duration::from_hours(24) + LEASE, "{seen:?}");
 }
 

@@ -4,8 +4,9 @@
 //!   waits inside SQLite, and the other connections stay free for reads.
 //! - Plain writes share a transaction. They wait for one handler's transaction at most.
 //! - A write stays in the queue until the lock is held. One that leaves it has surely had no effect.
-//! - Whoever has the lock, and for however long, a lease does not run out while its renewal waits.
-//!   The renewal extends it in the [`Sidecar`], which every read consults.
+//! - Whoever has the lock, a lease does not run out while its renewal waits. The renewal extends it
+//!   in the [`Sidecar`], which every read consults. That also stops the clock of an operation with
+//!   steps, so for those it lasts only as long as one renewal, which is `detached_timeout`.
 
 use std::{sync::Arc, time::Duration};
 
