@@ -9,7 +9,7 @@ use idem_runtime::{
 };
 use tokio::time::Instant;
 
-use super::scripted::{Fault, Scripted, answer};
+use super::scripted::{Fault, Scripted, answer, release};
 use crate::harness::Logs;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,7 +37,7 @@ async fn a_busy_store_is_asked_until_patience_runs_out_and_its_cause_is_logged()
 #[tokio::test(start_paused = true)]
 async fn a_takeover_does_not_queue_as_a_new_request_twice() {
     let (store, idempotency) = Scripted::new();
-    store.healthy().once("work", 1).run(async { Err::<String, _>(()) }).await.unwrap_err();
+    release(&store.healthy()).await;
     answer(idempotency.once("work", 1), "again").await.unwrap();
     let priorities: Vec<_> = store.sent(b'r').iter().map(|sent| sent.priority).collect();
     assert_eq!(priorities, [Priority::New, Priority::Begun]);

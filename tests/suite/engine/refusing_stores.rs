@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use idem_runtime::{
-    Idempotency, KeyState, OnCrash, OnStoreError, Operation, Refusal, Scope, Store, StoreError,
+    KeyState, OnCrash, OnStoreError, Operation, Refusal, Scope, Store, StoreError,
     store::{Entry, Write},
 };
 use tokio::time::sleep;
 
-use super::scripted::{DENIED, DOWN, Fault, Scripted, answer};
+use super::scripted::{DENIED, DOWN, Fault, Scripted, answer, release};
 
 const READ_ONLY: Fault = Fault::Fail(|| StoreError::ReadOnly("a standby".into()));
 const FULL: Fault = Fault::Fail(|| StoreError::Full);
@@ -31,10 +31,6 @@ async fn running_and_lapsed(store: &Scripted) -> Entry {
         store.read(id, idem_runtime::store::Source::Any).await.unwrap().unwrap().record,
         Duration::from_hours(23),
     )
-}
-
-async fn release(idempotency: &Idempotency) {
-    idempotency.once("work", 1).run(async { Err::<String, _>(()) }).await.unwrap_err();
 }
 
 #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use std::{
 use idem_runtime::{Refusal, StoreError};
 use tokio::time::Instant;
 
-use super::scripted::{DOWN, Fault, REJECTED, Scripted, answer};
+use super::scripted::{DOWN, Fault, REJECTED, Scripted, answer, release};
 
 #[tokio::test(start_paused = true)]
 async fn a_claim_that_the_store_rejects_is_refused_at_once() {
@@ -58,7 +58,7 @@ async fn a_claim_whose_reply_was_lost_is_recognized_by_its_resend() {
 #[tokio::test(start_paused = true)]
 async fn a_resend_that_takes_a_key_over_leaves_nothing_to_withdraw() {
     let (store, idempotency) = Scripted::new();
-    idempotency.once("work", 1).run(async { Err::<String, _>(()) }).await.unwrap_err();
+    release(&idempotency).await;
     store.on_next(b'r', [Fault::LoseReply]);
     assert_eq!(answer(idempotency.once("work", 1), "again").await.unwrap(), "again");
     idempotency.drain().await;

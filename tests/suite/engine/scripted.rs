@@ -279,3 +279,8 @@ pub async fn answer(once: Once, text: impl Into<String>) -> Result<String, Refus
         other => panic!("{other:?}"),
     })
 }
+
+/// Leaves the key 1 of `work` released, by failing under it.
+pub async fn release(idempotency: &Idempotency) {
+    idempotency.once("work", 1).run(async { Err::<String, _>(()) }).await.unwrap_err();
+}
