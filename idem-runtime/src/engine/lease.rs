@@ -120,9 +120,12 @@ impl Lease {
 
     /// The record that holds the key, and its lifetime.
     pub(super) fn running(&self) -> (Arc<[u8]>, Duration) {
+        self.running_at(self.age())
+    }
+
+    fn running_at(&self, age: Duration) -> (Arc<[u8]>, Duration) {
         let state = &mut *self.state.lock();
         let (revision, progress) = (state.revision, state.progress.clone());
-        let age = state.age_in_renewal;
         self.running_with(state, revision, progress, age)
     }
 
@@ -131,12 +134,12 @@ impl Lease {
         state: &mut State,
         revision: u32,
         mut progress: Progress,
-        age: Option<Duration>,
+        age: Duration,
     ) -> (Arc<[u8]>, Duration) {
         let (writer, lease) = (self.engine.writer(&self.task), self.task.policy.lease);
         let ttl = match &mut progress {
             Progress::Begun(status) => {
-                status.touched = age.unwrap_or_else(|| state.age());
+                status.touched = age;
                 status.span.saturating_sub(status.touched + lease).max(lease)
             }
             _ => state.ttl,
@@ -194,8 +197,8 @@ impl Lease {
         let (revision, (record, lifetime)) = {
             let state = &mut *self.state.lock();
             state.next_progress = Some(progress.clone());
-            let revision = state.revision + 1;
-            (revision, self.running_with(state, revision, progress.clone(), None))
+            let (revision, age) = (state.revision + 1, state.age());
+            (revision, self.running_with(state, revision, progress.clone(), age))
         };
         let put = Put::new(self.task.id(), &record, lifetime)
             .condition(Condition::Prefix(old.this_revision()));
@@ -231,8 +234,9 @@ impl Lease {
 
     async fn renew(&self) -> Result<(), StoreError> {
         let Self { engine, task, .. } = self;
-        self.state.lock().begin_renewal();
-        let (prefix, (record, lifetime), sent) = (self.prefix(), self.running(), Instant::now());
+        let age = self.state.lock().begin_renewal();
+        let (prefix, sent) = (self.prefix(), Instant::now());
+        let (record, lifetime) = self.running_at(age);
         let put =
             Put::new(task.id(), &record, lifetime).condition(task.owned_by(prefix.this_revision()));
         let written = engine.calls(Priority::Renewal, task.caller()).write(put).await;
@@ -284,8 +288,10 @@ fn first_pauses(task: &Task) -> Backoff {
 }
 
 impl State {
-    fn begin_renewal(&mut self) {
-        self.age_in_renewal = self.age_in_renewal.or(Some(self.age()));
+    /// Returns the age that the renewal states.
+    fn begin_renewal(&mut self) -> Duration {
+        let age = self.age();
+        *self.age_in_renewal.get_or_insert(age)
     }
 
     fn latest_progress(&self) -> Progress {
