@@ -355,14 +355,15 @@ impl Session {
     /// Stores the status, the entry and the pointer, if the status has changed. This also proves
     /// that the key is still ours: a slow owner's fence may follow that of its own successor.
     pub(super) async fn save(&self) -> Result<(), Refusal> {
-        let status = {
+        let (status, entry) = {
             let state = &mut *self.state.lock();
             let Some(status) = state.status.clone().filter(|_| state.is_unsaved) else {
                 return Ok(());
             };
-            state.note_entry(self.engine().entry_of(&status));
+            let entry = self.engine().entry_of(&status);
+            state.note_entry(entry);
             state.is_unsaved = false;
-            status
+            (status, entry)
         };
         // If this owner dies, its entry is due by the time that anything could be done.
         let (age, options) = (self.lease.age(), status.options);
@@ -370,7 +371,7 @@ impl Session {
         let list = self.calls().list(self.id(), &status, age, options.lease.min(left));
         let point =
             self.calls().point(self.id(), &status, options.ttl, Condition::AbsentOrPrefix(&[]));
-        let (save, entry) = (self.save_status(status.clone()), self.engine().entry_of(&status));
+        let save = self.save_status(status.clone());
         if self.lease.progress().status().is_some_and(|it| self.engine().entry_of(it) != entry) {
             // Recovery deletes an entry that the key does not name, and that delete may land late.
             save.await?;
