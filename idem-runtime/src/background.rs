@@ -77,7 +77,7 @@ impl Budget {
         self.used().jobs >= cap && {
             let holders = self.used.jobs_by_holder.lock();
             let share = (cap / holders.len().max(1)).max(1);
-            holders.len() > cap || holders.get(&holder).is_some_and(|own| *own >= share)
+            holders.get(&holder).is_some_and(|own| *own >= share)
         }
     }
 

@@ -18,10 +18,16 @@ use axum::{
     routing::post,
 };
 use futures_util::future::poll_immediate;
-use idem_runtime::{Attempt, Idempotency, KeyState, Operation, Scope, Tx, idempotent};
-use tokio::time::{sleep, timeout};
+use idem_runtime::{
+    Attempt, Idempotency, KeyState, OnceError, Operation, Refusal, Scope, Tx, idempotent,
+};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 use tower::{ServiceExt, limit::GlobalConcurrencyLimitLayer};
 
+use super::scripted::answer;
 use crate::harness::{Backend, Kind, Shop, User};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -288,4 +294,20 @@ async fn a_request_gets_its_detached_timeout_once_and_its_stream_on_top() {
             if is_stored { KeyState::Done(StatusCode::OK) } else { KeyState::Crashed }
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_who_holds_no_detached_handler_is_served_however_many_others_do() {
+    let idempotency = Idempotency::default();
+    let once = |user: usize, key: u8| idempotency.once("work", key).scope(Scope::user(user));
+    let mut gates = Vec::new();
+    for user in 0..1100 {
+        let (gate, opened) = oneshot::channel::<()>();
+        gates.push(gate);
+        let call = timeout(SECOND / 100, once(user, 1).run(opened)).await;
+        assert!(call.is_err(), "the user {user} got {call:?}");
+    }
+    assert_eq!(answer(once(5000, 1), "served").await, Ok("served".into()));
+    let more = once(0, 2).run(async { Ok::<_, ()>(()) }).await;
+    assert_eq!(more, Err(OnceError::Refused(Refusal::Overloaded)));
 }
