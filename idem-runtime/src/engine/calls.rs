@@ -5,7 +5,7 @@ use std::{fmt::Display, pin::pin, time::Duration};
 use futures_util::future::poll_immediate;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Engine;
+use super::{Engine, detach};
 use crate::{
     background::Backoff,
     identity::{Caller, RecordId},
@@ -133,8 +133,10 @@ impl Calls<'_> {
             return Ok(Place::UNLIMITED);
         };
         let turned_away = |why: TurnedAway| StoreError::Busy(why.into());
-        let (mut entering, since) =
-            (Box::pin(queue.enter(self.priority, self.caller)), Instant::now());
+        let (mut entering, since) = (
+            Box::pin(queue.enter(self.priority, self.caller, detach::held_bytes())),
+            Instant::now(),
+        );
         let silent_at = || since.max(queue.last_answer()) + self.engine.store_timeout;
         loop {
             match timeout_at(silent_at(), &mut entering).await {

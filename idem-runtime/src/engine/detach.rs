@@ -10,9 +10,12 @@
 //! - Each try at a key is a [`Detachable`]. It goes on alone if something inside the layer drops
 //!   it, such as a timeout, or if there is no layer, as for `once` in a queue consumer.
 //!
-//! A request goes on while a try is under way, and to its end once a handler has started. So a
-//! waiter stops between two tries, and an unprotected route stops at once. However a request comes
-//! apart, it counts once, and its time runs from when it was first left.
+//! Only a try whose work has started goes on. One that is still in the queue or at its claim is
+//! dropped, with the request's body, and its claim is withdrawn.
+//!
+//! A request goes on while such a try is under way, and to its end once a handler has started. So a
+//! waiter and an unprotected route stop at once. However a request comes apart, it counts once, and
+//! its time runs from when it was first left.
 
 use std::{
     fmt,
@@ -26,6 +29,7 @@ use futures_util::future::poll_fn;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
+    sync::SetOnce,
     time::{Instant, timeout_at},
 };
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -37,18 +41,37 @@ use crate::{background::Ticket, identity::Caller, telemetry::DetachedGauge};
 tokio::task_local! {
     /// The request whose [`KeepRunning`] is being polled.
     static REQUEST: Arc<Mutex<Request>>;
+    /// The innermost try that is being polled.
+    static TRY: Arc<TryState>;
 }
 
 /// What a request's future and the tries inside it share.
 #[derive(Default)]
 struct Request {
+    /// Those whose work has started.
     tries_under_way: usize,
+    /// The one that the client waits for. A try within it has that work for its caller.
+    outermost: Weak<TryState>,
     has_started_handler: bool,
     /// `Some` while the request is to go on without its client.
     allowance: Option<Allowance>,
     left_at: Option<Instant>,
     ticket: Weak<Ticket>,
     gauge: Weak<DetachedGauge>,
+}
+
+/// What a try's future shares with the code inside it.
+struct TryState {
+    allowance: Allowance,
+    held_bytes: usize,
+    stage: Mutex<Stage>,
+    caller_left: SetOnce<()>,
+}
+
+enum Stage {
+    Unstarted,
+    /// It is `None` outside the layer, and once the try has gone on alone.
+    Started(Option<UnderWay>),
 }
 
 /// How long a future may go on without its caller, and on whose account.
@@ -88,9 +111,39 @@ impl Origin {
     }
 }
 
+/// Says that the current try goes on from here, even if its caller leaves.
+pub(super) fn work_starts() {
+    let _ = TRY.try_with(|state| {
+        let mut stage = state.stage.lock();
+        if let Stage::Unstarted = *stage {
+            let under_way = REQUEST.try_with(|request| UnderWay::begin(request, state));
+            *stage = Stage::Started(under_way.ok());
+        }
+    });
+}
+
+/// Whether the current try goes on without its caller.
+pub(super) fn caller_has_left() -> bool {
+    TRY.try_with(|state| state.caller_left.initialized()).unwrap_or(false)
+}
+
+/// Returns once the current try goes on without its caller.
+pub(super) async fn until_caller_leaves() {
+    match TRY.try_with(Arc::clone) {
+        Ok(state) => *state.caller_left.wait().await,
+        Err(_) => std::future::pending().await,
+    }
+}
+
+/// How much memory the current try holds while it waits.
+pub(super) fn held_bytes() -> usize {
+    TRY.try_with(|state| state.held_bytes).unwrap_or(0)
+}
+
 /// Says that a handler starts, so its request goes on to the end even after the handler has
 /// returned. It does nothing outside a try, as for a safe method.
 pub(crate) fn handler_starts() {
+    work_starts();
     let _ = REQUEST.try_with(|request| {
         let mut request = request.lock();
         request.has_started_handler |= request.tries_under_way > 0;
@@ -151,6 +204,8 @@ impl<F: Future + Send + 'static> Drop for KeepRunning<F> {
         };
         let Some(allowance) = request.lock().allowance.clone() else { return };
         request.lock().left_at = Some(origin.now());
+        let outermost = request.lock().outermost.upgrade();
+        outermost.inspect(|state| _ = state.caller_left.set(()));
         let shared = Arc::clone(&request);
         let while_needed = poll_fn(move |context| {
             let poll = REQUEST.sync_scope(Arc::clone(&shared), || future.as_mut().poll(context));
@@ -178,6 +233,23 @@ pub(crate) fn detachable<F: Future + Send + 'static>(
     extra: Duration,
     future: Pin<Box<F>>,
 ) -> impl Future<Output = F::Output> + use<F> {
+    let future = Box::pin(async move {
+        work_starts();
+        future.await
+    });
+    detachable_once_started(engine, caller, span, extra, 0, future)
+}
+
+/// The same, but only once `future` has called [`work_starts`]. Until then it is dropped with its
+/// caller. It keeps `held_bytes` of a request's body in memory.
+pub(super) fn detachable_once_started<F: Future + Send + 'static>(
+    engine: &Arc<Engine>,
+    caller: Caller,
+    span: Span,
+    extra: Duration,
+    held_bytes: usize,
+    future: Pin<Box<F>>,
+) -> impl Future<Output = F::Output> + use<F> {
     let allowance = Allowance {
         engine: Arc::clone(engine),
         caller,
@@ -185,16 +257,16 @@ pub(crate) fn detachable<F: Future + Send + 'static>(
         limit: engine.detached_timeout + extra,
         _in_flight: engine.jobs.in_flight.token(),
     };
-    let under_way = REQUEST.try_with(|request| UnderWay::begin(request, &allowance)).ok();
-    Detachable(Some(Try { future, allowance, under_way, origin: None }))
+    let (stage, caller_left) = (Mutex::new(Stage::Unstarted), SetOnce::new());
+    let state = Arc::new(TryState { allowance, held_bytes, stage, caller_left });
+    Detachable(Some(Try { future, state, origin: None }))
 }
 
 struct Detachable<F: Future + Send + 'static>(Option<Try<F>>);
 
 struct Try<F> {
     future: Pin<Box<F>>,
-    allowance: Allowance,
-    under_way: Option<UnderWay>,
+    state: Arc<TryState>,
     origin: Option<Origin>,
 }
 
@@ -204,10 +276,11 @@ impl<F: Future + Send + 'static> Future for Detachable<F> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
         // Taken out for the poll, so that a future that panicked is never resumed.
         let mut running = self.0.take().expect("polled after its end");
-        let poll = running.allowance.span.in_scope(|| {
-            let poll = running.future.as_mut().poll(context);
+        let Try { future, state, origin } = &mut running;
+        let poll = state.allowance.span.in_scope(|| {
+            let poll = TRY.sync_scope(Arc::clone(state), || future.as_mut().poll(context));
             if poll.is_pending() {
-                running.origin.get_or_insert_with(|| Origin::here(&running.allowance.engine));
+                origin.get_or_insert_with(|| Origin::here(&state.allowance.engine));
             }
             poll
         });
@@ -220,10 +293,16 @@ impl<F: Future + Send + 'static> Future for Detachable<F> {
 
 impl<F: Future + Send + 'static> Drop for Detachable<F> {
     fn drop(&mut self) {
-        if let Some(Try { future, allowance, under_way, origin: Some(origin) }) = self.0.take() {
-            let request = under_way.map(|under_way| Arc::clone(&under_way.0)).unwrap_or_default();
-            detach(future, &request, allowance, origin);
-        }
+        let Some(Try { future, state, origin: Some(origin) }) = self.0.take() else { return };
+        let stage = std::mem::replace(&mut *state.stage.lock(), Stage::Started(None));
+        let Stage::Started(under_way) = stage else {
+            // A claim that is in flight needs the runtime for its withdrawal.
+            let _entered = origin.runtime.as_ref().map(Handle::enter);
+            return origin.span.in_scope(|| drop(future));
+        };
+        let request = under_way.map(|under_way| Arc::clone(&under_way.0)).unwrap_or_default();
+        let (allowance, _) = (state.allowance.clone(), state.caller_left.set(()));
+        detach(Box::pin(TRY.scope(state, future)), &request, allowance, origin);
     }
 }
 
@@ -231,10 +310,12 @@ impl<F: Future + Send + 'static> Drop for Detachable<F> {
 struct UnderWay(Arc<Mutex<Request>>);
 
 impl UnderWay {
-    fn begin(request: &Arc<Mutex<Request>>, allowance: &Allowance) -> Self {
+    fn begin(request: &Arc<Mutex<Request>>, of: &Arc<TryState>) -> Self {
         let mut state = request.lock();
         state.tries_under_way += 1;
-        state.allowance.get_or_insert_with(|| allowance.clone());
+        if state.allowance.is_none() {
+            (state.allowance, state.outermost) = (Some(of.allowance.clone()), Arc::downgrade(of));
+        }
         Self(Arc::clone(request))
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! | Job | At its cap |
 //! |---|---|
-//! | A handler whose client has left | No new handler starts. |
+//! | A handler that had started when its client left | No new handler starts. |
 //! | A pending write, by count | No new key is claimed. |
 //! | A pending write, by bytes | A note that the handler ran takes the answer's place. |
 //! | A withdrawal | The claim is left in doubt. |

@@ -32,7 +32,7 @@ use self::{
     attempt::Start,
     claim::Claim,
     decide::Ending,
-    detach::detachable,
+    detach::detachable_once_started,
     jobs::{Caps, Jobs},
     policy::{KeepRule, OnStoreError, Policy},
     steps::{conclusion::Remarks, functions::Functions, slot::StepsSlot, watch::Watch},
@@ -175,6 +175,11 @@ pub(crate) trait Work: Send + 'static {
 
     fn run(self, start: Start) -> impl Future<Output = Self::Output> + Send;
 
+    /// How much of a request's body it keeps in memory until it runs.
+    fn held_bytes(&self) -> usize {
+        0
+    }
+
     /// Where to put a transaction, if the work needs one.
     fn transaction(&self) -> Option<Arc<TransactionSlot>> {
         None
@@ -267,20 +272,22 @@ fn mode_of(engine: &Engine, policy: &Policy, work: &impl Work) -> Result<Mode, R
     }
 }
 
-/// Runs work that has no key. Like keyed work, it goes on to its end if its caller leaves.
+/// Runs work that has no key. Like keyed work, it outlives its caller once it has started.
 pub(crate) async fn execute_keyless<T: Send + 'static>(
     engine: &Arc<Engine>,
     caller: Caller,
+    held_bytes: usize,
     work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
     observer: &Observer,
 ) -> Result<T, Refusal> {
     if let Some(cause) = engine.jobs.too_many_detached(caller) {
         return Err(telemetry::overloaded(cause));
     }
-    detachable(engine, caller, observer.span(), Duration::ZERO, Box::pin(work)).await
+    let (span, work) = (observer.span(), Box::pin(work));
+    detachable_once_started(engine, caller, span, Duration::ZERO, held_bytes, work).await
 }
 
-/// One try at a key, which goes on to its end even if the caller leaves.
+/// One try at a key. Once it has the key, it goes on to its end even if the caller leaves.
 fn try_key<W: Work>(
     engine: &Arc<Engine>,
     task: Task,
@@ -293,8 +300,9 @@ fn try_key<W: Work>(
     } else {
         task.policy.stream.unwrap_or_default()
     };
+    let held_bytes = work.held_bytes();
     let trying = Box::pin(async move { claim_and_run(&owned, &task, work, overload).await });
-    detachable(engine, task.caller(), span, extra, trying)
+    detachable_once_started(engine, task.caller(), span, extra, held_bytes, trying)
 }
 
 async fn claim_and_run<W: Work>(
@@ -304,11 +312,15 @@ async fn claim_and_run<W: Work>(
     overload: Option<&'static str>,
 ) -> Tried<W> {
     Tried::Ended(match claim::claim(engine, task, overload).await {
-        Claim::Won(owner) => match work.steps() {
-            None => owner.run(work).await.map_or_else(Outcome::Refused, Outcome::Ran),
-            Some(slot) => Box::pin(steps::run(owner, slot, work)).await,
-        },
+        Claim::Won(owner) => {
+            detach::work_starts();
+            match work.steps() {
+                None => owner.run(work).await.map_or_else(Outcome::Refused, Outcome::Ran),
+                Some(slot) => Box::pin(steps::run(owner, slot, work)).await,
+            }
+        }
         Claim::Held(held) => {
+            detach::work_starts();
             Box::pin(held.run(engine, task, work)).await.map_or_else(Outcome::Refused, Outcome::Ran)
         }
         Claim::Replay(answer) => Outcome::Replayed(answer),
@@ -316,6 +328,7 @@ async fn claim_and_run<W: Work>(
         Claim::Refused(refusal) => Outcome::Refused(refusal),
         Claim::StoreDown if task.policy.on_store_error == OnStoreError::Run => {
             tracing::warn!(id = %task.id(), "the store is down, so the handler runs unprotected");
+            detach::work_starts();
             Outcome::Unprotected(Box::pin(work.run(Start::keyed(task, false))).await)
         }
         Claim::StoreDown => Outcome::Refused(Refusal::StoreUnavailable),

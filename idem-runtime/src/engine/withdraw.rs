@@ -1,5 +1,5 @@
-//! Takes back a claim that ended in doubt. It may have landed, or may land yet, and would then
-//! hold a key that nobody runs.
+//! Takes back a claim that ended in doubt, or whose client has left. It may have landed, or may land
+//! yet, and would then hold a key that nobody runs.
 
 use std::{sync::Arc, time::Duration};
 
@@ -26,6 +26,13 @@ pub(super) fn withdraw(claim: Arc<Lease>) {
     };
     let in_flight = jobs.in_flight.token();
     ticket.spawn(keep_withdrawing(claim, in_flight).in_current_span());
+}
+
+/// The same for a claim that has had its reply, and so cannot land late.
+pub(super) async fn withdraw_answered(claim: Arc<Lease>) {
+    if !try_once(&claim).await {
+        withdraw(claim);
+    }
 }
 
 /// Tries until the store answers, then again at growing intervals for one lease, in case the claim

@@ -134,7 +134,7 @@ impl Once {
     ///
     /// Once started, the future goes on to its end even if this call is dropped, and
     /// `detached_timeout` does not cut it short. So it must own what it uses, as one given to
-    /// `tokio::spawn` does.
+    /// `tokio::spawn` does. If this call is dropped before it has the key, the future never starts.
     pub async fn run<T, E>(
         self,
         future: impl Future<Output = Result<T, E>> + Send + 'static,

@@ -4,7 +4,8 @@
 //! - Within a priority, callers take turns. Each waiter has a round, which is one past that of its
 //!   caller's previous waiter, and the lowest round goes first.
 //! - Only a new request is ever turned away: after `patience`, or when too many are waiting. Then
-//!   the highest round leaves, which belongs to the caller with the most waiters.
+//!   the highest round leaves, which belongs to the caller with the most waiters. If the waiters
+//!   hold too many bytes, the caller who holds the most loses its largest.
 //! - A place that is given back goes straight to the next waiter, so nobody can jump the queue.
 
 use std::{
@@ -22,12 +23,13 @@ use tokio::{
 
 use super::Priority;
 use crate::{
+    background::Load,
     identity::{Caller, RecordId},
     telemetry,
 };
 
-/// How many new requests may wait in one queue.
-const MAX_NEW_WAITERS: usize = 4096;
+/// How many new requests may wait in one queue, and how large their bodies may be together.
+const MAX_NEW_WAITERS: Load = Load { jobs: 4096, bytes: 256 << 20 };
 /// While recovery waits, it gets one in so many places.
 const RECOVERY_SHARE: u64 = 4;
 
@@ -69,7 +71,7 @@ struct Shared {
     name: &'static str,
     places: usize,
     patience: Duration,
-    max_new_waiters: usize,
+    max_new_waiters: Load,
     state: Mutex<State>,
 }
 
@@ -86,10 +88,18 @@ struct State {
 
 #[derive(Default)]
 struct Class {
-    waiters: BTreeMap<Turn, (Caller, oneshot::Sender<Place>)>,
+    waiters: BTreeMap<Turn, Waiter>,
     callers: HashMap<Caller, Backlog>,
+    bytes: usize,
     /// The round of the waiter that was served last.
     round: u64,
+}
+
+struct Waiter {
+    caller: Caller,
+    /// What its request keeps in memory.
+    bytes: usize,
+    grant: oneshot::Sender<Place>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -101,6 +111,7 @@ struct Turn {
 /// One caller's waiters in one class.
 struct Backlog {
     waiters: usize,
+    bytes: usize,
     last_round: u64,
 }
 
@@ -110,33 +121,52 @@ pub(crate) struct Place(Option<Queue>, Option<RecordId>);
 /// Why a new request got no place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum TurnedAway {
-    #[error("the queue for the store is full, and this caller has the most requests in it")]
+    #[error(
+        "the queue for the store is full, and this caller has the most requests or bytes in it"
+    )]
     QueueFull,
     #[error("the request has waited for the store as long as the app's pool would let it")]
     WaitedTooLong,
+    #[error("its client left while its first step waited for the store")]
+    CallerLeft,
 }
 
 impl Class {
-    fn join(&mut self, caller: Caller, arrival: u64, grant: oneshot::Sender<Place>) -> Turn {
-        let backlog =
-            self.callers.entry(caller).or_insert(Backlog { waiters: 0, last_round: self.round });
+    fn join(&mut self, waiter: Waiter, arrival: u64) -> Turn {
+        let empty = Backlog { waiters: 0, bytes: 0, last_round: self.round };
+        let backlog = self.callers.entry(waiter.caller).or_insert(empty);
         backlog.waiters += 1;
+        backlog.bytes += waiter.bytes;
+        self.bytes += waiter.bytes;
         backlog.last_round = backlog.last_round.max(self.round) + 1;
         let turn = Turn { round: backlog.last_round, arrival };
-        self.waiters.insert(turn, (caller, grant));
+        self.waiters.insert(turn, waiter);
         turn
     }
 
     fn leave(&mut self, turn: Turn) -> Option<oneshot::Sender<Place>> {
-        let (caller, grant) = self.waiters.remove(&turn)?;
+        let Waiter { caller, bytes, grant } = self.waiters.remove(&turn)?;
         let backlog = self.callers.get_mut(&caller)?;
         backlog.waiters -= 1;
+        backlog.bytes -= bytes;
+        self.bytes -= bytes;
         if backlog.waiters == 0 {
             self.callers.remove(&caller);
         } else if backlog.last_round == turn.round {
             backlog.last_round -= 1;
         }
         Some(grant)
+    }
+
+    /// The waiter to turn away, if the class is past `limit`. A lone waiter stays, however large.
+    fn one_too_many(&self, limit: Load) -> Option<Turn> {
+        if self.bytes > limit.bytes && self.waiters.len() > 1 {
+            let weight =
+                |it: &Waiter| (self.callers.get(&it.caller).map(|own| own.bytes), it.bytes);
+            return self.waiters.iter().max_by_key(|(_, it)| weight(it)).map(|(turn, _)| *turn);
+        }
+        let (last, _) = self.waiters.last_key_value()?;
+        (self.waiters.len() > limit.jobs).then_some(*last)
     }
 
     fn serve_first(&mut self) -> Option<oneshot::Sender<Place>> {
@@ -164,7 +194,7 @@ impl Queue {
         name: &'static str,
         places: usize,
         patience: Duration,
-        max_new_waiters: usize,
+        max_new_waiters: Load,
     ) -> Self {
         let places = places.max(1);
         let (classes, last_answer) = (BTreeMap::new(), Instant::now());
@@ -205,11 +235,12 @@ impl Queue {
         self.0.state.lock().last_answer
     }
 
-    /// Waits for a place. Dropping the future leaves the queue.
+    /// Waits for a place, with `bytes` in memory. Dropping the future leaves the queue.
     pub(crate) async fn enter(
         &self,
         priority: Priority,
         caller: Caller,
+        bytes: usize,
     ) -> Result<Place, TurnedAway> {
         let (turn, granted) = {
             let mut state = self.0.state.lock();
@@ -220,12 +251,11 @@ impl Queue {
             state.arrivals += 1;
             let (arrival, (grant, granted)) = (state.arrivals, oneshot::channel());
             let class = state.classes.entry(priority).or_default();
-            let turn = class.join(caller, arrival, grant);
-            if priority == Priority::New
-                && class.waiters.len() > self.0.max_new_waiters
-                && let Some((&last, _)) = class.waiters.last_key_value()
+            let turn = class.join(Waiter { caller, bytes, grant }, arrival);
+            while priority == Priority::New
+                && let Some(excess) = class.one_too_many(self.0.max_new_waiters)
             {
-                class.leave(last);
+                class.leave(excess);
             }
             (turn, granted)
         };
@@ -300,9 +330,13 @@ mod tests {
 
     type Waiter<'a> = BoxFuture<'a, Result<Place, TurnedAway>>;
 
+    fn up_to(waiters: usize) -> Load {
+        Load { jobs: waiters, bytes: 100 }
+    }
+
     fn line_up<'a>(queue: &'a Queue, waiters: &[(Priority, u8)]) -> Vec<Waiter<'a>> {
         let join = |&(priority, caller): &(Priority, u8)| {
-            let mut waiter = queue.enter(priority, Caller([caller; 8])).boxed();
+            let mut waiter = queue.enter(priority, Caller([caller; 8]), 0).boxed();
             assert!((&mut waiter).now_or_never().is_none());
             waiter
         };
@@ -320,8 +354,8 @@ mod tests {
     }
 
     async fn order(waiters: &[(Priority, u8)]) -> Vec<usize> {
-        let queue = Queue::new("test", 1, PATIENCE, 100);
-        let first = queue.enter(Priority::New, Caller::NOBODY).await;
+        let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+        let first = queue.enter(Priority::New, Caller::NOBODY, 0).await;
         let waiters = line_up(&queue, waiters);
         drop(first);
         served(waiters)
@@ -341,8 +375,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_caller_who_comes_late_gets_no_turns_for_the_rounds_that_it_missed() {
-        let queue = Queue::new("test", 1, PATIENCE, 100);
-        let mut held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+        let mut held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
         let mut waiters = line_up(&queue, &[(Priority::New, 1); 4]);
         for _ in 0..2 {
             drop(held);
@@ -355,8 +389,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_waiter_that_leaves_costs_its_caller_no_turn() {
-        let queue = Queue::new("test", 1, PATIENCE, 100);
-        let held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+        let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
         let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
         drop(waiters.pop());
         waiters.extend(line_up(&queue, &[1, 2, 2].map(|caller| (Priority::New, caller))));
@@ -366,8 +400,8 @@ mod tests {
 
     #[tokio::test]
     async fn it_is_behind_once_more_begun_work_waits_than_it_has_places() {
-        let queue = Queue::new("test", 1, PATIENCE, 100);
-        let _held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+        let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
         let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
         let behind = [(); 3].map(|()| {
             waiters.extend(line_up(&queue, &[(Priority::Begun, 1)]));
@@ -378,8 +412,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_duplicate_is_known_only_while_its_key_holds_a_place_and_none_is_free() {
-        let (queue, id) = (Queue::new("test", 2, PATIENCE, 100), RecordId::random());
-        let enter = async || queue.enter(Priority::New, Caller::NOBODY).await.unwrap();
+        let (queue, id) = (Queue::new("test", 2, PATIENCE, up_to(100)), RecordId::random());
+        let enter = async || queue.enter(Priority::New, Caller::NOBODY, 0).await.unwrap();
         let holder = enter().await.holding(id);
         assert!(!queue.is_full_and_holds(id));
         let _other = enter().await;
@@ -398,20 +432,40 @@ mod tests {
 
     #[tokio::test]
     async fn a_full_queue_turns_away_the_caller_with_the_most_waiting() {
-        let queue = Queue::new("test", 1, PATIENCE, 3);
-        let _held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+        let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
         let mut noisy = line_up(&queue, &[(Priority::New, 1); 3]);
-        let more = queue.enter(Priority::New, Caller([1; 8])).await;
+        let more = queue.enter(Priority::New, Caller([1; 8]), 0).await;
         assert_eq!(more.err(), Some(TurnedAway::QueueFull));
         let _others = line_up(&queue, &[(Priority::New, 2), (Priority::Begun, 1)]);
         let ended = noisy.iter_mut().map(|it| it.now_or_never().map(Result::err));
         assert_eq!(ended.collect::<Vec<_>>(), [None, None, Some(Some(TurnedAway::QueueFull))]);
     }
 
+    #[tokio::test]
+    async fn too_many_bytes_cost_the_heaviest_caller_its_largest_waiter_but_never_a_lone_one() {
+        let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+        let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+        let turned_away = |arrivals: &[(u8, usize)]| {
+            let enter = |&(caller, bytes): &(u8, usize)| {
+                let entering = queue.enter(Priority::New, Caller([caller; 8]), bytes);
+                let waiter = entering.map(Result::err).shared();
+                waiter.clone().now_or_never();
+                waiter
+            };
+            let waiters: Vec<_> = arrivals.iter().map(enter).collect();
+            waiters.iter().map(|it| it.clone().now_or_never().is_some()).collect::<Vec<_>>()
+        };
+        assert_eq!(turned_away(&[(1, 30), (1, 20), (2, 40), (3, 11)]), [true, false, false, false]);
+        assert_eq!(turned_away(&[(1, 50), (2, 50), (3, 50)]), [false, false, true]);
+        assert_eq!(turned_away(&[(1, 500)]), [false]);
+        assert_eq!(queue.0.state.lock().classes[&Priority::New].bytes, 0);
+    }
+
     #[tokio::test(start_paused = true)]
     async fn only_a_new_request_runs_out_of_patience() {
-        let queue = Queue::new("test", 1, PATIENCE, 3);
-        let held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+        let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
         let mut waiters = line_up(&queue, &[(Priority::Begun, 1), (Priority::New, 1)]);
         assert_eq!(waiters.remove(1).await.err(), Some(TurnedAway::WaitedTooLong));
         drop(held);
@@ -420,8 +474,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_waiter_that_leaves_passes_its_place_on() {
-        let queue = Queue::new("test", 1, PATIENCE, 3);
-        let held = queue.enter(Priority::New, Caller::NOBODY).await;
+        let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+        let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
         let mut waiters = line_up(&queue, &[(Priority::New, 1); 3]);
         drop(waiters.remove(0));
         drop(held);

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed},
 };
 
 use axum::{
@@ -34,6 +34,8 @@ pub(crate) struct Exchange {
     attempt_taken: AtomicBool,
     pub(super) transaction: OnceLock<Arc<TransactionSlot>>,
     pub(super) steps: OnceLock<Arc<StepsSlot>>,
+    /// How much of the body has been read.
+    body_bytes: AtomicUsize,
     /// Set if the body is not buffered.
     pub(super) upload: OnceLock<Upload>,
     /// Set if cookies are replayed.
@@ -65,6 +67,7 @@ impl Exchange {
             attempt_taken: AtomicBool::new(false),
             transaction: OnceLock::new(),
             steps: OnceLock::new(),
+            body_bytes: AtomicUsize::new(0),
             upload: OnceLock::new(),
             jar: OnceLock::new(),
             form_source: OnceLock::new(),
@@ -104,6 +107,18 @@ impl Exchange {
 
     pub(super) fn is_attempt_taken(&self) -> bool {
         self.attempt_taken.load(Relaxed)
+    }
+
+    pub(super) fn has_queue(&self) -> bool {
+        self.idempotency.engine.store.admission().is_some()
+    }
+
+    pub(super) fn count_body(&self, bytes: usize) {
+        self.body_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub(super) fn body_bytes(&self) -> usize {
+        self.body_bytes.load(Relaxed)
     }
 
     /// Copies the request's head if a refusal may need it, since the extractors consume it first.

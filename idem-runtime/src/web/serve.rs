@@ -66,6 +66,10 @@ impl Work for Call {
         }
     }
 
+    fn held_bytes(&self) -> usize {
+        self.exchange.as_ref().map_or(0, |exchange| exchange.body_bytes())
+    }
+
     fn transaction(&self) -> Option<Arc<TransactionSlot>> {
         self.exchange.as_ref()?.transaction.get().cloned()
     }
@@ -127,10 +131,11 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
             (Action::Protect(_), None) => Err(super::exchange::missing_layer()),
             (Action::Refuse(refusal), _) => Err(refusal.clone()),
             (Action::Bypass(policy, caller), Some(exchange)) if !is_safe => {
-                let work = call.run_keyless(*policy, *caller);
+                let (held_bytes, work) = (call.held_bytes(), call.run_keyless(*policy, *caller));
                 Box::pin(engine::execute_keyless(
                     &exchange.idempotency.engine,
                     *caller,
+                    held_bytes,
                     work,
                     &observer,
                 ))

@@ -4,6 +4,7 @@ mod encryption;
 mod faults;
 mod hang_ups;
 mod leases;
+mod leaving;
 mod once;
 pub mod operations;
 mod pending_writes;

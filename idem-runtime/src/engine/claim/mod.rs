@@ -1,15 +1,18 @@
 //! Gets a key, or learns why not. [`state`] decides, and this module makes the calls.
 
+mod sending;
 mod state;
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub(crate) use self::state::Vacant;
-use self::state::{ClaimReply, ClaimState, End, Found};
+use self::{
+    sending::Sending,
+    state::{ClaimReply, ClaimState, End, Found},
+};
 use super::{
     Engine, Mode, Task,
     calls::{self, Calls},
@@ -182,30 +185,12 @@ impl<'a> Claimant<'a> {
         // Each call has a revision of its own, so that none is taken for another that lands late.
         let (token, revision) = (self.token, self.calls_made);
         let lease = Arc::new(Lease::new(self.engine, self.task, token, revision, replaces));
-        let condition = replaces.map_or(Condition::Absent, |it| Condition::Prefix(&it.bytes));
-        // A full store may refuse only a key that it does not have.
-        let priority = if replaces.is_some() { self.priority } else { Priority::New };
-        let calls =
-            if has_peeked { self.calls() } else { self.calls().without_resend_to_a_standby() };
-
-        let doubt = Doubt { claimant: self, lease: &lease, unanswered: Mutex::default() };
-        let (unanswered, own) = (&doubt.unanswered, &*lease);
-        let send = move || async move {
-            // A resend has the same bytes, by which a store knows to make the first send durable.
-            let earlier = unanswered.lock().clone();
-            let (record, lifetime) = earlier.clone().unwrap_or_else(|| own.running());
-            // Set first, since a deadline drops this future without a reply.
-            *unanswered.lock() = Some((Arc::clone(&record), lifetime));
-            let put =
-                Put::new(own.task.id(), &record, lifetime).condition(condition).priority(priority);
-            let written = own.engine.store.write(put).await;
-            if !written.as_ref().is_err_and(StoreError::may_have_taken_effect) {
-                *unanswered.lock() = earlier;
-            }
-            written
-        };
-        let written = calls.send("write", send).await;
-        drop(doubt);
+        let replaces = replaces.map(|vacant| vacant.bytes.clone());
+        let mut sending = Sending::new(&lease, replaces, self.priority, has_peeked);
+        let written = sending.reply().await;
+        if sending.is_in_doubt() {
+            self.in_doubt.push(Arc::clone(&lease));
+        }
 
         let reply = self.reply_to(written?);
         let is_own = |found: &Found| found.holder() == Some((token, revision));
@@ -247,7 +232,7 @@ impl<'a> Claimant<'a> {
             None if admission.is_some_and(|it| it.transactions.is_full_and_holds(task.id())) => {
                 return Ok(ClaimReply::Locked);
             }
-            None => engine.transaction_place(Priority::New, task.caller()).await?,
+            None => engine.queue_for_transaction(Priority::New, task.caller()).await?,
         };
         let hold = Hold { id: task.id(), replaces: replaces.clone() };
         Ok(match engine.begin(Some(hold), task.policy.lease, Priority::New).await? {
@@ -358,21 +343,5 @@ impl Drop for Claimant<'_> {
     fn drop(&mut self) {
         self.in_doubt.dedup_by(|one, other| Arc::ptr_eq(one, other));
         self.in_doubt.drain(..).for_each(withdraw);
-    }
-}
-
-/// Notes a write that ends in doubt, be it by an error or because its future is dropped.
-struct Doubt<'a, 'b> {
-    claimant: &'a mut Claimant<'b>,
-    lease: &'a Arc<Lease>,
-    /// The record and the lifetime of a send that may have landed.
-    unanswered: Mutex<Option<(Arc<[u8]>, Duration)>>,
-}
-
-impl Drop for Doubt<'_, '_> {
-    fn drop(&mut self) {
-        if self.unanswered.get_mut().is_some() {
-            self.claimant.in_doubt.push(Arc::clone(self.lease));
-        }
     }
 }

@@ -42,7 +42,7 @@ use self::{
 use super::{
     Engine, Outcome, Output, Work,
     attempt::Start,
-    decide,
+    decide, detach,
     owner::{Owner, withheld},
     policy::{KeepRule, OnCrash, OnStoreError, Policy},
 };
@@ -110,6 +110,10 @@ async fn client_turn<O: Output>(
     }
     let Some(status) = session.status().filter(|status| status.is_recovering) else {
         session.save().await?;
+        if detach::caller_has_left() && !session.has_effects() {
+            let exit = Exit::Release { may_have_effects: false };
+            return Ok((exit, Outcome::Refused(Refusal::Overloaded), false));
+        }
         let start = Start::seeded(session.seed()?, session.lease.took_over.is_some());
         let mut output = slot.until_stopped(handler(start)).await?;
         let (exit, conclusion) =

@@ -18,6 +18,7 @@ use super::{
     attempt::Start,
     calls,
     decide::{self, Ending},
+    detach,
     policy::{Correction, OnCrash, OnStoreError, Policy},
 };
 use crate::{
@@ -26,7 +27,7 @@ use crate::{
     refusal::Refusal,
     store::{
         Begun, Commit, Hold, Priority, StoreError, Transaction, TransactionalStore,
-        admission::Place,
+        admission::{Place, TurnedAway},
     },
     telemetry::{self, StoreTimer},
 };
@@ -84,7 +85,7 @@ impl Engine {
     }
 
     /// Waits for a turn at a transaction.
-    pub(super) async fn transaction_place(
+    pub(super) async fn queue_for_transaction(
         &self,
         priority: Priority,
         caller: Caller,
@@ -92,9 +93,25 @@ impl Engine {
         let Some(admission) = self.store.admission() else { return Ok(Place::UNLIMITED) };
         admission
             .transactions
-            .enter(priority, caller)
+            .enter(priority, caller, detach::held_bytes())
             .await
             .map_err(|why| StoreError::Busy(why.into()))
+    }
+
+    /// The same for a step. Its handler has started, so it is not dropped with its client. But
+    /// while it queues as new it has had no effect, and it then waits only as long as its client.
+    pub(super) async fn transaction_place(
+        &self,
+        priority: Priority,
+        caller: Caller,
+    ) -> Result<Place, StoreError> {
+        tokio::select! {
+            biased;
+            place = self.queue_for_transaction(priority, caller) => place,
+            () = detach::until_caller_leaves(), if priority == Priority::New => {
+                Err(StoreError::Busy(TurnedAway::CallerLeft.into()))
+            }
+        }
     }
 
     /// Begins a transaction for a caller that has its place. Each try may wait for the app's pool
@@ -128,16 +145,25 @@ impl Engine {
         }
     }
 
-    /// Begins a transaction that holds no key.
+    /// Begins a transaction for a step.
     pub(super) async fn open_transaction(
         &self,
         lease: Duration,
         priority: Priority,
         caller: Caller,
     ) -> Result<Opened, Refusal> {
+        self.open_without_key(self.transaction_place(priority, caller), lease, priority).await
+    }
+
+    async fn open_without_key(
+        &self,
+        place: impl Future<Output = Result<Place, StoreError>>,
+        lease: Duration,
+        priority: Priority,
+    ) -> Result<Opened, Refusal> {
         self.transactions()?;
         let open = async {
-            let place = self.transaction_place(priority, caller).await?;
+            let place = place.await?;
             match self.begin(None, lease, priority).await? {
                 Begun::Open(transaction) => Ok(Opened { transaction, place }),
                 _ => Err(StoreError::Rejected("it reported a conflict over no key".into())),
@@ -207,7 +233,8 @@ pub(crate) async fn run_keyless<W: Work>(
     slot: Arc<TransactionSlot>,
 ) -> Result<W::Output, Refusal> {
     check_setup(engine, policy)?;
-    let opened = engine.open_transaction(policy.lease, Priority::New, caller).await?;
+    let place = engine.queue_for_transaction(Priority::New, caller);
+    let opened = engine.open_without_key(place, policy.lease, Priority::New).await?;
     let lent = Lent::new(engine, &slot, opened, policy.lease).await?;
     let (output, ending) = lent.run(policy, work, Start::KEYLESS).await?;
     match ending {

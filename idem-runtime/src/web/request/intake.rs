@@ -12,10 +12,10 @@ use axum::{
 use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream};
 use http::{HeaderName, HeaderValue, Method, Uri, header::CONTENT_TYPE};
-use http_body::Frame;
+use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 
-use super::upload::Upload;
+use super::{counted, upload::Upload};
 use crate::{
     engine::{
         Task,
@@ -123,6 +123,15 @@ impl Intake {
         } else {
             find(request, rules).await
         };
+        // Only a store with a queue asks for the count.
+        if let Some(exchange) = exchange.as_ref().filter(|it| it.has_queue()) {
+            match &found {
+                Ok(Some(_)) if rules.fingerprint == FingerprintSource::Request => {
+                    exchange.count_body(request.body().size_hint().lower() as usize);
+                }
+                _ => counted::count(request.body_mut(), exchange),
+            }
+        }
         let is_unbuffered = match &found {
             Ok(found) => found.is_some() && rules.fingerprint != FingerprintSource::Request,
             Err(_) => true,

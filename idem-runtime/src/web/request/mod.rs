@@ -1,5 +1,6 @@
 //! Reads a request: its key, its fingerprint, its body, and the handler's `Tx`.
 
+mod counted;
 pub(crate) mod extract;
 pub(super) mod intake;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]

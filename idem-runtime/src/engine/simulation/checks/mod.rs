@@ -55,6 +55,8 @@ pub(super) enum Promise {
     BooksBalance,
     /// A handler that has started goes on, until `detached_timeout` after its client left.
     HandlersFinish,
+    /// No handler starts after its client has left, unless its operation has begun.
+    LeavesWithItsClient,
     /// Background work stays within its caps, and ends.
     CapsHold,
 }
@@ -125,6 +127,8 @@ impl Judge<'_> {
         let has_begun = matches!(self.handler, Handler::Steps(_))
             && self.runs().any(|(earlier, _)| earlier < number);
         require(Promise::CapsHold, !request.met_cap || may_wait || has_begun)?;
+        let was_left = request.reply == Some(Reply::HungUp) && request.ended < run.started;
+        require(Promise::LeavesWithItsClient, !was_left || has_begun)?;
         // A handler with steps may start any number of times. Its steps are judged instead.
         if self.may_be_unprotected(run) || matches!(self.handler, Handler::Steps(_)) {
             return Ok(());
