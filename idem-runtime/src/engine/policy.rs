@@ -10,7 +10,8 @@ pub(crate) const LONGEST: Duration = Duration::from_secs(3650 * 24 * 60 * 60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Policy {
     pub(crate) ttl: Duration,
-    /// How long after its first step an operation may still go forward.
+    /// How long each phase of an operation may start steps. The default is within the six hours
+    /// for which PayPal's Orders API keeps a key.
     pub(crate) deadline: Duration,
     pub(crate) lease: Duration,
     pub(crate) wait: Duration,
@@ -25,7 +26,7 @@ pub(crate) struct Policy {
 impl Policy {
     pub(crate) const DEFAULT: Self = Self {
         ttl: Duration::from_secs(24 * 60 * 60),
-        deadline: Duration::from_secs(20 * 60 * 60),
+        deadline: Duration::from_hours(3),
         lease: Duration::from_secs(30),
         wait: Duration::ZERO,
         stream: None,
