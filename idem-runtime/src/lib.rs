@@ -28,7 +28,7 @@
 //! ```
 //!
 //! Start at [`macro@idempotent`] for the options, and at [`Idempotency`] for the stores and limits.
-//! [`Steps`] takes a payment to its end through any crash, and [`Idempotency::once`] protects a
+//! A [`Saga`] takes a payment to its end through any crash, and [`Idempotency::once`] protects a
 //! queue consumer.
 //!
 //! # Guarantees
@@ -105,7 +105,10 @@ pub use crate::{
         attempt::Attempt,
         detach::KeepRunning,
         policy::{Correction, Keep, KeepRule, OnCrash, OnStoreError},
-        steps::handle::Steps,
+        steps::{
+            handle::Steps,
+            saga::{Failure, Outcome, Saga},
+        },
         transaction::slot::{AnyTx, TxOf},
     },
     identity::{Scope, TenantScope, UserScope},
@@ -121,7 +124,7 @@ pub use crate::{
             form::form_key_field,
         },
         router_layer::{RouterLayer, RouterService},
-        steps::{Continue, FailureMessage},
+        steps::FailureMessage,
     },
 };
 #[cfg(feature = "mysql")]
@@ -142,7 +145,10 @@ pub mod operations {
             Overview, ParseError, RecordedStep, Seen, Summary,
         },
         engine::steps::mend::MendError,
-        record::status::Stage,
+        record::{
+            ending::{Cause, Ending},
+            status::Stage,
+        },
     };
 }
 

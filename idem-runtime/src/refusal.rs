@@ -1,5 +1,7 @@
 //! Every reason not to run a handler, each declared once with its status, code and advice.
 
+use std::time::Duration;
+
 use http::StatusCode;
 
 /// Why a request, or a call of [`once`](crate::Idempotency::once), got no answer from its handler.
@@ -56,8 +58,8 @@ pub enum Refusal {
         location: Option<String>,
     },
 
-    /// 410: a call of [`once`](crate::Idempotency::once) whose operation was undone, or was closed
-    /// as a failure.
+    /// 410: the [`Saga`](crate::Saga) was undone at its deadline or by an operator. For
+    /// [`once`](crate::Idempotency::once), an operator may also have closed it as a failure.
     #[error("The work under this key was undone. Use a new key to do it anew.")]
     Undone,
 
@@ -87,9 +89,9 @@ pub enum Refusal {
     )]
     OutcomeUnknown,
 
-    /// 424: the operation began its steps and ran out of time. It waits for a person.
+    /// 424: the operation began its steps and cannot go on by itself. It waits for a person.
     #[error(
-        "A request with this key could not be finished in time, and may have taken effect in part. \
+        "A request with this key could not be finished, and may have taken effect in part. \
          Do not send it with a new key: it waits for the service's staff to settle it."
     )]
     Parked,
@@ -113,6 +115,14 @@ pub enum Refusal {
     /// or too many outcomes wait for the store.
     #[error("The server has too much unfinished work. Wait, then retry with the same key.")]
     Overloaded,
+
+    /// 503: a try of the [`Saga`](crate::Saga) has failed. It goes on by itself, or with a retry.
+    #[error("The work under this key has not finished yet. Wait, then retry with the same key.")]
+    #[non_exhaustive]
+    TryAgain {
+        /// The pause before its next try.
+        after: Duration,
+    },
 }
 
 fn missing_key(header: Option<&str>) -> String {
@@ -138,7 +148,18 @@ impl Refusal {
 
     /// Whether the same request can succeed shortly. Such a response carries `Retry-After`.
     pub fn is_temporary(&self) -> bool {
-        matches!(self, Self::InProgress | Self::StoreUnavailable | Self::Overloaded)
+        self.retry_after().is_some()
+    }
+
+    /// How long to wait before the same request, if this refusal is temporary.
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Self::InProgress | Self::StoreUnavailable | Self::Overloaded => {
+                Some(Duration::from_secs(1))
+            }
+            Self::TryAgain { after } => Some(*after),
+            _ => None,
+        }
     }
 
     fn declaration(&self) -> (StatusCode, &'static str) {
@@ -160,6 +181,7 @@ impl Refusal {
             Self::Misconfigured => (S::INTERNAL_SERVER_ERROR, "idempotency_misconfigured"),
             Self::StoreUnavailable => (S::SERVICE_UNAVAILABLE, "idempotency_store_unavailable"),
             Self::Overloaded => (S::SERVICE_UNAVAILABLE, "idempotency_overloaded"),
+            Self::TryAgain { .. } => (S::SERVICE_UNAVAILABLE, "idempotency_try_again"),
         }
     }
 }

@@ -165,17 +165,20 @@ pub(crate) fn unfinished(namespace: &str, count: u64, parked: u64, oldest: std::
     metrics::gauge!("idempotency_oldest_unfinished_seconds", &labels).set(oldest);
 }
 
-pub(crate) fn parked(id: impl Display, route: &str, was_undoing: bool) {
-    let cause =
-        if was_undoing { "its undo has not succeeded in time" } else { "its deadline has passed" };
+pub(crate) fn parked(id: impl Display, route: &str, cause: &str) {
     tracing::error!(%id, route, "parked an operation for a person to settle, because {cause}");
+}
+
+/// The failure's text is for the console, since it may quote a customer's data.
+pub(crate) fn try_failed(id: impl Display, step: Option<&str>) {
+    tracing::warn!(%id, step, "a saga's try has failed, and it will be tried again");
 }
 
 pub(crate) fn dropped(id: impl Display, route: &str) {
     tracing::error!(%id, route, "dropped an unfinished operation that nobody has settled");
 }
 
-/// Reports one call of a recovery or undo function when it is dropped.
+/// Reports one try of a saga that has no client, when it is dropped.
 pub(crate) struct RecoveryCounter<'a> {
     route: &'a str,
     is_undo: bool,
@@ -183,7 +186,7 @@ pub(crate) struct RecoveryCounter<'a> {
 }
 
 impl<'a> RecoveryCounter<'a> {
-    /// `route` starts with its method, which the report leaves out.
+    /// `route` starts with `saga`, which the report leaves out.
     pub(crate) fn start(route: &'a str, is_undo: bool) -> Self {
         Self {
             route: route.split_once(' ').map_or(route, |(_, pattern)| pattern),
@@ -196,11 +199,8 @@ impl<'a> RecoveryCounter<'a> {
 impl Drop for RecoveryCounter<'_> {
     fn drop(&mut self) {
         let Self { route, is_undo, is_finished } = *self;
-        match (is_undo, is_finished) {
-            (false, true) => tracing::info!(route, "recovered an unfinished operation"),
-            (false, false) => tracing::warn!(route, "a recovery failed, and will be tried again"),
-            (true, true) => tracing::info!(route, "undid an operation"),
-            (true, false) => tracing::warn!(route, "an undo failed, and will be tried again"),
+        if is_finished {
+            tracing::info!(route, is_undo, "a saga's try without a client has succeeded");
         }
         #[cfg(feature = "metrics")]
         metrics::counter!(

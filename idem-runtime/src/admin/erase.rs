@@ -98,11 +98,9 @@ impl Idempotency {
         }
         let (identity, fingerprint) =
             (Identity::keyless(id, found.record.caller), found.record.fingerprint);
-        let note = Writer { codec: &self.engine.codec, identity, fingerprint, limit: 0 }.finished(
-            answer.status,
-            std::iter::empty(),
-            None,
-        );
+        let note =
+            Writer { codec: &self.engine.codec, identity, fingerprint, limit: 0, ended: None }
+                .finished(answer.status, std::iter::empty(), None);
         let prefix = &found.bytes[..found.bytes.len().min(UNIQUE_PREFIX)];
         let written = self
             .calls()

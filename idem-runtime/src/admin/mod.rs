@@ -22,7 +22,12 @@ use crate::{
         steps::{index::MEMORY, log::Log, snapshot::Loaded},
     },
     identity::{Caller, Identity, Key, RecordId, Scope, Target},
-    record::{State, Unreadable, Vacancy, link::Pointer, status::Stage},
+    record::{
+        State, Unreadable, Vacancy,
+        ending::{Cause, Ending},
+        link::Pointer,
+        status::Stage,
+    },
     refusal::Refusal,
     store::{Condition, Priority, Put, Source},
     telemetry,
@@ -89,6 +94,10 @@ pub struct Inspection {
     pub steps: Vec<String>,
     /// What operators have done to it, in order.
     pub interventions: Vec<Intervention>,
+    /// How it has ended, if it had a saga or steps.
+    pub ending: Option<Ending>,
+    /// What first took it off its way to being finished, if anything has.
+    pub cause: Option<Cause>,
 }
 
 /// How far an operation got.
@@ -101,15 +110,17 @@ pub enum KeyState {
     Released,
     /// The handler panicked or fell silent, and may or may not have taken effect.
     Crashed,
-    /// It has begun its steps, and waits for its undo function.
+    /// It has begun its steps, and waits for its saga's `undo`.
     Undoing,
-    /// It has been answered, and waits for its recovery function to do the rest.
+    /// It has been answered, and waits for its saga's `then`.
     Continuing,
     /// It has run out of time, and waits for a person.
     Parked,
-    /// The handler's response, with this status, is replayed.
+    /// The handler's response, with this status, is replayed. For a saga's answer that no handler
+    /// has made a response of yet, the status is 200, or 409 for a refusal.
     Done(StatusCode),
-    /// The handler answered with this status, but the response could not be stored.
+    /// The handler answered with this status, but the response could not be stored. The status is 410
+    /// for a saga that was undone at its deadline or by an operator.
     NotStored(StatusCode),
     /// The handler finished, but its record is encrypted and does not open.
     Sealed,
@@ -132,6 +143,7 @@ impl KeyState {
         match &found.record.state {
             State::Answered(answer) => Self::Done(answer.status),
             State::Unstored(answer) => Self::NotStored(answer.status),
+            State::Unrendered(answer) => Self::Done(answer.ended.status()),
             _ => Self::of_unfinished(
                 found.vacancy(),
                 found.record.progress.status().map_or(Stage::Forward, |it| it.stage()),
@@ -163,6 +175,8 @@ impl Idempotency {
             expires_in,
             steps: Vec::new(),
             interventions: Vec::new(),
+            ending: None,
+            cause: None,
         };
         // A `Tx` writes nothing until it commits.
         let is_free = found
@@ -183,7 +197,10 @@ impl Idempotency {
         };
         let log = self.log_of(&found).await?;
         let (steps, interventions) = (log.names(), log.notes().map(Intervention::of).collect());
-        Ok(Some(Inspection { steps, interventions, ..bare(KeyState::of(&found), found.remaining) }))
+        let (ended, status) = (found.record.ended, found.record.progress.status());
+        let cause = ended.map_or(status.and_then(|it| it.cause), |ended| ended.cause);
+        let (ending, state) = (ended.map(|ended| ended.how), KeyState::of(&found));
+        Ok(Some(Inspection { steps, interventions, ending, cause, ..bare(state, found.remaining) }))
     }
 
     /// Makes a key as new, so that its next copy runs, if it is still in the state that was `seen`.
@@ -259,7 +276,7 @@ impl Idempotency {
         ) {
             (Some(status), ..) => Some(status.log),
             (None, Some(generation), _) => Some(generation.first_link(id)),
-            (None, None, State::Answered(_) | State::Unstored(_)) => {
+            (None, None, State::Answered(_) | State::Unstored(_) | State::Unrendered(_)) => {
                 let pointer = self.calls().pointer(id, Source::Any).await?;
                 pointer.filter(|(pointer, _)| !pointer.is_forgotten).map(|(pointer, _)| pointer.log)
             }

@@ -87,7 +87,7 @@ impl Operator {
         self.act(
             seen,
             format!("resolve {step}"),
-            Verb::Resolve { step: step.to_owned(), value: value.into() },
+            Verb::Resolve { step: step.to_owned(), value: Some(value.into()) },
         )
         .await
     }

@@ -9,6 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 use http::StatusCode;
 
@@ -21,6 +22,8 @@ use crate::{
     },
     identity::RecordId,
     record::{
+        Vacancy,
+        ending::Cause,
         link::Note,
         listing::{FirstListing, Listing},
         status::{Phase, Stage},
@@ -35,15 +38,28 @@ pub(super) const AT_ONCE: usize = 16;
 
 /// An operation that has begun its [`Steps`](crate::Steps) and has not ended. It derefs to its
 /// [`Summary`], which has its id, route and state.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Unfinished {
     /// All but its steps and interventions.
     pub summary: Summary,
-    /// Its recorded steps, in order.
+    /// The value that its saga was started with, as JSON.
+    pub value: Option<String>,
+    /// Its recorded steps, in order. Those of `then` and `undo` have `then/` or `undo/` before their names.
     pub steps: Vec<RecordedStep>,
     /// What operators have done to it, in order.
     pub interventions: Vec<Intervention>,
+}
+
+/// Leaves out the saga's value, since this may end up in a log.
+impl fmt::Debug for Unfinished {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Unfinished")
+            .field("summary", &self.summary)
+            .field("steps", &self.steps)
+            .field("interventions", &self.interventions)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Deref for Unfinished {
@@ -60,7 +76,8 @@ impl Deref for Unfinished {
 pub struct Summary {
     /// Its record's id, for [`Operation::with_id`].
     pub id: RecordId,
-    /// The method and the route's pattern, such as `POST /orders/{id}/pay`, or `once` and a name.
+    /// `saga` and its name. Without a saga, it is the method and the route's pattern, such as
+    /// `POST /orders/{id}/pay`, or `once` and a name.
     pub route: String,
     /// `Running`, `Released`, `Crashed`, `Undoing`, `Continuing` or `Parked`.
     pub state: KeyState,
@@ -74,22 +91,23 @@ pub struct Summary {
     pub began_at: SystemTime,
     /// The time since then, by the store's clock.
     pub age: Duration,
-    /// The age from which no step goes forward.
+    /// The age from which no step of its present stage starts.
     pub deadline: Duration,
-    /// How long until its recovery or undo function is next called, if that is to be.
+    /// How long until its saga is next called, if that is to be.
     pub next_try_in: Option<Duration>,
-    /// How many times that function has started on it. A resume starts the count again.
+    /// How many tries its present stage has had without a client. A resume starts the count again.
     pub recoveries: u32,
     /// Why its last try failed, if one has.
     pub last_failure: Option<LastFailure>,
-    /// Its client was told to retry with a 408, 425 or 429, so recovery does not take it forward.
-    pub awaits_client: bool,
+    /// What first took it off its way to being finished, if anything has.
+    pub cause: Option<Cause>,
+    /// A call of its present stage has no value, and may have had an effect.
+    pub has_call_in_doubt: bool,
     /// Its client has been given a response, which retries replay.
     pub is_answered: bool,
-    /// Its route has a recovery function.
-    pub has_recovery: bool,
-    /// Its route has an undo function.
-    pub has_undo: bool,
+    /// It is a [`Saga`](crate::Saga), or one takes it over. So it goes on without its client, and
+    /// can be undone.
+    pub has_saga: bool,
     /// What an [operator's](Idempotency::operator) verb takes, so that it acts only on this state.
     pub seen: Seen,
 }
@@ -128,7 +146,8 @@ pub struct LastFailure {
     pub status: Option<StatusCode>,
     /// The operation's age at the time.
     pub at: Duration,
-    /// The app's [`FailureMessage`](crate::FailureMessage), or Idem's own reason.
+    /// The text of the app's [`Failure`](crate::Failure) or [`FailureMessage`](crate::FailureMessage),
+    /// or Idem's own reason.
     pub message: Option<String>,
 }
 
@@ -140,7 +159,7 @@ pub struct Intervention {
     pub operator: String,
     /// When, by that instance's clock.
     pub at: SystemTime,
-    /// `resume`, `undo`, `close`, or `resolve` and the step's name.
+    /// `resume`, `undo`, `close`, or `resolve` or `withdraw` and the step's name.
     pub verb: String,
     /// Why.
     pub reason: String,
@@ -202,6 +221,7 @@ impl Summary {
         let (stage, seen) = (status.stage(), Seen { id, version: snapshot.version() });
         Self {
             id,
+            has_saga: status.is_saga(),
             route: status.route,
             state: KeyState::of_unfinished(vacancy, stage),
             stage,
@@ -222,10 +242,9 @@ impl Summary {
                 at: failure.at,
                 message: failure.message,
             }),
-            awaits_client: status.awaits_client,
+            cause: status.cause,
+            has_call_in_doubt: status.doubt.exists() || vacancy == Some(Vacancy::Crashed),
             is_answered: status.response.is_some(),
-            has_recovery: status.options.after.is_some(),
-            has_undo: status.options.has_undo,
             seen,
         }
     }
@@ -233,14 +252,16 @@ impl Summary {
 
 impl Unfinished {
     fn new(summary: Summary, log: &Log) -> Self {
+        let text = |json: &Bytes| String::from_utf8_lossy(json).into_owned();
         let steps = log.steps().map(|step| RecordedStep {
             name: step.name.clone(),
             at: step.at,
-            json: step.value.as_deref().map(|json| String::from_utf8_lossy(json).into_owned()),
-            is_resolved: step.is_resolved,
+            json: step.value.as_ref().map(text),
+            is_resolved: step.is_given(),
         });
         Self {
             summary,
+            value: log.saga().map(text),
             steps: steps.collect(),
             interventions: log.notes().map(Intervention::of).collect(),
         }
@@ -328,14 +349,11 @@ impl Idempotency {
         Ok(Some(Unfinished::new(self.summary(&snapshot), &self.log_of(&found).await?)))
     }
 
-    /// This instance may know of functions that the operation's owners did not have.
+    /// This instance may have a saga that takes the operation over.
     pub(super) fn summary(&self, snapshot: &Snapshot) -> Summary {
-        let mut summary = Summary::of(snapshot);
-        if let Some(functions) = self.engine.functions.routes.get(&*summary.route) {
-            summary.has_recovery |= functions.recover.is_some();
-            summary.has_undo |= functions.undo.is_some();
-        }
-        summary
+        let status = &snapshot.status;
+        let has_saga = self.engine.functions.abilities(&status.route).can_undo(status);
+        Summary { has_saga, ..Summary::of(snapshot) }
     }
 
     /// All of the namespace's operations that have begun their [`Steps`](crate::Steps) and not
@@ -386,7 +404,6 @@ impl Idempotency {
         else {
             return Ok(None);
         };
-        let functions = self.engine.functions.routes.get(&*listing.route);
         let summary = Summary {
             id: listing.id,
             route: listing.route.clone(),
@@ -400,10 +417,10 @@ impl Idempotency {
             next_try_in: None,
             recoveries: listing.recoveries,
             last_failure: None,
-            awaits_client: false,
+            cause: None,
+            has_call_in_doubt: true,
             is_answered: false,
-            has_recovery: functions.is_some_and(|it| it.recover.is_some()),
-            has_undo: functions.is_some_and(|it| it.undo.is_some()),
+            has_saga: self.engine.functions.sagas.of_route(&listing.route).is_some(),
             seen: Seen { id: listing.id, version: 0 },
         };
         Ok(Some(Unfinished::new(summary, &self.log_of(&found).await?)))

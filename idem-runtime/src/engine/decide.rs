@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     identity::{Fingerprint, RecordId},
-    record::{Answer, Record, State, Vacancy, status::Phase},
+    record::{Answer, Record, State, Vacancy, ending::Ending as How, status::Phase},
     refusal::Refusal,
 };
 
@@ -19,6 +19,8 @@ use crate::{
 pub(crate) enum Decision {
     TakeOver,
     Replay,
+    /// The handler makes a response of the saga's answer, without taking the key.
+    Render,
     /// The operation goes on after its response, which is in this link of its log.
     FetchResponse(RecordId),
     Refuse(Refusal),
@@ -49,8 +51,17 @@ pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) ->
             (None, None, _) => return Decision::Refuse(Refusal::InProgress),
         }
     }
+    let is_undone = found.ended.is_some_and(|ended| ended.how == How::Undone);
     let vacancy = match (&found.state, remaining) {
         (State::Answered(_), _) => return Decision::Replay,
+        (State::Unrendered(_), _) if task.mode == Mode::Steps => return Decision::Render,
+        (State::Unrendered(answer), _) => {
+            let status = answer.ended.status();
+            return Decision::Refuse(Refusal::ResponseNotStored { status, location: None });
+        }
+        (State::Unstored(answer), _) if answer.status == Refusal::Undone.status() && is_undone => {
+            return Decision::Refuse(Refusal::Undone);
+        }
         (State::Unstored(answer), _) => return Decision::Refuse(not_stored(answer)),
         (State::Running { .. }, None) => return Decision::ReadPrimary,
         (State::Running { ttl, .. }, Some(remaining)) if is_leased(*ttl, remaining) => {
@@ -63,6 +74,13 @@ pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) ->
         }
         (State::Vacant { vacancy, .. }, _) => *vacancy,
     };
+    // A client's retry must not call a provider that has asked for a pause.
+    if let Some((status, remaining)) = found.progress.status().zip(remaining) {
+        let after = status.retry_at.min(status.deadline).saturating_sub(status.age(remaining));
+        if !after.is_zero() {
+            return Decision::Refuse(Refusal::TryAgain { after });
+        }
+    }
     match (vacancy, task.policy.on_crash) {
         (Vacancy::Crashed, OnCrash::Refuse) => Decision::Refuse(Refusal::OutcomeUnknown),
         _ => Decision::TakeOver,
@@ -78,7 +96,8 @@ pub(crate) fn from_read(
     found: &Record,
     remaining: Option<Duration>,
 ) -> Option<Decision> {
-    let is_finished = matches!(found.state, State::Answered(_) | State::Unstored(_));
+    let is_finished =
+        matches!(found.state, State::Answered(_) | State::Unstored(_) | State::Unrendered(_));
     Some(claim(task, found, remaining)).filter(|decision| {
         is_finished
             || matches!(
@@ -115,7 +134,7 @@ pub(crate) fn is_leased(ttl: Duration, remaining: Duration) -> bool {
     remaining > ttl
 }
 
-pub(super) fn not_stored(answer: &Answer) -> Refusal {
+fn not_stored(answer: &Answer) -> Refusal {
     let location = answer.headers.get(LOCATION);
     let location = location.map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
     Refusal::ResponseNotStored { status: answer.status, location }

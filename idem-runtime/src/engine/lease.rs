@@ -185,6 +185,11 @@ impl Lease {
         self.state.lock().age = (age, Instant::now());
     }
 
+    /// Lets the release store `status`, for an owner that is dropped before it can save that.
+    pub(crate) fn release_with(&self, status: Status) {
+        self.state.lock().next_progress = Some(Progress::Begun(Box::new(status)));
+    }
+
     /// Writes `status` into the running record, and says whether the key is still ours. After an
     /// error the stored revision is unknown, so the owner must stop. Its release stores `status`.
     pub(crate) async fn save(

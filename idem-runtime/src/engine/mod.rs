@@ -96,7 +96,13 @@ impl Engine {
 
     pub(crate) fn writer(&self, task: &Task) -> Writer<'_> {
         let Task { identity, fingerprint, .. } = *task;
-        Writer { codec: &self.codec, identity, fingerprint, limit: self.max_response_bytes }
+        Writer {
+            codec: &self.codec,
+            identity,
+            fingerprint,
+            limit: self.max_response_bytes,
+            ended: None,
+        }
     }
 }
 
@@ -208,6 +214,9 @@ pub(crate) trait Output: Send + Sized + 'static {
     /// What else decides the end of an operation that has steps. It is asked before `ending`.
     fn remarks(&mut self) -> Remarks;
 
+    /// Keeps a stream from leaving before it is stored, for an output that its caller will act on.
+    fn hold_back(&mut self) {}
+
     /// Makes the record to store, and leaves the output whole for its first caller.
     fn capture(&mut self, writer: Writer<'_>) -> impl Future<Output = Arc<[u8]>> + Send;
 }
@@ -216,8 +225,8 @@ pub(crate) enum Outcome<P> {
     Ran(P),
     /// The store failed, and the policy was to run anyway.
     Unprotected(P),
-    /// The recovery function has run in place of the work, and gave this.
-    Recovered(Answer),
+    /// The work has made this of a saga's stored answer.
+    Rendered(P),
     Replayed(Answer),
     Refused(Refusal),
 }
@@ -251,9 +260,9 @@ pub(crate) async fn execute<W: Work>(
         }
     };
     match &outcome {
-        Outcome::Ran(_) | Outcome::Recovered(_) => observer.ended("ran"),
+        Outcome::Ran(_) => observer.ended("ran"),
         Outcome::Unprotected(_) => observer.ended("unprotected"),
-        Outcome::Replayed(_) => observer.ended("replayed"),
+        Outcome::Replayed(_) | Outcome::Rendered(_) => observer.ended("replayed"),
         Outcome::Refused(refusal) => observer.refused(refusal),
     }
     outcome
@@ -324,6 +333,7 @@ async fn claim_and_run<W: Work>(
             Box::pin(held.run(engine, task, work)).await.map_or_else(Outcome::Refused, Outcome::Ran)
         }
         Claim::Replay(answer) => Outcome::Replayed(answer),
+        Claim::Render(answer) => Box::pin(steps::render(engine, task, answer, work)).await,
         Claim::Refused(Refusal::InProgress) => return Tried::Busy(work),
         Claim::Refused(refusal) => Outcome::Refused(refusal),
         Claim::StoreDown if task.policy.on_store_error == OnStoreError::Run => {

@@ -21,7 +21,7 @@ use tracing::Instrument;
 use super::{Engine, calls::is_transient, lease::Lease};
 use crate::{
     background::Backoff,
-    record::{Record, State},
+    record::{Record, State, Writer},
     store::{Priority, Put, StoreError, Write},
     telemetry::{self, StoreTimer},
 };
@@ -253,12 +253,18 @@ impl PendingWrite {
     fn note(&self) -> Option<Arc<[u8]>> {
         let Lease { engine, task, .. } = &*self.lease;
         let stored = Bytes::from_owner(Arc::clone(&self.sender.record.bytes));
-        let State::Answered(answer) =
-            Record::open(&engine.codec, task.identity, stored).ok()?.state
-        else {
-            return None;
-        };
-        Some(engine.writer(task).finished(answer.status, answer.headers.iter(), None))
+        let Record { state, ended, .. } =
+            Record::open(&engine.codec, task.identity, stored).ok()?;
+        let writer = Writer { ended, ..engine.writer(task) };
+        match state {
+            State::Answered(answer) => {
+                Some(writer.finished(answer.status, answer.headers.iter(), None))
+            }
+            State::Unrendered(answer) => {
+                Some(writer.finished(answer.ended.status(), std::iter::empty(), None))
+            }
+            _ => None,
+        }
     }
 }
 

@@ -195,22 +195,17 @@ impl Once {
         let observer = Observer::new(|| self.name);
         let task = self.task().inspect_err(|refusal| observer.refused(refusal))?;
         match engine::execute(&self.engine, &task, work, &observer).await {
-            Outcome::Ran(value) | Outcome::Unprotected(value) => {
+            Outcome::Ran(value) | Outcome::Unprotected(value) | Outcome::Rendered(value) => {
                 value.result.map_err(OnceError::Failed)
-            }
-            Outcome::Recovered(answer) if answer.status.is_server_error() => {
-                Err(Refusal::InProgress.into())
             }
             Outcome::Replayed(answer) if answer.status.as_u16() >= 400 => {
                 Err(Refusal::Undone.into())
             }
-            Outcome::Replayed(answer) | Outcome::Recovered(answer) => {
-                serde_json::from_slice(&answer.body).map_err(|_| {
-                    let expected = std::any::type_name::<T>();
-                    tracing::error!(id = %task.id(), expected, "the stored value has another type");
-                    Refusal::ResponseNotStored { status: answer.status, location: None }.into()
-                })
-            }
+            Outcome::Replayed(answer) => serde_json::from_slice(&answer.body).map_err(|_| {
+                let expected = std::any::type_name::<T>();
+                tracing::error!(id = %task.id(), expected, "the stored value has another type");
+                Refusal::ResponseNotStored { status: answer.status, location: None }.into()
+            }),
             Outcome::Refused(refusal) => Err(refusal.into()),
         }
     }

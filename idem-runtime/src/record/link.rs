@@ -14,6 +14,8 @@ use crate::identity::{Caller, Digest, RecordId};
 
 const STEP: u8 = b'k';
 const RESOLVED: u8 = b'v';
+const ROLLED_BACK: u8 = b'q';
+const SAGA: u8 = b'g';
 const FENCE: u8 = b'n';
 const RESPONSE: u8 = b'w';
 const NOTE: u8 = b'm';
@@ -36,6 +38,8 @@ pub(crate) struct Link {
 pub(crate) enum Content {
     /// A new owner took this place, so that no earlier one can.
     Fence,
+    /// The value that a saga was started with, as JSON.
+    Saga(Bytes),
     Step(Step),
     /// The key's last record, which the client has been given while work goes on.
     Response(Bytes),
@@ -50,10 +54,32 @@ pub(crate) struct Step {
     pub(crate) name: String,
     /// The operation's age when it was recorded.
     pub(crate) at: Duration,
-    /// `None` if the step finished, but its value could not be stored.
+    /// `None` if the step finished, but its value could not be stored. From an operator, `None`
+    /// withdraws the value that was given before.
     pub(crate) value: Option<Bytes>,
-    /// An operator gave the value, and no code has read it yet.
-    pub(crate) is_resolved: bool,
+    pub(crate) origin: Origin,
+}
+
+/// Where a step's value comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// The step has had its effect.
+    Ran,
+    /// It is the failure of a `try_commit`, which has had no effect.
+    RolledBack,
+    /// An operator gave it, and no code has read it yet.
+    Given,
+}
+
+impl Step {
+    pub(crate) fn is_given(&self) -> bool {
+        self.origin == Origin::Given
+    }
+
+    /// Whether it has a value that nobody may change.
+    pub(crate) fn is_final(&self) -> bool {
+        self.value.is_some() && !self.is_given()
+    }
 }
 
 /// What an operator did.
@@ -96,11 +122,17 @@ impl Link {
         };
         match &self.content {
             Content::Fence => wrap(FENCE, &[]),
-            Content::Step(Step { name, at, value, is_resolved }) => {
+            Content::Saga(json) => wrap(SAGA, &[json]),
+            Content::Step(Step { name, at, value, origin }) => {
                 let (at, length) = ((at.as_millis() as u64).to_be_bytes(), [name.len() as u8]);
                 let fields =
                     [&at[..], &length, name.as_bytes(), value.as_deref().unwrap_or_default()];
-                wrap(if *is_resolved { RESOLVED } else { STEP }, &fields)
+                let kind = match origin {
+                    Origin::Ran => STEP,
+                    Origin::RolledBack => ROLLED_BACK,
+                    Origin::Given => RESOLVED,
+                };
+                wrap(kind, &fields)
             }
             Content::Response(record) => wrap(RESPONSE, &[record]),
             Content::Note(note) => wrap(NOTE, &[&json(note)]),
@@ -123,14 +155,20 @@ impl Link {
         }
         let content = match (kind, is_version_1) {
             (FENCE, _) | (BEGUN, true) => body.is_empty().then_some(Content::Fence)?,
-            (STEP, _) | (RESOLVED, false) => {
+            (STEP, _) | (RESOLVED | ROLLED_BACK, false) => {
                 let at = if is_version_1 { 0 } else { body.try_get_u64().ok()?.min(1 << 45) };
                 let length = body.try_get_u8().ok()?.into();
                 let name = String::from_utf8(take(&mut body, length)?.into()).ok()?;
                 let (at, value) =
                     (Duration::from_millis(at), Some(body).filter(|it| !it.is_empty()));
-                Content::Step(Step { name, at, value, is_resolved: kind == RESOLVED })
+                let origin = match kind {
+                    RESOLVED => Origin::Given,
+                    ROLLED_BACK => Origin::RolledBack,
+                    _ => Origin::Ran,
+                };
+                Content::Step(Step { name, at, value, origin })
             }
+            (SAGA, false) => Content::Saga(body),
             (RESPONSE, false) => Content::Response(body),
             (NOTE, false) => Content::Note(serde_json::from_slice(&body).ok()?),
             (SPENT, false) => Content::Spent(String::from_utf8(body.into()).ok()?),

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Generation,
+    Generation, earlier,
     envelope::{Codec, VERSION, join},
     json, sixteen,
     status::{Stage, Status, as_millis},
@@ -26,6 +26,7 @@ pub(crate) struct Listing {
     /// The operation's age when the entry falls due.
     #[serde(with = "as_millis")]
     pub(crate) due: Duration,
+    #[serde(rename = "operation")]
     pub(crate) status: Status,
 }
 
@@ -40,7 +41,8 @@ impl Listing {
     }
 
     pub(crate) fn open(codec: &Codec, stored: Bytes) -> Option<Self> {
-        serde_json::from_slice(&codec.unwrap(NO_ID, stored, |_| 0).ok()?.body).ok()
+        let body = codec.unwrap(NO_ID, stored, |_| 0).ok()?.body;
+        serde_json::from_slice(&body).ok().or_else(|| earlier::listing(&body))
     }
 }
 

@@ -2,6 +2,8 @@
 //! out, and released bytes never change meaning.
 
 mod answer;
+mod earlier;
+pub(crate) mod ending;
 pub(crate) mod envelope;
 pub(crate) mod link;
 pub(crate) mod listing;
@@ -18,10 +20,11 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::answer::Answer;
 use self::{
+    ending::{Ended, Unrendered},
     envelope::{Codec, Envelope, HEAD},
     status::Status,
 };
-use crate::identity::{Caller, Fingerprint, Identity};
+use crate::identity::{Caller, Fingerprint, Identity, Masked};
 
 const RUNNING: u8 = b'r';
 const RELEASED: u8 = b'f';
@@ -29,6 +32,9 @@ const OPEN: u8 = b'o';
 const CRASHED: u8 = b'c';
 const ANSWERED: u8 = b'a';
 const UNSTORED: u8 = b'u';
+/// It says how an operation with steps has ended, and holds one of the two above or the one below.
+const ENDED: u8 = b'e';
+const UNRENDERED: u8 = b'j';
 
 /// The size of a plain handler's running record, without encryption.
 pub(crate) const CLAIM_BYTES: usize = HEAD + 48;
@@ -59,6 +65,8 @@ pub(crate) struct Record {
     pub(crate) fingerprint: Fingerprint,
     pub(crate) state: State,
     pub(crate) progress: Progress,
+    /// How its operation has ended, if that had begun its steps.
+    pub(crate) ended: Option<Ended>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -78,6 +86,7 @@ pub(crate) enum State {
     Answered(Answer),
     /// The handler ran, but only the status and `Location` of its response are known.
     Unstored(Answer),
+    Unrendered(Unrendered),
 }
 
 /// Why a key that has been used has neither an owner nor a response.
@@ -103,6 +112,7 @@ pub(crate) enum Progress {
         /// and may have steps of format 1.
         is_inherited: bool,
     },
+    #[serde(rename = "operation")]
     Begun(Box<Status>),
 }
 
@@ -140,6 +150,8 @@ pub(crate) struct Writer<'a> {
     pub(crate) fingerprint: Fingerprint,
     /// The most that a stored response's headers and body may take.
     pub(crate) limit: usize,
+    /// What a last record says of its operation's end.
+    pub(crate) ended: Option<Ended>,
 }
 
 /// How one owner's running records start.
@@ -199,8 +211,33 @@ impl Writer<'_> {
             Some(body) => (ANSWERED, body),
             None => (UNSTORED, &[][..]),
         };
-        let body = [&self.fingerprint.0[..], &head.word.to_be_bytes(), &head.listed, body];
-        self.codec.wrap(self.identity.id, &self.codec.head(kind, self.identity.caller), &body)
+        self.last(kind, [&head.word.to_be_bytes(), &head.listed, body])
+    }
+
+    /// Past the limit, the record is a note that the saga has ended.
+    pub(crate) fn unrendered(self, ended: Ended, seed: Masked, json: &[u8]) -> Arc<[u8]> {
+        let writer = self.ending(ended);
+        if json.len() > self.limit {
+            return writer.finished(ended.status(), std::iter::empty(), None);
+        }
+        writer.last(UNRENDERED, [&seed.keyed.to_be_bytes(), &seed.masked.to_be_bytes(), json])
+    }
+
+    pub(crate) fn ending(self, ended: Ended) -> Self {
+        Self { ended: Some(ended), ..self }
+    }
+
+    fn last(self, kind: u8, [first, second, third]: [&[u8]; 3]) -> Arc<[u8]> {
+        let wrap = |kind, body: &[&[u8]]| {
+            self.codec.wrap(self.identity.id, &self.codec.head(kind, self.identity.caller), body)
+        };
+        let fingerprint = &self.fingerprint.0;
+        match self.ended {
+            None => wrap(kind, &[fingerprint, first, second, third]),
+            Some(ended) => {
+                wrap(ENDED, &[&ended.encode(), &[kind], fingerprint, first, second, third])
+            }
+        }
     }
 }
 
@@ -223,14 +260,20 @@ impl Record {
 
     fn decode(envelope: Envelope, identity: Identity) -> Option<Self> {
         let Envelope { is_version_1, kind, caller, mut clear, mut body } = envelope;
-        if let ANSWERED | UNSTORED = kind {
+        let (ended, kind) = match kind {
+            ENDED if !is_version_1 => (Some(Ended::decode(&mut body)?), body.try_get_u8().ok()?),
+            _ => (None, kind),
+        };
+        if ended.is_some() || matches!(kind, ANSWERED | UNSTORED) {
             let fingerprint = Fingerprint(sixteen(&mut body)?);
-            let answer = Answer::decode(body, (!is_version_1).then_some(identity.secret))?;
+            let answer = |body| Answer::decode(body, (!is_version_1).then_some(identity.secret));
             let state = match kind {
-                ANSWERED => State::Answered(answer),
-                _ => answer.body.is_empty().then_some(State::Unstored(answer))?,
+                ANSWERED => State::Answered(answer(body)?),
+                UNSTORED => State::Unstored(answer(body).filter(|it| it.body.is_empty())?),
+                UNRENDERED => State::Unrendered(Unrendered::decode(ended?, body)?),
+                _ => return None,
             };
-            return Some(Self { caller, fingerprint, state, progress: Progress::Plain });
+            return Some(Self { caller, fingerprint, state, progress: Progress::Plain, ended });
         }
         let owner = Token(sixteen(if is_version_1 { &mut body } else { &mut clear })?);
         let fingerprint = Fingerprint(sixteen(&mut body)?);
@@ -247,9 +290,10 @@ impl Record {
         };
         let progress = match body.is_empty() {
             true => Progress::Plain,
-            false => serde_json::from_slice(&body).ok().filter(|_| !is_version_1)?,
+            false if is_version_1 => return None,
+            false => serde_json::from_slice(&body).ok().or_else(|| earlier::progress(&body))?,
         };
-        Some(Self { caller, fingerprint, state, progress })
+        Some(Self { caller, fingerprint, state, progress, ended })
     }
 }
 
@@ -258,7 +302,7 @@ pub(crate) fn caller_of(head: &[u8]) -> Option<Caller> {
     match head {
         [
             envelope::VERSION,
-            RUNNING | RELEASED | OPEN | CRASHED | ANSWERED | UNSTORED,
+            RUNNING | RELEASED | OPEN | CRASHED | ANSWERED | UNSTORED | ENDED,
             rest @ ..,
         ] => rest.first_chunk().copied().map(Caller),
         _ => None,
@@ -267,7 +311,7 @@ pub(crate) fn caller_of(head: &[u8]) -> Option<Caller> {
 
 /// Whether a key's record is its last, going by its start. Format 1 sealed no other.
 pub(crate) fn is_finished(head: &[u8]) -> bool {
-    matches!(head, [_, ANSWERED | UNSTORED, ..] | [1, b's', ..])
+    matches!(head, [_, ANSWERED | UNSTORED | ENDED, ..] | [1, b's', ..])
 }
 
 /// The types here have only string keys and finite numbers, so this cannot fail.

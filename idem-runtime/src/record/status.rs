@@ -3,16 +3,24 @@
 //! Every time here is an age: how long after the first step. The record is written to expire at
 //! the age `span`, so its remaining lifetime gives the operation's age on the store's clock.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::Generation;
+use super::{Generation, ending::Cause};
 use crate::identity::{Masked, RecordId};
+
+/// No method is written in lower case, so no request's route starts with this.
+pub(crate) const SAGA_ROUTE: &str = "saga ";
+pub(crate) const DEFAULT_SETTLE_TIME: Duration = Duration::from_mins(2);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Status {
-    /// The method and the route's pattern, such as `POST /orders/{id}/pay`, or `once` and a name.
+    /// `saga` and its name. Otherwise it is the method and the route's pattern, such as
+    /// `POST /orders/{id}/pay`, or `once` and a name.
     pub(crate) route: String,
     pub(crate) phase: Phase,
     pub(crate) parked: Option<Parked>,
@@ -33,6 +41,7 @@ pub(crate) struct Status {
     pub(crate) began_at: u64,
     #[serde(with = "as_millis")]
     pub(crate) span: Duration,
+    /// When the time of its present phase ends.
     #[serde(with = "as_millis")]
     pub(crate) deadline: Duration,
     /// When an owner last wrote the record.
@@ -41,18 +50,56 @@ pub(crate) struct Status {
     pub(crate) options: Options,
     /// How often an owner has come or gone. An operator acts only on the count that they saw.
     pub(crate) changes: u64,
-    /// How many times a recovery or undo function has started in this phase, since any resume.
+    /// How many tries have started without a client in this phase, since any resume.
     pub(crate) tries: u32,
-    /// Its first step was a `run`, which may have had an effect without a checkpoint.
+    /// A `run` step has started while nothing else had had an effect. It may have had one without a
+    /// checkpoint.
     pub(crate) has_called: bool,
-    /// The recovery function has begun a step, so the handler no longer runs.
+    /// The recovery function of an earlier release has begun a step, and may have taken another way
+    /// than the handler would. So only a saga can go on.
     pub(crate) is_recovering: bool,
-    /// Its client was last told to retry with a 4xx, so recovery does not take it forward.
-    pub(crate) awaits_client: bool,
     /// The next try is to start at once, as when an operator has asked for it.
     pub(crate) is_urgent: bool,
     pub(crate) labels: BTreeMap<String, String>,
-    pub(crate) failure: Option<Failure>,
+    pub(crate) failure: Option<FailedTry>,
+    #[serde(default)]
+    pub(crate) doubt: Doubt,
+    /// The saga has asked for no try before this.
+    #[serde(default, with = "as_millis")]
+    pub(crate) retry_at: Duration,
+    /// The undo starts no earlier, so that a call in doubt can land first.
+    #[serde(default, with = "as_millis")]
+    pub(crate) settles_at: Duration,
+    /// Its client has been told of a success that is not stored, so it is never undone by itself.
+    #[serde(default)]
+    pub(crate) is_promised: bool,
+    /// Its last try did not fit what is recorded. Its undo may not either, so it is parked at its
+    /// deadline.
+    #[serde(default)]
+    pub(crate) has_strayed: bool,
+    #[serde(default)]
+    pub(crate) cause: Option<Cause>,
+    /// It began as no saga, so the steps of this phase have their names and keys among those of `run`.
+    #[serde(default)]
+    pub(crate) shares_names: Option<Phase>,
+}
+
+/// The calls that may have had an effect, and have no value.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Doubt {
+    /// The steps whose last call failed or was dropped.
+    pub(crate) steps: BTreeSet<String>,
+    /// An owner has crashed since the last checkpoint, perhaps within a call.
+    pub(crate) is_unnamed: bool,
+    /// When the last of those calls ended.
+    #[serde(with = "as_millis")]
+    pub(crate) at: Duration,
+}
+
+impl Doubt {
+    pub(crate) fn exists(&self) -> bool {
+        self.is_unnamed || !self.steps.is_empty()
+    }
 }
 
 /// The route's settings as the operation's owners knew them, for an instance that does not.
@@ -62,15 +109,18 @@ pub(crate) struct Options {
     pub(crate) ttl: Duration,
     #[serde(with = "as_millis")]
     pub(crate) lease: Duration,
-    /// The `deadline` option, which a resumed operation gets again.
+    /// The `deadline` option, which each phase and a resumed operation get anew.
     #[serde(with = "as_millis")]
     pub(crate) time_allowed: Duration,
     /// The client chose the key, so it may send it again after `ttl`.
     pub(crate) key_recurs: bool,
-    /// The recovery function's `after` in milliseconds, if the route has one.
-    pub(crate) after: Option<u64>,
-    pub(crate) has_undo: bool,
+    #[serde(default = "default_settle_time", with = "as_millis")]
+    pub(crate) settle_time: Duration,
     pub(crate) has_alert: bool,
+}
+
+fn default_settle_time() -> Duration {
+    DEFAULT_SETTLE_TIME
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,7 +129,7 @@ pub(crate) enum Phase {
     Forward,
     /// The decision to undo it has been taken. It never goes forward again.
     Undoing,
-    /// Its client has been told that it succeeded, and the recovery function does the rest.
+    /// Its client has been told that it succeeded, and the saga's `then` does the rest.
     Continuing,
 }
 
@@ -92,7 +142,7 @@ pub(crate) struct Parked {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Failure {
+pub(crate) struct FailedTry {
     pub(crate) step: Option<String>,
     /// `None` for a crash.
     pub(crate) status: Option<u16>,
@@ -107,11 +157,11 @@ pub(crate) struct Failure {
 pub enum Stage {
     /// Nothing runs by itself. It waits for a person.
     Parked,
-    /// Its undo function is running, or waits for its next try.
+    /// Its saga's `undo` is running, or waits for its next try.
     Undoing,
-    /// Its client has had the response, and the recovery function is to do the rest.
+    /// Its client has had the response, and its saga's `then` is to do the rest.
     Continuing,
-    /// Its handler or its recovery function is running, or it waits for one of them.
+    /// Its handler or its saga's `run` is running, or waits for its next try.
     Forward,
 }
 
@@ -131,6 +181,10 @@ impl Stage {
 }
 
 impl Status {
+    pub(crate) fn is_saga(&self) -> bool {
+        self.route.starts_with(SAGA_ROUTE)
+    }
+
     pub(crate) fn stage(&self) -> Stage {
         match (self.parked, self.phase) {
             (Some(_), _) => Stage::Parked,
@@ -163,7 +217,7 @@ pub(super) mod as_millis {
 
 #[cfg(test)]
 impl Status {
-    /// An operation that has just begun, with a deadline of 20 hours and no functions.
+    /// An operation that has just begun, with a deadline of 20 hours and no saga.
     pub(crate) fn just_begun() -> Self {
         let (ttl, deadline) = (Duration::from_hours(24), Duration::from_hours(20));
         Self {
@@ -186,18 +240,23 @@ impl Status {
                 lease: Duration::from_secs(30),
                 time_allowed: deadline,
                 key_recurs: true,
-                after: None,
-                has_undo: false,
+                settle_time: DEFAULT_SETTLE_TIME,
                 has_alert: false,
             },
             changes: 0,
             tries: 0,
             has_called: false,
             is_recovering: false,
-            awaits_client: false,
             is_urgent: false,
             labels: BTreeMap::new(),
             failure: None,
+            doubt: Doubt::default(),
+            retry_at: Duration::ZERO,
+            settles_at: Duration::ZERO,
+            is_promised: false,
+            has_strayed: false,
+            cause: None,
+            shares_names: None,
         }
     }
 }

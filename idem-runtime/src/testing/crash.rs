@@ -9,6 +9,7 @@ use std::{
 };
 
 use axum::{Router, body::Body, response::Response};
+use bytes::Bytes;
 use http::Request;
 use http_body_util::BodyExt;
 use tower_service::Service;
@@ -19,8 +20,8 @@ use crate::engine::steps::slot::{Moment, Saboteur};
 /// and a last time with no crash. It returns the number of points.
 ///
 /// There are two for each step: when its closure has returned, and when its checkpoint is written.
-/// The steps of an undo, and of the work that `Continue` leaves, count too. That work runs before
-/// the response is returned, and again at once if it was crashed, so the test can check its end.
+/// The steps of a saga's `then` and `undo` count too. Those methods run before the response is
+/// returned, and again at once if it was crashed, so the test can check its end.
 /// Give each call of `test` a new app, or at least a new key.
 ///
 /// ```
@@ -78,20 +79,20 @@ pub struct Crash {
 impl Crash {
     /// Sends `request`, crashes its handler, and returns the response to the client's retry.
     pub async fn send(&self, router: &Router, request: Request<impl Into<Body>>) -> Response {
-        let (parts, body) = request.into_parts();
-        let body = body.into().collect().await.expect("the request's body failed").to_bytes();
-        let request = Request::from_parts(parts, body);
+        let request = buffered(request).await;
         match self.interrupt(router, request.clone()).await {
             Some(response) => response,
             None => {
                 let mut retry = request.map(Body::from);
-                retry.extensions_mut().insert(Saboteur(Arc::new(|_, _| false)));
+                retry
+                    .extensions_mut()
+                    .insert(Saboteur { strikes: Arc::new(|_, _| false), is_for_good: false });
                 call(router, retry).await
             }
         }
     }
 
-    /// Sends `request` and crashes its handler, with no retry. Use it to test a recovery function.
+    /// Sends `request` and crashes its handler, with no retry. Use it to test recovery.
     ///
     /// There is a response only in the last round, which has no crash.
     pub async fn interrupt(
@@ -102,9 +103,12 @@ impl Crash {
         let (Self { point, struck }, reached) = (self.clone(), Arc::new(AtomicUsize::new(0)));
         let passed = Arc::clone(&reached);
         let mut request = request.map(Into::into);
-        request.extensions_mut().insert(Saboteur(Arc::new(move |step, moment| {
-            passed.fetch_add(1, SeqCst) == point && struck.set((step.to_owned(), moment)).is_ok()
-        })));
+        let strikes = Arc::new(move |step: &str, moment| {
+            moment != Moment::BeforeStart
+                && passed.fetch_add(1, SeqCst) == point
+                && struck.set((step.to_owned(), moment)).is_ok()
+        });
+        request.extensions_mut().insert(Saboteur { strikes, is_for_good: false });
         let response = call(router, request).await;
         if self.struck.get().is_some() {
             return None;
@@ -119,7 +123,14 @@ impl Crash {
     }
 }
 
-async fn call(router: &Router, request: Request<Body>) -> Response {
+/// The request with its whole body, so that it can be sent twice.
+pub(super) async fn buffered(request: Request<impl Into<Body>>) -> Request<Bytes> {
+    let (parts, body) = request.into_parts();
+    let body = body.into().collect().await.expect("the request's body failed").to_bytes();
+    Request::from_parts(parts, body)
+}
+
+pub(super) async fn call(router: &Router, request: Request<Body>) -> Response {
     // A router is always ready, and never fails.
     let Ok(response) = router.clone().call(request).await;
     response
@@ -129,12 +140,10 @@ impl fmt::Display for Crash {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.struck.get() {
             None => write!(f, "no crash"),
-            Some((step, Moment::BeforeCheckpoint)) => {
-                write!(f, "a crash before {step:?} is recorded")
-            }
             Some((step, Moment::AfterCheckpoint)) => {
                 write!(f, "a crash after {step:?} is recorded")
             }
+            Some((step, _)) => write!(f, "a crash before {step:?} is recorded"),
         }
     }
 }

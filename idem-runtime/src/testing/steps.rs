@@ -1,4 +1,4 @@
-//! For testing recovery and undo functions.
+//! For testing a saga's methods one at a time, and its deadline.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -11,27 +11,42 @@ use crate::{
     engine::steps::{
         handle::Steps,
         mend::{MendError, Verb, mend},
+        saga::{Failure, Outcome, Saga},
         unix_millis,
     },
     identity::RecordId,
     once::OnceError,
-    record::{link::Note, status::Stage},
+    record::{
+        link::Note,
+        status::{Phase, Stage},
+    },
     refusal::Refusal,
     web::idempotency::Idempotency,
 };
 
-/// A [`Steps`] that has recorded the values that you give it, to call a recovery or undo function on.
+/// A [`Steps`] that has recorded the values that you give it, to call one method of a [`Saga`] on.
 ///
 /// ```
-/// # use axum::http::StatusCode;
-/// # use idem_runtime::{Idempotency, Steps, testing::TestSteps};
-/// async fn refund(steps: Steps) -> StatusCode {
-///     steps.recorded::<String>("charge").await.map_or(StatusCode::NO_CONTENT, |_| StatusCode::GONE)
-/// }
-///
+/// # use std::sync::{Arc, Mutex};
+/// # use idem_runtime::{testing::TestSteps, *};
+/// # type Refunds = Arc<Mutex<Vec<String>>>;
+/// # #[derive(serde::Serialize, serde::Deserialize)]
+/// # struct Sale;
+/// # impl Saga for Sale {
+/// #     const NAME: &'static str = "sale";
+/// #     type State = Refunds;
+/// #     type Answer = ();
+/// #     async fn run(&self, _: &Refunds, _: &mut Steps) -> Result<Outcome<()>, Failure> { Ok(Outcome::Finished(())) }
+/// #     async fn undo(&self, refunds: &Refunds, steps: &mut Steps) -> Result<(), Failure> {
+/// #         let charge = steps.recorded::<String>("charge").await;
+/// #         steps.run("refund", async move |_| Ok(refunds.lock().unwrap().extend(charge))).await
+/// #     }
+/// # }
 /// # #[tokio::main] async fn main() {
+/// let refunds = Refunds::default();
 /// let steps = TestSteps::on(&Idempotency::default()).with("charge", "ch_1");
-/// assert_eq!(steps.call(refund).await, Ok(StatusCode::GONE));
+/// steps.undo(Sale, refunds.clone()).await.unwrap();
+/// assert_eq!(*refunds.lock().unwrap(), ["ch_1"]);
 /// # }
 /// ```
 #[derive(Debug)]
@@ -39,16 +54,16 @@ use crate::{
 pub struct TestSteps {
     idempotency: Idempotency,
     values: Vec<(String, Value)>,
-    is_continuing: bool,
 }
 
 impl TestSteps {
     /// Steps in the store of `idempotency`, which `commit` steps write to.
     pub fn on(idempotency: &Idempotency) -> Self {
-        Self { idempotency: idempotency.clone(), values: Vec::new(), is_continuing: false }
+        Self { idempotency: idempotency.clone(), values: Vec::new() }
     }
 
-    /// Records `value` for the step `name`.
+    /// Records `value` for the step `name`. For a step of `then` or `undo`, put `then/` or `undo/`
+    /// before its name.
     ///
     /// # Panics
     ///
@@ -60,9 +75,35 @@ impl TestSteps {
         self
     }
 
-    /// Makes [`Steps::is_continuing`] true, as it is for the work after a response.
-    pub fn continuing(self) -> Self {
-        Self { is_continuing: true, ..self }
+    /// Calls the saga's `run` once.
+    pub async fn run<S: Saga>(
+        self,
+        saga: S,
+        state: S::State,
+    ) -> Result<Outcome<S::Answer>, Failure> {
+        let run = async move |mut steps: Steps| match saga.run(&state, &mut steps).await? {
+            finished @ Outcome::Finished(_) => is_whole(&steps).map(|()| finished),
+            refused => Ok(refused),
+        };
+        self.call(run).await?
+    }
+
+    /// Calls the saga's `then` once.
+    pub async fn then<S: Saga>(self, saga: S, state: S::State) -> Result<(), Failure> {
+        let then = async move |mut steps: Steps| {
+            steps.start_over(Phase::Continuing);
+            saga.then(&state, &mut steps).await.and_then(|()| is_whole(&steps))
+        };
+        self.call(then).await?
+    }
+
+    /// Calls the saga's `undo` once.
+    pub async fn undo<S: Saga>(self, saga: S, state: S::State) -> Result<(), Failure> {
+        let undo = async move |mut steps: Steps| {
+            steps.start_over(Phase::Undoing);
+            saga.undo(&state, &mut steps).await.and_then(|()| is_whole(&steps))
+        };
+        self.call(undo).await?
     }
 
     /// Calls `function` once, and gives what it returns. The error is for a step that stopped it,
@@ -74,17 +115,14 @@ impl TestSteps {
     where
         F: Future<Output: Send + 'static> + Send,
     {
-        let Self { idempotency, values, is_continuing } = self;
+        let Self { idempotency, values } = self;
         let (sender, mut output) = oneshot::channel();
         let called = idempotency.once("test steps", RecordId::random()).run_with_steps(
             async move |mut steps| {
                 for (name, value) in values {
                     steps.run(&name, async move |_| Ok::<_, Infallible>(value)).await?;
                 }
-                steps.start_over();
-                if is_continuing {
-                    steps.start_continuing().await;
-                }
+                steps.start_over(Phase::Forward);
                 let _ = sender.send(function(steps).await);
                 Ok::<_, Infallible>(())
             },
@@ -96,8 +134,16 @@ impl TestSteps {
     }
 }
 
-/// Lets an unfinished operation's deadline pass now. It returns once the operation is parked, or
-/// its undo function has had its first try.
+/// No method ends while one of its steps has no value.
+fn is_whole(steps: &Steps) -> Result<(), Failure> {
+    steps.unrecorded().map_or(Ok(()), |step| Err(format!("the step {step:?} has no value").into()))
+}
+
+/// Lets the deadline of an unfinished operation's present stage pass now. It returns once the
+/// operation is parked, or its undo has had its first try.
+///
+/// That undo does not wait for its [settle time](Idempotency::settle_time). For one that is waiting
+/// already, this only ends the wait.
 ///
 /// # Panics
 ///

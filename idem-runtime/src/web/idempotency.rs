@@ -4,7 +4,7 @@ use tokio::task::LocalKey;
 
 use super::options::settings::Settings;
 use crate::{
-    engine::{Engine, policy},
+    engine::{Engine, policy, steps::saga::Saga},
     store::{Store, StoreError, memory::MemoryStore},
 };
 
@@ -102,6 +102,33 @@ impl Idempotency {
         self.with(|engine| engine.task_locals.keep(key))
     }
 
+    /// Registers a [`Saga`], with the state that its methods get. This instance then takes that
+    /// saga's operations to their ends, whichever instance has started them.
+    ///
+    /// Unlike a setting, it also reaches the earlier clones of this value. If one of them has the
+    /// same saga already, those keep the state that they had.
+    ///
+    /// # Panics
+    ///
+    /// If another type has the same `NAME` or takes over the same route, or if an entry of
+    /// `TAKES_OVER` is no route.
+    #[must_use]
+    #[track_caller]
+    pub fn saga<S: Saga>(self, state: S::State) -> Self {
+        let sagas = self.engine.functions.sagas.with::<S>(state);
+        self.with(|engine| engine.functions.sagas = sagas)
+    }
+
+    /// How long an undo waits after a call that may have had an effect and has no value: two minutes
+    /// by default.
+    ///
+    /// A charge that is on its way can land in that time, and show in the provider's search. Make
+    /// it longer than both can take together.
+    #[must_use]
+    pub fn settle_time(self, time: Duration) -> Self {
+        self.with(|engine| engine.functions.settle_time = time.min(policy::LONGEST))
+    }
+
     /// Encrypts what is stored from now on: responses, fingerprints, steps and labels.
     #[cfg(feature = "encryption")]
     #[must_use]
@@ -145,8 +172,8 @@ impl Idempotency {
     /// writes: `detached_timeout` at most.
     ///
     /// Call it once the server has stopped. A graceful shutdown alone waits only for handlers whose
-    /// clients are still connected. From this call on, no recovery or undo function starts, and it
-    /// waits for those that are running.
+    /// clients are still connected. From this call on, no saga starts a try without a client, and
+    /// it waits for those that are running.
     pub async fn drain(&self) {
         self.engine.drain().await;
     }

@@ -188,8 +188,8 @@ fn respond(exchange: &Exchange, audience: Audience, outcome: Outcome<Handled>) -
         Outcome::Ran(handled) | Outcome::Unprotected(handled) => {
             Settled::Answered(handled.response)
         }
-        Outcome::Recovered(answer) => Settled::Answered(response_of(answer)),
-        Outcome::Replayed(answer) => Settled::Answered(replay(answer)),
+        Outcome::Rendered(handled) => Settled::Answered(as_replay(handled.response)),
+        Outcome::Replayed(answer) => Settled::Answered(as_replay(response_of(answer))),
         Outcome::Refused(refusal) => {
             Settled::Refused(problem::render(Some(exchange), audience, &refusal))
         }
@@ -203,8 +203,7 @@ fn response_of(answer: Answer) -> Response {
     response
 }
 
-fn replay(answer: Answer) -> Response {
-    let mut response = response_of(answer);
+fn as_replay(mut response: Response) -> Response {
     // Only a map with tens of thousands of names has no room, and then the replay goes unmarked.
     let _ = response.headers_mut().try_insert(REPLAYED, HeaderValue::from_static("true"));
     response

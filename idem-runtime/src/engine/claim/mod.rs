@@ -25,6 +25,7 @@ use crate::{
     identity::RecordId,
     record::{
         Answer, Progress, Record, Token, Vacancy,
+        ending::Unrendered,
         link::{Content, Link},
     },
     refusal::Refusal,
@@ -39,6 +40,7 @@ pub(super) enum Claim {
     Won(Owner),
     Held(Held),
     Replay(Answer),
+    Render(Unrendered),
     Refused(Refusal),
     /// The store failed before it showed any sign of an earlier copy.
     StoreDown,
@@ -63,6 +65,7 @@ pub(super) async fn claim(
             claimant.in_doubt.clear();
             Claim::Replay(answer)
         }
+        ClaimState::Ended(End::Render(answer)) => Claim::Render(answer),
         ClaimState::Ended(End::Refused(Refusal::Overloaded)) => {
             Claim::Refused(match claimant.error.take() {
                 Some(StoreError::Busy(cause)) => telemetry::overloaded(cause),

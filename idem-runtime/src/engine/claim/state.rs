@@ -24,7 +24,7 @@ use crate::{
         decide::{self, Decision},
     },
     identity::RecordId,
-    record::{Answer, Progress, Record, State, Token, Vacancy},
+    record::{Answer, Progress, Record, State, Token, Vacancy, ending::Unrendered},
     refusal::Refusal,
 };
 
@@ -69,6 +69,7 @@ pub(super) enum End {
     /// The last call has taken the key.
     Won,
     Replay(Answer),
+    Render(Unrendered),
     Refused(Refusal),
     /// The store gave no usable answer.
     Failed {
@@ -232,6 +233,7 @@ impl ClaimState {
     fn settled(decision: Decision, record: Record) -> Self {
         match (decision, record.state) {
             (Decision::Replay, State::Answered(answer)) => Self::Ended(End::Replay(answer)),
+            (Decision::Render, State::Unrendered(answer)) => Self::Ended(End::Render(answer)),
             (Decision::FetchResponse(link), _) => Self::FetchingResponse(link),
             (Decision::Refuse(refusal), _) => Self::Ended(End::Refused(refusal)),
             _ => Self::Ended(End::Refused(Refusal::InProgress)),

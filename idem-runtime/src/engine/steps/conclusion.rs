@@ -1,15 +1,16 @@
-//! What a response means for its operation. Nothing here does I/O.
+//! What follows from how a try has returned. Nothing here does I/O.
+//!
+//! One rule holds throughout: no operation ends on a step that has no value.
 
 use http::StatusCode;
 
-use crate::record::status::Phase;
+use super::{saga::Remedy, sagas::Returned};
+use crate::{engine::policy::KeepRule, record::status::Phase};
 
 /// What an output says beyond whether `keep` would store it.
 #[derive(Clone, Debug)]
 pub(crate) struct Remarks {
     pub(crate) status: StatusCode,
-    /// It leaves the rest of the work to the recovery function.
-    pub(crate) continues: bool,
     /// It is a 4xx that tells the client to send the same request again.
     pub(crate) asks_for_retry: bool,
     /// The app's own words for a failure.
@@ -19,110 +20,161 @@ pub(crate) struct Remarks {
 impl Remarks {
     pub(crate) fn of(status: StatusCode) -> Self {
         let asks_for_retry = matches!(status.as_u16(), 408 | 425 | 429);
-        Self { status, continues: false, asks_for_retry, message: None }
+        Self { status, asks_for_retry, message: None }
     }
+
+    pub(super) fn is_success(&self) -> bool {
+        self.status.as_u16() < 400
+    }
+
+    /// Whether it tells the client that the same request will never succeed.
+    pub(super) fn is_refusal(&self) -> bool {
+        self.status.is_client_error() && !self.asks_for_retry
+    }
+}
+
+/// A step that has no value when its try returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Gap {
+    /// It is a `commit`, which has rolled back.
+    RolledBack,
+    /// It is a call, which may have landed.
+    InDoubt,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Conclusion {
-    /// The operation ends, and its key gets its response for good.
-    Finish,
-    /// The response is stored, and the operation goes on in this phase without its client.
+    /// The operation ends, and its key gets its answer for good.
+    End,
+    /// The answer is stored, and the operation goes on in this phase without its client.
     GoOn(Phase),
-    /// Only the client's retry may take the operation forward.
-    AwaitClient,
-    /// A retry or a recovery tries again.
+    /// The client is told of a success. That is not stored, and the operation stays unfinished.
+    Promise,
+    /// The operation stays unfinished.
     Fail,
+    /// The operation waits for a person.
+    Park,
 }
 
-/// One run of a handler, a recovery function or an undo function.
+/// What is known of an operation when a try returns.
 #[derive(Clone, Copy)]
 pub(super) struct Try {
-    pub(super) phase: Phase,
     /// A step has had an effect, or may have.
     pub(super) has_effects: bool,
-    pub(super) has_undo: bool,
-    /// A client sent it, and gets its response.
+    pub(super) gap: Option<Gap>,
+    /// A client gets this try's answer.
     pub(super) has_client: bool,
-    /// `keep` would store its response.
-    pub(super) is_kept: bool,
+    /// An earlier try has told its client of a success.
+    pub(super) is_promised: bool,
 }
 
 impl Try {
-    pub(super) fn conclusion(self, remarks: &Remarks) -> Conclusion {
-        let finished = |is_over| if is_over { Conclusion::Finish } else { Conclusion::Fail };
-        let (is_refusal, is_failure) =
-            (remarks.status.is_client_error(), remarks.status.as_u16() >= 500);
-        match self.phase {
-            Phase::Undoing => finished(!is_failure),
-            Phase::Continuing => finished(!is_failure && !remarks.asks_for_retry),
-            Phase::Forward if remarks.continues && !is_refusal && !is_failure => {
+    /// For a handler that calls its steps itself. `is_kept` says what `keep` makes of its response.
+    pub(super) fn of_handler(self, remarks: &Remarks, keep: KeepRule, is_kept: bool) -> Conclusion {
+        // A caller such as a webhook's sender takes a 4xx for a failure, and comes back.
+        let is_final = remarks.is_refusal() && self.has_effects && keep != KeepRule::Only2xx;
+        match self.gap {
+            Some(Gap::InDoubt) if is_final => Conclusion::GoOn(Phase::Undoing),
+            _ if is_final => Conclusion::End,
+            Some(_) if remarks.is_success() && self.has_effects => Conclusion::Promise,
+            Some(Gap::RolledBack) if remarks.is_refusal() && is_kept => Conclusion::End,
+            None if is_kept && !(remarks.asks_for_retry && self.has_effects) => Conclusion::End,
+            _ => Conclusion::Fail,
+        }
+    }
+
+    pub(super) fn of_saga(self, returned: &Returned) -> Conclusion {
+        match (returned, self.gap) {
+            (Returned::Finished { has_then: true, .. }, None) => {
                 Conclusion::GoOn(Phase::Continuing)
             }
-            Phase::Forward if !is_refusal || !self.has_effects => finished(self.is_kept),
-            Phase::Forward => match (remarks.asks_for_retry, self.has_client, self.has_undo) {
-                (true, true, _) => Conclusion::AwaitClient,
-                (true, false, _) => Conclusion::Fail,
-                (false, _, true) => Conclusion::GoOn(Phase::Undoing),
-                (false, _, false) => Conclusion::Finish,
-            },
+            (Returned::Finished { .. } | Returned::Done, None) => Conclusion::End,
+            (Returned::Finished { .. }, Some(_)) if self.has_client => Conclusion::Promise,
+            // Only a person can tell the client that its success no longer holds.
+            (Returned::Refused { .. }, _) if self.is_promised && !self.has_client => {
+                Conclusion::Park
+            }
+            (Returned::Refused { .. }, _) if self.has_effects => Conclusion::GoOn(Phase::Undoing),
+            (Returned::Refused { .. }, _) => Conclusion::End,
+            (Returned::Failed(failure), _) if failure.remedy == Remedy::Park => Conclusion::Park,
+            _ => Conclusion::Fail,
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Conclusion::*, *};
+    use bytes::Bytes;
 
-    const CLIENT: Try = Try {
-        phase: Phase::Forward,
-        has_effects: true,
-        has_undo: true,
-        has_client: true,
-        is_kept: true,
-    };
-    const UNKEPT: Try = Try { is_kept: false, ..CLIENT };
+    use super::{Conclusion::*, *};
+    use crate::engine::steps::saga::Failure;
+
+    const WHOLE: Try = Try { has_effects: true, gap: None, has_client: true, is_promised: false };
+    const IN_DOUBT: Try = Try { gap: Some(Gap::InDoubt), ..WHOLE };
+    const ROLLED_BACK: Try = Try { gap: Some(Gap::RolledBack), ..WHOLE };
     const UNDO: Conclusion = GoOn(Phase::Undoing);
+    const THEN: Conclusion = GoOn(Phase::Continuing);
 
     /// What follows a success, a final refusal, a request to retry and a failure.
-    fn conclusions(of: Try, continues: bool) -> [Conclusion; 4] {
+    fn of_handler(of: Try, keep: KeepRule, is_kept: bool) -> [Conclusion; 4] {
         [200, 402, 429, 500].map(|status| {
-            let remarks = Remarks::of(StatusCode::from_u16(status).unwrap());
-            of.conclusion(&Remarks { continues, ..remarks })
+            of.of_handler(&Remarks::of(StatusCode::from_u16(status).unwrap()), keep, is_kept)
         })
     }
 
+    /// What follows `Finished` without and with a `then`, `Refused`, `Ok(())` and a failure.
+    fn of_saga(of: Try) -> [Conclusion; 5] {
+        let finished = |has_then| Returned::Finished { answer: Bytes::new(), has_then };
+        let refused = Returned::Refused { answer: Bytes::new() };
+        [finished(false), finished(true), refused, Returned::Done, Returned::Failed("".into())]
+            .map(|returned| of.of_saga(&returned))
+    }
+
     #[test]
-    fn a_refusal_after_an_effect_is_final_whatever_keep_says() {
-        assert_eq!(conclusions(CLIENT, false), [Finish, UNDO, AwaitClient, Finish]);
-        assert_eq!(conclusions(UNKEPT, false), [Fail, UNDO, AwaitClient, Fail]);
-        let without_undo = Try { has_undo: false, ..UNKEPT };
-        assert_eq!(conclusions(without_undo, false), [Fail, Finish, AwaitClient, Fail]);
+    fn a_handlers_refusal_after_an_effect_is_final_unless_its_caller_takes_it_for_a_failure() {
+        assert_eq!(of_handler(WHOLE, KeepRule::All, true), [End, End, Fail, End]);
+        assert_eq!(of_handler(WHOLE, KeepRule::Success, false), [Fail, End, Fail, Fail]);
+        assert_eq!(of_handler(WHOLE, KeepRule::Only2xx, false), [Fail; 4]);
     }
 
     #[test]
     fn before_any_effect_keep_alone_decides() {
-        assert_eq!(conclusions(Try { has_effects: false, ..CLIENT }, false), [Finish; 4]);
-        assert_eq!(conclusions(Try { has_effects: false, ..UNKEPT }, false), [Fail; 4]);
+        let nothing = Try { has_effects: false, ..WHOLE };
+        assert_eq!(of_handler(nothing, KeepRule::All, true), [End; 4]);
+        assert_eq!(of_handler(nothing, KeepRule::Success, false), [Fail; 4]);
     }
 
     #[test]
-    fn recovery_waits_for_no_client() {
-        let recovery = Try { has_client: false, ..UNKEPT };
-        assert_eq!(conclusions(recovery, false), [Fail, UNDO, Fail, Fail]);
+    fn a_handler_ends_on_a_step_without_a_value_only_by_refusing_after_a_rollback() {
+        assert_eq!(of_handler(IN_DOUBT, KeepRule::All, true), [Promise, UNDO, Fail, Fail]);
+        assert_eq!(of_handler(ROLLED_BACK, KeepRule::All, true), [Promise, End, Fail, Fail]);
+        let first = Try { has_effects: false, ..ROLLED_BACK };
+        assert_eq!(of_handler(first, KeepRule::All, true), [Fail, End, Fail, Fail]);
     }
 
     #[test]
-    fn only_a_success_continues() {
-        assert_eq!(conclusions(UNKEPT, true), [GoOn(Phase::Continuing), UNDO, AwaitClient, Fail]);
-    }
-
-    #[test]
-    fn after_the_response_only_the_status_decides() {
-        for (before, continues) in [(CLIENT, false), (UNKEPT, true)] {
-            let within = |phase| conclusions(Try { phase, ..before }, continues);
-            assert_eq!(within(Phase::Continuing), [Finish, Finish, Fail, Fail]);
-            assert_eq!(within(Phase::Undoing), [Finish, Finish, Finish, Fail]);
+    fn a_saga_ends_on_a_step_without_a_value_only_through_its_undo() {
+        assert_eq!(of_saga(WHOLE), [End, THEN, UNDO, End, Fail]);
+        for gap in [IN_DOUBT, ROLLED_BACK] {
+            assert_eq!(of_saga(gap), [Promise, Promise, UNDO, Fail, Fail]);
+            assert_eq!(of_saga(Try { has_client: false, ..gap }), [Fail, Fail, UNDO, Fail, Fail]);
         }
+    }
+
+    #[test]
+    fn a_refusal_needs_no_undo_before_any_effect() {
+        assert_eq!(of_saga(Try { has_effects: false, ..WHOLE })[2], End);
+    }
+
+    #[test]
+    fn a_promise_is_taken_back_only_by_telling_the_client() {
+        let promised = Try { is_promised: true, ..WHOLE };
+        assert_eq!(of_saga(promised)[2], UNDO);
+        assert_eq!(of_saga(Try { has_client: false, ..promised })[2], Park);
+    }
+
+    #[test]
+    fn a_failure_can_ask_for_a_person() {
+        assert_eq!(WHOLE.of_saga(&Returned::Failed(Failure::park("disputed"))), Park);
     }
 }

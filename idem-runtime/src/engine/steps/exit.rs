@@ -2,10 +2,20 @@
 
 use std::{panic::resume_unwind, sync::Arc, time::Duration};
 
+use futures_util::future::{BoxFuture, join};
+use tokio::time::timeout;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::Instrument;
 
-use super::{log::Log, schedule::Duty, session::Session, slot::StepsSlot};
+use super::{
+    log::Log,
+    method,
+    schedule::Duty,
+    session::Session,
+    slot::{Saboteur, Stop},
+};
 use crate::{
+    background::Ticket,
     engine::{
         decide,
         owner::{Owner, hold_while},
@@ -14,7 +24,8 @@ use crate::{
     },
     record::{
         Progress, Vacancy,
-        status::{Parked, Phase, Status},
+        ending::Cause,
+        status::{Phase, Status},
     },
     refusal::Refusal,
     store::Priority,
@@ -25,6 +36,7 @@ use crate::{
 const LEFT_TO_THE_TEST: Duration = Duration::from_secs(60);
 /// What was due is still due if the log could not be taken over, and must not be tried at once.
 const UNREADABLE_LOG_PAUSE: Duration = Duration::from_secs(10);
+const HUNG: &str = "It hung, and was dropped.";
 
 pub(super) enum Exit {
     /// The operation has ended, and this is its key's last record.
@@ -33,6 +45,8 @@ pub(super) enum Exit {
     Release {
         may_have_effects: bool,
     },
+    /// The answer is stored, and this owner goes on to the next phase in the background.
+    GoOn((Ticket, TaskTrackerToken)),
     Crash,
     /// A parked operation's time is up.
     Drop,
@@ -46,33 +60,78 @@ impl Exit {
 /// known to have that.
 pub(super) async fn hold_and_leave<T>(
     mut owner: Owner,
-    slot: &StepsSlot,
+    session: &Arc<Session>,
     turn: impl Future<Output = (Exit, T)>,
 ) -> (T, bool) {
-    let session = slot.session();
-    // If this future is dropped, the key is released, so a `Steps` in another task must stop too.
-    let open = slot.close_on_drop();
-    let (exit, value) = match hold_while(&session.lease, turn).await {
+    let hanging = NoteHang(session);
+    let turned = hold_while(&session.lease, turn).await;
+    std::mem::forget(hanging);
+    let (exit, value) = match turned {
+        Ok((Exit::GoOn((ticket, in_flight)), value)) => {
+            ticket.spawn(go_on(owner, Arc::clone(session), in_flight).in_current_span());
+            return (value, true);
+        }
         Ok((exit, value)) => (exit, Ok(value)),
         Err(panic) => {
             session.note_failure(None, Some("It panicked.".into()));
             (Exit::Crash, Err(panic))
         }
     };
-    drop(open);
     session.change(|status| status.changes += 1);
-    let goes_on = matches!(exit, Exit::Release { .. } | Exit::Crash) && session.has_effects();
+    let goes_on = matches!(exit, Exit::Release { .. } | Exit::Crash) && session.has_begun();
     let last = session.last_record(exit);
     let key_left = last.lifetime.left();
     let is_written = owner.settle(last, session.engine().patience(Priority::Outcome)).await;
     drop(owner);
     // Otherwise its entry falls due as it would after a crash.
     match session.status().filter(|_| is_written) {
-        Some(status) if goes_on => _ = session.schedule(status, slot.saboteur.is_some()).await,
+        Some(status) if goes_on => _ = session.schedule(status).await,
         Some(status) => session.clean_up_later(status, key_left).await,
         None => {}
     }
     (value.unwrap_or_else(|panic| resume_unwind(panic)), is_written)
+}
+
+/// Makes the first try of `then` or `undo`, under the lease that `run` had.
+fn go_on(
+    owner: Owner,
+    session: Arc<Session>,
+    in_flight: TaskTrackerToken,
+) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        let turn = async {
+            let (tried, _) =
+                join(method::try_alone(&session), session.unlist_earlier_entries()).await;
+            (session.exit_of(tried), ())
+        };
+        within_detached_timeout(&session, hold_and_leave(owner, &session, turn)).await;
+        drop(in_flight);
+    })
+}
+
+/// Drops an owner without a client that has run for too long.
+pub(super) async fn within_detached_timeout<T>(
+    session: &Session,
+    own: impl Future<Output = T>,
+) -> Option<T> {
+    let (id, limit) = (session.id(), session.engine().detached_timeout);
+    let owned = timeout(limit, own).await.ok();
+    if owned.is_none() {
+        tracing::error!(%id, ?limit, "dropped a try of a saga that ran too long");
+    }
+    owned
+}
+
+/// Tells an operator where a try stood, if its owner is dropped in the middle of it.
+struct NoteHang<'a>(&'a Session);
+
+impl Drop for NoteHang<'_> {
+    fn drop(&mut self) {
+        self.0.note_failure(None, Some(HUNG.into()));
+        if let Some(status) = self.0.status().filter(|_| self.0.has_begun()) {
+            self.0.lease.release_with(status);
+        }
+    }
 }
 
 impl Session {
@@ -83,12 +142,12 @@ impl Session {
                 return LastRecord { bytes, lifetime: Lifetime::For(task.policy.ttl) };
             }
             Exit::Drop => return lease.vacant_with(Vacancy::Open, Progress::Plain, SHORTEST),
-            Exit::Crash => Vacancy::Crashed,
+            Exit::Crash | Exit::GoOn(_) => Vacancy::Crashed,
             Exit::Release { may_have_effects } => {
-                decide::release(task, lease.took_over, may_have_effects || self.has_effects())
+                decide::release(task, lease.took_over, may_have_effects || self.has_begun())
             }
         };
-        let progress = match (self.status(), self.has_effects()) {
+        let progress = match (self.status(), self.has_begun()) {
             (Some(status), true) => Progress::Begun(Box::new(status)),
             // Its first step was a `commit` that rolled back, so it is left to its client.
             (Some(Status { generation, is_inherited, .. }), false) => {
@@ -101,22 +160,28 @@ impl Session {
     }
 
     /// Makes the operation's entry due when something is next to be done.
-    async fn schedule(&self, mut status: Status, is_under_test: bool) -> Result<(), Refusal> {
-        let (age, own) = (self.lease.age(), self.engine().entry_of(&status));
+    async fn schedule(&self, mut status: Status) -> Result<(), Refusal> {
+        let age = self.lease.age();
         status.touched = age;
-        let held_back = if is_under_test && status.phase != Phase::Forward {
+        let is_tests = |it: &Saboteur| it.is_for_good || status.phase != Phase::Forward;
+        let held_back = if self.saboteur.as_ref().is_some_and(is_tests) && status.parked.is_none() {
             LEFT_TO_THE_TEST
         } else if self.state.lock().is_log_unreadable {
             UNREADABLE_LOG_PAUSE
         } else {
             Duration::ZERO
         };
-        self.calls()
-            .list(self.id(), &status, age, self.abilities().due_in(&status, age).max(held_back))
-            .await?;
+        let due_in = self.abilities(&status).due_in(&status, age).max(held_back);
+        self.calls().list(self.id(), &status, age, due_in).await?;
+        self.unlist_earlier_entries().await
+    }
+
+    async fn unlist_earlier_entries(&self) -> Result<(), Refusal> {
+        let own = self.status().map(|status| self.engine().entry_of(&status));
         let entries = self.state.lock().entries.clone();
-        for earlier in entries.into_iter().filter(|entry| *entry != own) {
+        for earlier in entries.into_iter().filter(|entry| Some(*entry) != own) {
             self.calls().unlist(earlier).await?;
+            self.state.lock().entries.retain(|entry| *entry != earlier);
         }
         Ok(())
     }
@@ -135,29 +200,54 @@ impl Session {
         ticket.spawn(job.in_current_span());
     }
 
-    /// Moves the operation to `phase`, whose function starts at once.
-    pub(super) fn enter(&self, phase: Phase) {
-        self.change(|status| {
-            (status.phase, status.parked, status.tries) = (phase, None, 0);
-            status.awaits_client = false;
-        });
+    pub(super) fn exit_of(&self, tried: Result<Exit, Stop>) -> Exit {
+        tried.unwrap_or_else(|stop| {
+            self.stopped(stop);
+            Exit::RELEASE
+        })
+    }
+
+    /// Notes why the steps could not go on, and gives what the client is told.
+    pub(super) fn stopped(&self, stop: Stop) -> Refusal {
+        match stop {
+            Stop::OutOfTime => self.expire(),
+            Stop::Hung => {
+                self.note_failure(None, Some(HUNG.into()));
+                self.expire()
+            }
+            Stop::Failed(refusal) => {
+                self.note_failure(Some(refusal.status().as_u16()), Some(refusal.to_string()));
+                refusal
+            }
+        }
     }
 
     /// Ends the time of an operation that has run out of it, and gives what its client is told.
     pub(super) fn expire(&self) -> Refusal {
         let (id, age) = (self.id(), self.lease.age());
-        let Some(status) = self.status().filter(|_| self.has_effects()) else {
+        let Some(status) = self.status().filter(|_| self.has_begun()) else {
             return telemetry::overloaded("the deadline passed before the first step could start");
         };
-        if self.abilities().at_the_limit(&status, age) == Duty::StartUndo {
-            tracing::warn!(%id, route = status.route, "the deadline has passed, so the operation is undone");
-            self.enter(Phase::Undoing);
-            return Refusal::InProgress;
+        if self.abilities(&status).at_the_deadline(&status) == Duty::Park {
+            return self.park(
+                Cause::Deadline,
+                match status.phase {
+                    Phase::Undoing => "its undo has not succeeded in time",
+                    Phase::Forward | Phase::Continuing => "its deadline has passed",
+                },
+            );
         }
-        telemetry::parked(id, &status.route, status.phase == Phase::Undoing);
+        tracing::warn!(%id, route = status.route, "the deadline has passed, so the operation is undone");
+        self.change(|status| status.start_undo(Cause::Deadline, age));
+        Refusal::InProgress
+    }
+
+    /// `reason` ends a sentence in the log.
+    pub(super) fn park(&self, cause: Cause, reason: &str) -> Refusal {
+        let age = self.lease.age();
         self.change(|status| {
-            status.parked = Some(Parked { at: age, is_alerted: !status.options.has_alert });
-            status.is_urgent = true;
+            telemetry::parked(self.id(), &status.route, reason);
+            status.park(cause, age);
         });
         Refusal::Parked
     }

@@ -1,6 +1,9 @@
 //! What a handler sees of its steps.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, atomic::Ordering::SeqCst},
+};
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
@@ -8,9 +11,11 @@ use tracing::{Instrument, Span, field::Empty};
 use uuid::Uuid;
 
 use super::{
-    names::MAX_NAME_BYTES,
-    session::Session,
-    slot::{Moment, StepsSlot, Stop},
+    method,
+    names::{Fault, MAX_NAME_BYTES},
+    saga::Saga,
+    session::{SagaTry, Session},
+    slot::{Context, Moment, StepsSlot, Stop},
     values,
 };
 use crate::{
@@ -22,11 +27,12 @@ use crate::{
         },
     },
     record::{
-        link::{Content, Step},
-        status::Phase,
+        link::{Content, Origin, Step},
+        status::{Doubt, Status},
     },
     refusal::Refusal,
     store::{Commit, Priority},
+    telemetry,
 };
 
 const MAX_LABELS: usize = 8;
@@ -37,6 +43,46 @@ const MAX_LABEL_VALUE_BYTES: usize = 256;
 pub struct Steps(pub(super) Arc<StepsSlot>);
 
 impl Steps {
+    /// Records `saga`, calls its [`run`](Saga::run), and gives its answer, be that finished or refused.
+    ///
+    /// A retry gets the value that was recorded first, and the answer once there is one. So let
+    /// every retry reach this call: check what can change, such as the stock, within the saga.
+    ///
+    /// # Errors
+    ///
+    /// [`Refusal::TryAgain`] after a [`Failure`](crate::Failure), or [`Refusal::Parked`]. The client
+    /// gets that refusal, whatever the handler makes of it.
+    ///
+    /// The handler is stopped with 500 if the saga is not [registered](crate::Idempotency::saga), or
+    /// if it has called a step of its own before.
+    pub async fn start<S: Saga>(mut self, saga: S) -> Result<S::Answer, Refusal> {
+        let slot = Arc::clone(&self.0);
+        let session = match slot.context() {
+            Context::Owner(session) => session,
+            Context::Rendering(rendering) => {
+                let answer =
+                    async { values::decode(&rendering.json).or(Err(Refusal::Misconfigured)) };
+                let answer = slot.or_stop(answer).await;
+                rendering.is_read.store(true, SeqCst);
+                return Ok(answer);
+            }
+        };
+        let checked = async {
+            let name = std::any::type_name::<S>();
+            let registered = session.engine().functions.sagas.get::<S>().ok_or_else(|| {
+                telemetry::misconfigured(format_args!(
+                    "the saga is not registered: add `.saga::<{name}>(state)` to the `Idempotency`"
+                ))
+            })?;
+            let value = values::encode_readable(&saga)
+                .map_err(|fault| telemetry::misconfigured(format_args!("`{name}` {fault}")))?;
+            Ok::<_, Refusal>((registered, value))
+        };
+        let (registered, value) = slot.or_stop(checked).await;
+        let json = method::start(session, &registered, value, &mut self).await?;
+        values::decode(&json).map_err(telemetry::misconfigured)
+    }
+
     /// Runs `step` unless it has a recorded value, and records its `Ok` value.
     ///
     /// The step runs at least once: a crash before the value is recorded runs it again. So pass
@@ -53,12 +99,17 @@ impl Steps {
         T: Serialize + DeserializeOwned,
     {
         let (slot, span) = (&*self.0, step_span(name));
-        if !slot.or_stop(reach(slot, name, &span)).await {
-            slot.or_stop(prepare(slot, true).instrument(span.clone())).await;
-            let json = values::encode(&step(self.key(name)).instrument(span.clone()).await?);
-            slot.or_stop(record_call(slot, name, json).instrument(span.clone())).await;
+        let session = slot.or_stop(owner(slot)).await;
+        if !slot.or_stop(reach(session, name, &span)).await {
+            slot.or_stop(prepare(slot, session, name, true).instrument(span.clone())).await;
+            let label = session.state.lock().names.own_label(name);
+            let key = attempt::downstream_key(self.seed(), &label);
+            let call = InDoubt::begin(session, name);
+            let json = values::encode(&step(key).instrument(span.clone()).await?);
+            drop(call);
+            slot.or_stop(record_call(slot, session, name, json).instrument(span.clone())).await;
         }
-        Ok(self.value(name).instrument(span).await)
+        Ok(slot.or_stop(own_value(slot, session, name).instrument(span)).await)
     }
 
     /// Runs `step` in a transaction unless it has a recorded value. Its writes commit exactly once,
@@ -107,22 +158,25 @@ impl Steps {
         T: Serialize + DeserializeOwned,
     {
         let (slot, span) = (&*self.0, step_span(name));
-        if !slot.or_stop(reach(slot, name, &span)).await {
+        let session = slot.or_stop(owner(slot)).await;
+        if !slot.or_stop(reach(session, name, &span)).await {
             let (transaction, mut tx) = TransactionSlot::with_tx::<X>();
-            let lent = slot.or_stop(begin(slot, &transaction).instrument(span.clone())).await;
+            let lent = slot
+                .or_stop(begin(slot, session, name, &transaction).instrument(span.clone()))
+                .await;
             // The `Tx` is dropped with this future, so that the transaction can be recalled.
             let run = async move {
                 let value = step(&mut tx).await?;
                 // A value that does not read back would fail every retry, so it must not commit.
-                let json = values::encode(&value)
-                    .and_then(|json| values::decode::<T>(&json).map(|_| json));
-                Ok((json, undoes_writes(&value)))
+                Ok((values::encode_readable(&value), undoes_writes(&value)))
             };
             let result = slot.or_stop(lent.in_time(run).instrument(span.clone())).await;
             match result {
                 Ok((json, undoes)) => {
-                    slot.or_stop(commit(slot, lent, name, json, undoes).instrument(span.clone()))
-                        .await
+                    slot.or_stop(
+                        commit(slot, session, lent, name, json, undoes).instrument(span.clone()),
+                    )
+                    .await
                 }
                 Err(error) => {
                     lent.abort().await;
@@ -130,62 +184,56 @@ impl Steps {
                 }
             }
         }
-        Ok(self.value(name).instrument(span).await)
+        Ok(slot.or_stop(own_value(slot, session, name).instrument(span)).await)
     }
 
-    /// The value of the step `name`, if that has finished. This is how a recovery or undo function
-    /// gets what it needs.
+    /// The value of the step `name`, if that has finished. This is how a saga's `then` and `undo`
+    /// learn what its `run` has done. The name is looked for in `run` first, and then in `then`.
     ///
     /// For a [`run`](Self::run) step, `None` does not mean that nothing happened: the process may
     /// have died between the call and its checkpoint. Its [`key`](Self::key) finds the effect.
     ///
     /// Like a step, it stops the try with 500 if the value does not read as a `T`.
     pub async fn recorded<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        let (slot, session) = (&*self.0, self.0.session());
-        let decode =
-            |json: &[u8]| values::decode::<T>(json).map_err(|fault| misused(session, name, fault));
+        let (slot, session) = (&*self.0, self.0.session()?);
         let read = async {
-            let Some((json, is_resolved)) = checkpoint_of(session, name).await? else {
-                return Ok(None);
-            };
-            if is_resolved {
-                // Once code has read an operator's value, nobody may give another.
-                decode(&json).map(drop)?;
-                slot.uncancellable(session.append(finished(session, name, Some(json.clone()))))
-                    .await?;
+            let log = session.log.lock().await;
+            let step = session.state.lock().names.any(&log, name).cloned();
+            drop(log);
+            match step {
+                Some(step) => value_of(slot, session, step).await.map(Some),
+                None => Ok(None),
             }
-            decode(&json).map(Some)
         };
         slot.or_stop(read).await
     }
 
-    /// The idempotency key that the [`run`](Self::run) step `name` gets, on every try.
+    /// The idempotency key that the step `name` of a handler or of a saga's `run` gets, on every try.
+    /// For a step of `then`, put `then/` before its name.
     ///
-    /// An undo function uses it to look up the effect of a step that has no value.
+    /// An undo uses it to look up the effect of a step that has no value.
     pub fn key(&self, name: &str) -> Uuid {
-        let session = self.0.session();
-        let seed =
-            session.seed().expect("the seed is checked before any handler or function starts");
-        attempt::downstream_key(seed, session.state.lock().names.label(name))
+        let label = self.0.session().map(|session| session.state.lock().names.label(name));
+        attempt::downstream_key(self.seed(), label.as_deref().unwrap_or(name))
     }
 
-    /// Whether the response has been stored with [`Continue`](crate::Continue).
-    ///
-    /// A recovery function is also called for a handler that never got so far. This tells it to
-    /// return that response first, and to do what follows the response when it is called again.
-    pub fn is_continuing(&self) -> bool {
-        let state = self.0.session().state.lock();
-        state.status.as_ref().is_some_and(|status| status.phase == Phase::Continuing)
+    fn seed(&self) -> [u8; 16] {
+        match self.0.context() {
+            Context::Owner(session) => session.seed().expect("it is checked before any try starts"),
+            Context::Rendering(rendering) => rendering.seed,
+        }
     }
 
     /// Says that the step `name` was called `former` before a deploy. Call it before that step, in
-    /// the handler and in its recovery and undo functions.
+    /// each method of the saga that names it.
     ///
     /// A value that was recorded under either name is found, and the step keeps its former
     /// [`key`](Self::key). After a further rename, add a call and keep this one. Removing a call
     /// changes that key, so do that only while no operation of the route is unfinished.
     pub fn renamed(&mut self, former: &str, name: &str) {
-        self.0.session().state.lock().names.rename(former, name);
+        if let Some(session) = self.0.session() {
+            session.state.lock().names.rename(former, name);
+        }
     }
 
     /// Puts a label on the operation, such as an order number, by which an operator can find it. It
@@ -194,7 +242,7 @@ impl Steps {
     /// An operation has eight labels at most, with 64 bytes for a name and 256 for a value. A label
     /// past those limits is left out, and that is logged.
     pub fn label(&mut self, name: &str, value: impl fmt::Display) {
-        let (session, value) = (self.0.session(), value.to_string());
+        let (Some(session), value) = (self.0.session(), value.to_string()) else { return };
         let state = &mut *session.state.lock();
         let labels = state.status.as_mut().map_or(&mut state.labels, |status| &mut status.labels);
         let has_room = labels.len() < MAX_LABELS || labels.contains_key(name);
@@ -208,28 +256,19 @@ impl Steps {
         state.is_unsaved |= labels.insert(name.to_owned(), value.clone()) != Some(value);
     }
 
-    /// Makes the `Ok` value of [`once`](crate::Once::run_with_steps) a final refusal, as a 4xx is
-    /// for a handler. The value is stored and returned, and the undo function runs.
-    pub fn refuse(&mut self) {
-        self.0.session().state.lock().refuses = true;
-    }
-
-    /// The first run gets its value from the record too, so that it sees what a retry would.
-    async fn value<T: DeserializeOwned>(&self, name: &str) -> T {
-        self.recorded(name).await.expect("the step has just been found or recorded")
-    }
-
-    /// Lets the steps so far be replayed, as they are on a retry.
+    /// Goes on as a new try of `phase` would, to which the steps so far are no fault.
     #[cfg(feature = "testing")]
-    pub(crate) fn start_over(&mut self) {
-        self.0.session().state.lock().names.start_over();
+    pub(crate) fn start_over(&mut self, phase: crate::record::status::Phase) {
+        use super::names::{Names, prefix};
+        if let Some(session) = self.0.session() {
+            session.state.lock().names = Names::lenient(prefix(phase));
+        }
     }
 
-    /// Goes on as after a response with `Continue`.
+    /// The step of this try that has no value, if there is one.
     #[cfg(feature = "testing")]
-    pub(crate) async fn start_continuing(&mut self) {
-        self.0.or_stop(self.0.session().begin()).await;
-        self.0.session().enter(Phase::Continuing);
+    pub(crate) fn unrecorded(&self) -> Option<String> {
+        self.0.session()?.state.lock().names.unrecorded.clone()
     }
 }
 
@@ -248,69 +287,135 @@ fn misused(session: &Session, name: &str, fault: String) -> Refusal {
     Refusal::Misconfigured
 }
 
+/// The session of a try that may run steps.
+async fn owner(slot: &StepsSlot) -> Result<&Session, Refusal> {
+    let is_in_saga = |session: &Session| matches!(session.state.lock().saga, SagaTry::Running);
+    slot.session().filter(|session| is_in_saga(session) || !session.needs_saga()).ok_or_else(|| {
+        telemetry::misconfigured(
+            "only a saga can go on with this operation, and the handler calls a step itself: call \
+             `Steps::start`, with a saga that has the route in its `TAKES_OVER` if need be",
+        )
+    })
+}
+
 /// Says whether the step has a checkpoint.
-async fn reach(slot: &StepsSlot, name: &str, span: &Span) -> Result<bool, Refusal> {
-    let session = slot.session();
+async fn reach(session: &Session, name: &str, span: &Span) -> Result<bool, Refusal> {
     let log = session.log.lock().await;
-    let reached = session.state.lock().names.reach(&log, name);
-    let is_recorded = reached.map_err(|fault| misused(session, name, fault))?;
+    let reached = {
+        let (state, no_doubt) = (&mut *session.state.lock(), Doubt::default());
+        let doubt = state.status.as_ref().map_or(&no_doubt, |status| &status.doubt);
+        let reached = state.names.reach(&log, doubt, name);
+        state.has_strayed |= matches!(reached, Err(Fault::Strayed(_)));
+        reached
+    };
+    let is_recorded = reached
+        .map_err(|(Fault::Misuse(fault) | Fault::Strayed(fault))| misused(session, name, fault))?;
     span.record("outcome", if is_recorded { "replayed" } else { "ran" });
     Ok(is_recorded)
 }
 
-/// The step's JSON, and whether only an operator has vouched for it.
-async fn checkpoint_of(session: &Session, name: &str) -> Result<Option<(Bytes, bool)>, Refusal> {
+/// The first run gets its value from the record too, so that it sees what a retry would.
+async fn own_value<T: DeserializeOwned>(
+    slot: &StepsSlot,
+    session: &Session,
+    name: &str,
+) -> Result<T, Refusal> {
     let log = session.log.lock().await;
-    let step = session.state.lock().names.read(&log, name);
-    let Some(Step { value, is_resolved, .. }) = step else { return Ok(None) };
-    let unrecorded =
-        || misused(session, name, "has run, but its value could not be recorded".into());
-    Ok(Some((value.clone().ok_or_else(unrecorded)?, *is_resolved)))
+    let step = session.state.lock().names.own(&log, name).cloned();
+    drop(log);
+    value_of(slot, session, step.ok_or(Refusal::Misconfigured)?).await
+}
+
+async fn value_of<T: DeserializeOwned>(
+    slot: &StepsSlot,
+    session: &Session,
+    step: Step,
+) -> Result<T, Refusal> {
+    let decode = || {
+        let json =
+            step.value.as_ref().ok_or("has run, but its value could not be recorded".to_owned());
+        json.and_then(|json| values::decode::<T>(json))
+            .map_err(|fault| misused(session, &step.name, fault))
+    };
+    if step.is_given() {
+        // Once code has read an operator's value, nobody may give another.
+        decode().map(drop)?;
+        let read = Step { at: session.lease.age(), origin: Origin::Ran, ..step.clone() };
+        slot.uncancellable(session.append(Content::Step(read))).await?;
+    }
+    decode()
 }
 
 /// Does what must be done before a step may have an effect. A call may have one without a checkpoint.
-async fn prepare(slot: &StepsSlot, is_call: bool) -> Result<(), Stop> {
-    let session = slot.session();
+async fn prepare(
+    slot: &StepsSlot,
+    session: &Session,
+    name: &str,
+    is_call: bool,
+) -> Result<(), Stop> {
     session.check_time()?;
     session.begin().await?;
-    let is_first_call = is_call && !session.has_effects();
-    let starts_recovery = {
-        let state = session.state.lock();
-        state.is_recovery
-            && state
-                .status
-                .as_ref()
-                .is_some_and(|it| it.phase == Phase::Forward && !it.is_recovering)
+    let is_first_call = is_call && !session.has_effects().await;
+    // A handler's operation follows its route, if a deploy has moved that.
+    let has_moved = {
+        let state = &mut *session.state.lock();
+        let is_handlers = matches!(state.saga, SagaTry::NotStarted);
+        state.status.iter_mut().for_each(|status| status.has_strayed = false);
+        is_handlers && state.status.as_ref().is_some_and(|status| *status.route != *session.route)
     };
-    if is_first_call || starts_recovery {
-        session.change(|status| {
-            status.has_called |= is_first_call;
-            status.is_recovering |= starts_recovery;
-        });
+    if has_moved {
+        session.change(|status| status.route = session.route.to_string());
+    }
+    if is_first_call {
+        session.change(|status| status.has_called = true);
     }
     let ready = async {
+        slot.uncancellable(session.record_saga()).await?;
         slot.uncancellable(session.save()).await?;
         session.confirm_lease().await?;
-        session.check_time()
+        session.check_time()?;
+        session.pass(name, Moment::BeforeStart)
     };
     ready.await.inspect_err(|_| {
-        // The call will not be made, so there is nothing to recover, undo or park.
+        // The call will not be made, so there is nothing to undo.
         if is_first_call {
             session.change(|status| status.has_called = false);
         }
     })
 }
 
+/// Keeps a call in doubt from its start until it has a checkpoint, and notes when it has ended.
+/// The store learns of that with the next status.
+struct InDoubt<'a>(&'a Session);
+
+impl<'a> InDoubt<'a> {
+    fn begin(session: &'a Session, name: &str) -> Self {
+        let state = &mut *session.state.lock();
+        if let Some(status) = &mut state.status {
+            status.doubt.steps.insert(state.names.stored(name));
+        }
+        Self(session)
+    }
+}
+
+impl Drop for InDoubt<'_> {
+    fn drop(&mut self) {
+        let now = self.0.lease.age();
+        self.0.state.lock().status.iter_mut().for_each(|status| status.doubt.at = now);
+    }
+}
+
 async fn begin<'a>(
     slot: &'a StepsSlot,
+    session: &'a Session,
+    name: &str,
     transaction: &'a TransactionSlot,
 ) -> Result<Lent<'a>, Stop> {
-    let session = slot.session();
     let (engine, task) = (session.engine(), &session.lease.task);
     engine.transactions()?;
-    prepare(slot, false).await?;
+    prepare(slot, session, name, false).await?;
     let priority = match session.calls().priority() {
-        Priority::Begun if !session.has_effects() => Priority::New,
+        Priority::Begun if !session.has_begun() => Priority::New,
         priority => priority,
     };
     let opened = engine.open_transaction(task.policy.lease, priority, task.caller()).await?;
@@ -326,35 +431,37 @@ async fn begin<'a>(
 /// A value that cannot be stored is logged, and its step is recorded without it.
 async fn record_call(
     slot: &StepsSlot,
+    session: &Session,
     name: &str,
     json: Result<Bytes, String>,
-) -> Result<(), Refusal> {
-    let session = slot.session();
+) -> Result<(), Stop> {
     let json = json.map_err(|fault| misused(session, name, fault)).ok();
-    slot.pass(name, Moment::BeforeCheckpoint)?;
-    slot.uncancellable(session.append(finished(session, name, json))).await?;
-    recorded(slot, name).await
+    session.pass(name, Moment::BeforeCheckpoint)?;
+    slot.uncancellable(session.append(finished(session, name, json, Origin::Ran))).await?;
+    recorded(session, name).await
 }
 
 async fn commit(
     slot: &StepsSlot,
+    session: &Session,
     lent: Lent<'_>,
     name: &str,
     json: Result<Bytes, String>,
     undo_writes: bool,
-) -> Result<(), Refusal> {
-    let session = slot.session();
-    let json = json.map_err(|fault| misused(session, name, fault + ", so its writes are undone"));
-    let json = match json.and_then(|json| slot.pass(name, Moment::BeforeCheckpoint).map(|()| json))
-    {
-        Ok(json) => json,
-        Err(refusal) => {
-            lent.abort().await;
-            return Err(refusal);
-        }
-    };
+) -> Result<(), Stop> {
+    let json =
+        json.map_err(|fault| misused(session, name, fault + ", so its writes are undone").into());
+    let json =
+        match json.and_then(|json| session.pass(name, Moment::BeforeCheckpoint).map(|()| json)) {
+            Ok(json) => json,
+            Err(stop) => {
+                lent.abort().await;
+                return Err(stop);
+            }
+        };
+    let origin = if undo_writes { Origin::RolledBack } else { Origin::Ran };
     let (transaction, mut log) = (lent.recall()?, session.log.lock().await);
-    let stored = log.prepare(&session.engine().codec, finished(session, name, Some(json)));
+    let stored = log.prepare(&session.engine().codec, finished(session, name, Some(json), origin));
     let (id, record, lifetime) = (stored.id, Arc::clone(&stored.bytes), session.link_lifetime());
     let had_steps = std::mem::replace(&mut session.state.lock().may_have_steps, true);
     let record = Commit { id, record, lifetime, replaces: None, undo_writes };
@@ -366,22 +473,27 @@ async fn commit(
     })?;
     log.push(stored);
     drop((log, lent));
-    recorded(slot, name).await
+    recorded(session, name).await
 }
 
-fn finished(session: &Session, name: &str, value: Option<Bytes>) -> Content {
-    Content::Step(Step {
-        name: name.to_owned(),
-        at: session.lease.age(),
-        value,
-        is_resolved: false,
-    })
+fn finished(session: &Session, name: &str, value: Option<Bytes>, origin: Origin) -> Content {
+    let name = session.state.lock().names.stored(name);
+    Content::Step(Step { name, at: session.lease.age(), value, origin })
 }
 
-/// Counts the name of a step that has just been recorded as used.
-async fn recorded(slot: &StepsSlot, name: &str) -> Result<(), Refusal> {
-    reach(slot, name, &Span::none()).await?;
-    slot.pass(name, Moment::AfterCheckpoint)
+/// Counts the name of a step that has just been recorded as used, and its call as settled.
+async fn recorded(session: &Session, name: &str) -> Result<(), Stop> {
+    reach(session, name, &Span::none()).await?;
+    {
+        let state = &mut *session.state.lock();
+        if let Some(Status { doubt, .. }) = &mut state.status {
+            let names = state.names.all_stored(name);
+            doubt.steps.retain(|step| !names.contains(step));
+            // A try that crashed had got no further than the first step without a value.
+            doubt.is_unnamed = false;
+        }
+    }
+    session.pass(name, Moment::AfterCheckpoint)
 }
 
 impl Drop for Steps {

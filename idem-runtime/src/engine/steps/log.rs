@@ -17,7 +17,7 @@ use crate::{
     record::{
         Unreadable,
         envelope::Codec,
-        link::{Content, Inherited, Link, Note, Step},
+        link::{Content, Inherited, Link, Note, Origin, Step},
     },
     refusal::Refusal,
     store::{Condition, Priority, Put, Source, Write},
@@ -144,8 +144,18 @@ impl Log {
     /// Notes a link that the store has.
     pub(super) fn push(&mut self, stored: Stored) {
         self.pass(&stored);
-        if let Content::Step(step) = &stored.link.content {
-            self.by_name.insert(step.name.clone(), self.links.len());
+        match &stored.link.content {
+            Content::Step(step) if step.is_given() && step.value.is_none() => {
+                let has_run = |at: &usize| {
+                    self.step_at(*at).is_some_and(|it| it.name == step.name && !it.is_given())
+                };
+                match (0..self.links.len()).rfind(has_run) {
+                    Some(at) => self.by_name.insert(step.name.clone(), at),
+                    None => self.by_name.remove(&step.name),
+                };
+            }
+            Content::Step(step) => _ = self.by_name.insert(step.name.clone(), self.links.len()),
+            _ => {}
         }
         self.links.push(stored);
     }
@@ -258,10 +268,10 @@ impl Log {
             let content = match &stored.link.content {
                 Content::Spent(_) => return None,
                 Content::Note(note) if keeps_notes => Content::Note(note.clone()),
-                Content::Step(step) => Content::Spent(step.name.clone()),
-                Content::Fence | Content::Response(_) | Content::Note(_) => {
-                    Content::Spent(String::new())
+                Content::Step(step) if self.step(&step.name).is_some() => {
+                    Content::Spent(step.name.clone())
                 }
+                _ => Content::Spent(String::new()),
             };
             let link = Link { next: stored.link.next, ..Link::new(content) };
             Some((stored.id, link.encode(&calls.engine.codec, stored.id)))
@@ -296,20 +306,36 @@ impl Log {
 
     /// Whether a step has lost its value, as happens once its operation has ended.
     pub(super) fn is_spent(&self) -> bool {
-        self.count_of_steps() < self.names().len()
+        self.links
+            .iter()
+            .any(|it| matches!(&it.link.content, Content::Spent(name) if !name.is_empty()))
+    }
+
+    /// Whether one of its steps has had an effect.
+    pub(super) fn has_effects(&self) -> bool {
+        self.steps().any(|step| step.origin != Origin::RolledBack)
+    }
+
+    /// The value that its saga was started with, as JSON.
+    pub(crate) fn saga(&self) -> Option<&Bytes> {
+        self.links.iter().find_map(|stored| match &stored.link.content {
+            Content::Saga(json) => Some(json),
+            _ => None,
+        })
     }
 
     /// Each step with its latest value, in the order in which those were recorded.
     pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
-        (0..self.links.len())
-            .filter_map(|at| self.step_at(at).filter(|step| self.by_name[&step.name] == at))
+        (0..self.links.len()).filter_map(|at| {
+            self.step_at(at).filter(|step| self.by_name.get(&step.name) == Some(&at))
+        })
     }
 
     /// The names of the steps, also once the log is spent.
     pub(crate) fn names(&self) -> Vec<String> {
         let mut seen = std::collections::HashSet::new();
         let names = self.links.iter().filter_map(|stored| match &stored.link.content {
-            Content::Step(Step { name, .. }) => Some(name),
+            Content::Step(Step { name, .. }) => Some(name).filter(|name| self.step(name).is_some()),
             Content::Spent(name) => Some(name).filter(|name| !name.is_empty()),
             _ => None,
         });

@@ -6,7 +6,10 @@ use bytes::Bytes;
 use tracing::Span;
 
 use super::{
-    exit::Exit, names::MAX_NAME_BYTES, recovery::as_owner, session::Session, slot::StepsSlot,
+    exit::Exit,
+    names::{MAX_NAME_BYTES, prefix_in},
+    recovery::as_owner,
+    session::Session,
     values::MAX_VALUE_BYTES,
 };
 use crate::{
@@ -14,7 +17,8 @@ use crate::{
     identity::{Caller, RecordId},
     record::{
         Answer,
-        link::{Content, Note, Step},
+        ending::{Cause, Ended, Ending},
+        link::{Content, Note, Origin, Step},
         status::{Phase, Status},
     },
     refusal::Refusal,
@@ -24,9 +28,10 @@ use crate::{
 pub(crate) enum Verb {
     Resume,
     Undo,
+    /// Without a value, it withdraws the one that was given.
     Resolve {
         step: String,
-        value: Bytes,
+        value: Option<Bytes>,
     },
     Close(Answer),
     #[cfg(feature = "testing")]
@@ -83,14 +88,13 @@ async fn mend_now(
         return Err(MendError::Changed);
     }
     verb.check(engine, status).map_err(MendError::Invalid)?;
-    let turn = |slot: Arc<StepsSlot>| async move {
-        match apply(slot.session(), verb, note).await {
+    let turn = |session: Arc<Session>| async move {
+        match apply(&session, verb, note).await {
             Ok(exit) => (exit, Ok(())),
             Err(error) => (Exit::RELEASE, Err(error)),
         }
     };
-    let slot = StepsSlot::new(status.route.as_str().into(), None);
-    match as_owner(engine, takeover, slot, Priority::Begun, turn).await {
+    match as_owner(engine, takeover, &status.route, Priority::Begun, None, turn).await {
         Err(Refusal::InProgress) => Err(MendError::Changed),
         applied => applied?,
     }
@@ -98,18 +102,15 @@ async fn mend_now(
 
 impl Verb {
     fn check(&self, engine: &Engine, status: &Status) -> Result<(), &'static str> {
-        let has_undo = engine.functions.abilities(&status.route).or_elsewhere(status).can_undo;
+        let has_undo = engine.functions.abilities(&status.route).can_undo(status);
         Err(match self {
             Self::Undo if status.phase == Phase::Undoing => {
                 "The operation is being undone already. Resume it to try that again now."
             }
             Self::Undo if !has_undo => {
-                "The route has no undo function. Settle the operation by hand, then close it."
+                "The operation is no saga, so it has no undo. Settle it by hand, then close it."
             }
-            Self::Resolve { step, .. } if !(1..=MAX_NAME_BYTES).contains(&step.len()) => {
-                "A step's name has 1 to 255 bytes."
-            }
-            Self::Resolve { value, .. } if value.len() > MAX_VALUE_BYTES => {
+            Self::Resolve { value: Some(value), .. } if value.len() > MAX_VALUE_BYTES => {
                 "A step's value has 4 MiB of JSON at most."
             }
             Self::Close(answer) if answer.status.is_informational() => {
@@ -123,59 +124,73 @@ impl Verb {
     }
 }
 
-async fn apply(session: &Session, verb: Verb, note: Note) -> Result<Exit, MendError> {
+async fn apply(session: &Session, mut verb: Verb, note: Note) -> Result<Exit, MendError> {
     session.take_over(false).await?;
     let (id, age) = (session.id(), session.lease.age());
-    if let Verb::Resolve { step, .. } = &verb
-        && session
-            .log
-            .lock()
-            .await
-            .step(step)
-            .is_some_and(|it| it.value.is_some() && !it.is_resolved)
-    {
-        return Err(MendError::Invalid(
-            "That step has recorded or used its value, so it cannot be changed.",
-        ));
+    if let Verb::Resolve { step, value } = &mut verb {
+        *step = stored_name(session, step, value.is_none()).await.map_err(MendError::Invalid)?;
     }
     // If this process dies after the release, the entry must be due soon.
     session.save().await?;
     tracing::warn!(%id, verb = note.verb, operator = note.operator, reason = note.reason, "an operator is mending an operation");
     session.append(Content::Note(note)).await?;
     match verb {
-        Verb::Resume => session.change(|status| {
-            if status.deadline <= age {
-                // An undo gets its three hours again, and nothing goes forward.
-                let allowed = if status.phase == Phase::Undoing {
-                    Duration::ZERO
-                } else {
-                    status.options.time_allowed
-                };
-                status.deadline = age + allowed;
-            }
-            (status.parked, status.awaits_client, status.is_urgent) = (None, false, true);
-            // The pauses start short again, or the second try could fall past the new deadline.
-            status.tries = 0;
+        Verb::Resume => session.change(|status| status.resume(age)),
+        Verb::Undo => session.change(|status| {
+            status.start_undo(Cause::Operator, age);
+            // A client that was told of success must now be told of the undo.
+            status.response = None;
         }),
-        Verb::Undo => {
-            session.enter(Phase::Undoing);
-            // A client that was told of success must now get the undo's response.
-            session.change(|status| {
-                (status.deadline, status.response) = (status.deadline.max(age), None)
-            });
-        }
         Verb::Resolve { step, value } => {
-            let step = Step { name: step, at: age, value: Some(value), is_resolved: true };
             session.state.lock().may_have_steps = true;
-            session.append(Content::Step(step)).await?;
+            session
+                .append(Content::Step(Step { name: step, at: age, value, origin: Origin::Given }))
+                .await?;
         }
         Verb::Close(Answer { status, headers, body }) => {
-            let writer = session.engine().writer(&session.lease.task);
+            let cause = session.status().and_then(|it| it.cause).or(Some(Cause::Operator));
+            let writer = session.writer().ending(Ended { how: Ending::Closed, cause });
             return Ok(Exit::Answer(writer.finished(status, headers.iter(), Some(&body))));
         }
         #[cfg(feature = "testing")]
-        Verb::PassDeadline => session.change(|status| status.deadline = status.deadline.min(age)),
+        Verb::PassDeadline => {
+            if session.status().is_some_and(|it| it.settles_at <= age && it.parked.is_none()) {
+                session.change(|status| status.deadline = status.deadline.min(age));
+                session.expire();
+            }
+            session.change(|status| status.settles_at = Duration::ZERO);
+        }
     }
     session.outlast_its_needs().await?;
     Ok(Exit::RELEASE)
+}
+
+/// The name under which an operator's value for `step` is stored or withdrawn. A name that the log
+/// does not know is taken for one of the present phase, with or without its prefix.
+async fn stored_name(
+    session: &Session,
+    step: &str,
+    withdraws: bool,
+) -> Result<String, &'static str> {
+    let (log, prefix) = (session.log.lock().await, session.status().as_ref().map_or("", prefix_in));
+    let is_changeable = log.step(step).is_some_and(|it| !it.is_final());
+    let own = format!("{prefix}{}", step.strip_prefix(prefix).unwrap_or(step));
+    let is_in_doubt = session.status().is_some_and(|it| it.doubt.steps.contains(&own));
+    let name = if log.step(step).is_some() && (is_changeable || !is_in_doubt) {
+        step.to_owned()
+    } else {
+        own
+    };
+    match log.step(&name) {
+        _ if step.is_empty() || name.len() > MAX_NAME_BYTES => {
+            Err("A step's name has 1 to 255 bytes.")
+        }
+        Some(found) if found.is_final() => {
+            Err("That step has recorded or used its value, so it cannot be changed.")
+        }
+        found if withdraws && !found.is_some_and(Step::is_given) => {
+            Err("No value has been given to that step.")
+        }
+        _ => Ok(name),
+    }
 }

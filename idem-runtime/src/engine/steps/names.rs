@@ -1,26 +1,74 @@
 //! The rules for which step may come next within one try. Nothing here does I/O.
+//!
+//! The code gives a step its name. In a saga's `then` and `undo`, the store has it under that name
+//! with a prefix, so that each method has names and downstream keys of its own.
 
 use std::collections::{HashMap, HashSet};
 
-use super::log::{Log, MAX_STEPS};
-use crate::record::link::Step;
+use super::{
+    conclusion::Gap,
+    log::{Log, MAX_STEPS},
+};
+use crate::record::{
+    link::Step,
+    status::{Doubt, Phase, Status},
+};
 
 pub(super) const MAX_NAME_BYTES: usize = 255;
+const THEN: &str = "then/";
+const UNDO: &str = "undo/";
+
+/// What the stored names of the steps of `phase` start with.
+pub(super) fn prefix(phase: Phase) -> &'static str {
+    match phase {
+        Phase::Forward => "",
+        Phase::Continuing => THEN,
+        Phase::Undoing => UNDO,
+    }
+}
+
+/// The same for an operation's present phase.
+pub(super) fn prefix_in(status: &Status) -> &'static str {
+    if status.shares_names == Some(status.phase) { "" } else { prefix(status.phase) }
+}
+
+/// Why a step may not start. The text ends a sentence about that step.
+pub(super) enum Fault {
+    Misuse(String),
+    /// The try does not fit what the last one has left.
+    Strayed(String),
+}
 
 /// What one try has done with its steps' names.
 #[derive(Default)]
 pub(super) struct Names {
+    prefix: &'static str,
+    /// The try goes forward, so it must retrace the last one before it does anything new.
+    must_retrace: bool,
     /// The steps that it has got a value from.
     used: HashSet<String>,
-    /// The recorded steps that it has looked at, under the names that they were recorded with.
+    /// The stored names that it has looked for.
     read: HashSet<String>,
+    /// Nothing lay unread when it last started a step. It has read all that was recorded since.
+    has_retraced: bool,
     /// The name that a step had before a deploy.
     former: HashMap<String, String>,
-    /// The step that it has started and not recorded. It may have failed or been dropped.
+    /// The stored name of the step that it has started and not recorded. It may have failed or
+    /// been dropped.
     pub(super) unrecorded: Option<String>,
 }
 
 impl Names {
+    pub(super) fn new(phase: Phase, prefix: &'static str) -> Self {
+        Self { prefix, must_retrace: phase == Phase::Forward, ..Self::default() }
+    }
+
+    /// For a try that need not retrace anything.
+    #[cfg(feature = "testing")]
+    pub(super) fn lenient(prefix: &'static str) -> Self {
+        Self { prefix, ..Self::default() }
+    }
+
     pub(super) fn rename(&mut self, former: &str, name: &str) {
         self.former.insert(name.to_owned(), former.to_owned());
     }
@@ -39,54 +87,135 @@ impl Names {
         names
     }
 
-    /// The label of the step's downstream key, which is its first name.
-    pub(super) fn label<'a>(&'a self, name: &'a str) -> &'a str {
-        self.history(name).pop().unwrap_or(name)
+    /// The name that this try's own step `name` is stored under.
+    pub(super) fn stored(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
     }
 
-    /// The step's checkpoint, under the latest of its names that has one. A value that an operator
-    /// gave under one name does not hide a value that the step recorded under another.
-    pub(super) fn read<'a>(&mut self, log: &'a Log, name: &str) -> Option<&'a Step> {
-        let found: Vec<_> = self.history(name).into_iter().filter_map(|it| log.step(it)).collect();
-        self.read.extend(found.iter().map(|step| step.name.clone()));
-        let recorded = found.iter().find(|step| step.value.is_some() && !step.is_resolved);
-        recorded.or(found.first()).copied()
+    /// Every name that this try's own step `name` may be stored under.
+    pub(super) fn all_stored(&self, name: &str) -> Vec<String> {
+        self.history(name).into_iter().map(|name| self.stored(name)).collect()
     }
 
-    /// Says whether the step has a checkpoint. Otherwise it is to run. The error ends a sentence
-    /// about the step.
-    pub(super) fn reach(&mut self, log: &Log, name: &str) -> Result<bool, String> {
-        if let Some(failed) = self.unrecorded.as_ref().filter(|failed| *failed != name) {
-            return Err(format!(
+    /// What the downstream key of a step of `run` is made from, which is its first name.
+    pub(super) fn label(&self, name: &str) -> String {
+        self.history(name).pop().unwrap_or(name).to_owned()
+    }
+
+    /// The same for this try's own step.
+    pub(super) fn own_label(&self, name: &str) -> String {
+        self.stored(&self.label(name))
+    }
+
+    /// The checkpoint of this try's own step, under the latest of its names that has one.
+    pub(super) fn own<'a>(&mut self, log: &'a Log, name: &str) -> Option<&'a Step> {
+        self.find(log, self.all_stored(name))
+    }
+
+    /// The checkpoint of the step of that name in `run`, or else in `then`, or else in this try.
+    pub(super) fn any<'a>(&mut self, log: &'a Log, name: &str) -> Option<&'a Step> {
+        let history = self.history(name);
+        let under =
+            |prefix: &'static str| history.iter().map(move |name| format!("{prefix}{name}"));
+        let names = ["", THEN, self.prefix].into_iter().flat_map(under).collect();
+        self.find(log, names)
+    }
+
+    /// A value that an operator gave under one name does not hide one that was recorded under another.
+    fn find<'a>(&mut self, log: &'a Log, names: Vec<String>) -> Option<&'a Step> {
+        let found: Vec<_> = names.iter().filter_map(|name| log.step(name)).collect();
+        self.read.extend(names);
+        let recorded = found.iter().find(|step| step.is_final());
+        recorded.or(found.iter().find(|step| step.is_given())).or(found.first()).copied()
+    }
+
+    /// Says whether the step has a checkpoint. Otherwise it is to run.
+    pub(super) fn reach(&mut self, log: &Log, doubt: &Doubt, name: &str) -> Result<bool, Fault> {
+        let stored = self.stored(name);
+        if let Some(failed) = self.unrecorded.as_ref().filter(|failed| **failed != stored) {
+            return Err(Fault::Misuse(format!(
                 "follows the step {failed:?}, which gave no value, so a retry could take another \
                  branch: return that error, or record the failure as a value, with a nested \
                  `Result` in `run` or with `try_commit`"
+            )));
+        }
+        if self.own(log, name).is_some() {
+            self.unrecorded = None;
+            return match self.used.insert(stored) {
+                true => Ok(true),
+                false => {
+                    Err(Fault::Misuse("is used twice: give each step a name of its own".into()))
+                }
+            };
+        }
+        if stored.len() > MAX_NAME_BYTES {
+            return Err(Fault::Misuse("has a name of more than 255 bytes".into()));
+        }
+        if log.count_of_steps() >= MAX_STEPS {
+            return Err(Fault::Misuse("is past the limit of 10,000 steps".into()));
+        }
+        if !self.has_retraced {
+            self.check_retraced(log, doubt).map_err(Fault::Strayed)?;
+            self.has_retraced = true;
+        }
+        self.unrecorded = Some(stored);
+        Ok(false)
+    }
+
+    pub(super) fn has_reached_a_step(&self) -> bool {
+        !self.used.is_empty() || self.unrecorded.is_some()
+    }
+
+    fn check_retraced(&self, log: &Log, doubt: &Doubt) -> Result<(), String> {
+        let is_own = |step: &&Step| step.name.starts_with(self.prefix);
+        if let Some(Step { name, .. }) =
+            self.unread(log).filter(is_own).find(|step| step.is_given())
+        {
+            return Err(format!(
+                "would start while the value that an operator gave to {name:?} lies unread: if no \
+                 step has exactly that name, withdraw the value"
             ));
         }
-        let is_recorded = self.read(log, name).is_some();
-        if is_recorded && !self.used.insert(name.to_owned()) {
-            Err("is used twice: give each step a name of its own".into())
-        } else if name.len() > MAX_NAME_BYTES {
-            Err("has a name of more than 255 bytes".into())
-        } else if !is_recorded && log.count_of_steps() >= MAX_STEPS {
-            Err("is past the limit of 10,000 steps".into())
-        } else {
-            self.unrecorded = (!is_recorded).then(|| name.to_owned());
-            Ok(is_recorded)
+        let recorded = self.unread(log).map(|step| (&step.name, "is recorded and lies unread"));
+        let called = self.unread_calls(doubt).map(|name| (name, "may have had its effect"));
+        match recorded.chain(called).next().filter(|_| self.must_retrace) {
+            None => Ok(()),
+            Some((name, state)) => Err(format!(
+                "would start while the step {name:?} of an earlier try {state}: if a deploy has \
+                 renamed it, say so with `Steps::renamed`, and if one has added or removed a step, \
+                 first ask for {name:?} with `Steps::recorded`"
+            )),
         }
     }
 
-    /// The recorded steps that this try has not looked at.
-    pub(super) fn unread<'a>(&self, log: &'a Log) -> Vec<&'a str> {
-        log.steps()
-            .map(|step| step.name.as_str())
-            .filter(|name| !self.read.contains(*name))
-            .collect()
+    fn unread<'a>(&self, log: &'a Log) -> impl Iterator<Item = &'a Step> {
+        log.steps().filter(|step| !self.read.contains(&step.name))
     }
 
-    /// Lets the steps so far be replayed, as they are on a retry.
-    #[cfg(feature = "testing")]
-    pub(super) fn start_over(&mut self) {
-        self.used.clear();
+    fn unread_calls<'a>(&self, doubt: &'a Doubt) -> impl Iterator<Item = &'a String> {
+        doubt.steps.iter().filter(|name| !self.read.contains(*name))
+    }
+
+    /// Whether a step has no value now that the try has returned, and which one if that is known.
+    pub(super) fn gap(&self, log: &Log, status: &Status) -> Option<(Gap, Option<String>)> {
+        let doubt = &status.doubt;
+        let failed_here = self.unrecorded.as_ref().filter(|name| doubt.steps.contains(*name));
+        if let Some(name) = failed_here.or(self.unread_calls(doubt).next()) {
+            return Some((Gap::InDoubt, Some(name.clone())));
+        }
+        // A try that has returned early cannot know that the one which crashed had got no further.
+        let is_early = || match log.count_of_steps() {
+            0 => status.has_called,
+            _ => self.unread(log).next().is_some(),
+        };
+        if doubt.is_unnamed && self.must_retrace && is_early() {
+            return Some((Gap::InDoubt, None));
+        }
+        self.unrecorded.clone().map(|name| (Gap::RolledBack, Some(name)))
+    }
+
+    /// Counts a step as read whose value is that of the saga which has taken its operation over.
+    pub(super) fn note_read(&mut self, stored: &str) {
+        self.read.insert(stored.to_owned());
     }
 }

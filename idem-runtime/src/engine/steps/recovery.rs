@@ -5,18 +5,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::{
-    call_function,
-    conclusion::Conclusion,
-    exit::{Exit, hold_and_leave},
+    exit::{Exit, hold_and_leave, within_detached_timeout},
     index::EntryKey,
     log::Log,
+    method,
     schedule::Duty,
-    session::{Session, unix_millis},
-    slot::{Saboteur, StepsSlot, Stop},
+    session::{Session, lacks_secret, unix_millis},
+    slot::{Saboteur, Stop},
     snapshot::{Loaded, Snapshot},
 };
 use crate::{
@@ -75,11 +73,9 @@ pub(super) async fn attend(
     if at <= age {
         return perform(engine, found, &status, duty, None).await;
     }
-    if status.phase != Phase::Undoing
-        && status.parked.is_none()
-        && abilities.or_elsewhere(&status).after.is_none()
-    {
-        engine.watch.route(&status.route).warn_of_no_recovery();
+    let needs_saga = status.is_saga() || status.is_recovering || status.phase != Phase::Forward;
+    if needs_saga && !abilities.has_saga && status.parked.is_none() {
+        engine.watch.route(&status.route).warn_of_no_saga();
     }
     if abilities.leaves_to_others(&status, age.saturating_sub(due)) {
         engine.watch.route(&status.route).wake_in(at - age);
@@ -111,6 +107,7 @@ async fn tidy_up(
             identity,
             fingerprint: found.record.fingerprint,
             limit: 0,
+            ended: None,
         };
         let crashed = writer.vacant(Vacancy::Crashed, *owner, progress);
         let put =
@@ -146,28 +143,27 @@ async fn tidy_up(
     calls.clean_up(id, listed, &log, key_left, &[engine.entry_of(listed)]).await
 }
 
-/// Takes the key, and gives `turn` the slot of a session that has yet to take the log over.
+/// Takes the key, and gives `turn` a session that has yet to take the log over.
 pub(super) async fn as_owner<T, F: Future<Output = (Exit, T)>>(
     engine: &Arc<Engine>,
     (task, vacant): (Task, Vacant),
-    slot: Arc<StepsSlot>,
+    route: &str,
     priority: Priority,
-    turn: impl FnOnce(Arc<StepsSlot>) -> F,
+    saboteur: Option<Saboteur>,
+    turn: impl FnOnce(Arc<Session>) -> F,
 ) -> Result<T, Refusal> {
-    let pattern = slot.route.split_once(' ').map_or("", |(_, pattern)| pattern);
-    let observer = Observer::new(|| pattern);
+    let observer = Observer::new(|| route.split_once(' ').map_or("", |(_, name)| name));
     observer.identified(task.id());
     let own = async {
         let owner = claim::take_over(engine, &task, vacant, priority).await?;
-        slot.session.get_or_init(|| Session::new(&owner.lease, Arc::clone(&slot.route), priority));
-        let (value, is_written) = hold_and_leave(owner, &slot, turn(Arc::clone(&slot))).await;
-        is_written.then_some(value).ok_or(Refusal::StoreUnavailable)
+        let session = Session::new(&owner.lease, route.into(), priority, saboteur);
+        let holding = hold_and_leave(owner, &session, turn(Arc::clone(&session)));
+        match within_detached_timeout(&session, holding).await {
+            Some((value, true)) => Ok(value),
+            _ => Err(Refusal::StoreUnavailable),
+        }
     };
-    let limit = engine.detached_timeout;
-    timeout(limit, own.instrument(observer.span())).await.unwrap_or_else(|_| {
-        tracing::error!(id = %task.id(), ?limit, "dropped a recovery or undo function that ran too long");
-        Err(Refusal::StoreUnavailable)
-    })
+    own.instrument(observer.span()).await
 }
 
 async fn perform(
@@ -180,21 +176,14 @@ async fn perform(
     let Some(takeover) = found.for_takeover(status.policy(), !status.options.key_recurs) else {
         return Ok(());
     };
-    let slot = StepsSlot::new(status.route.as_str().into(), saboteur);
-    let turn = |slot: Arc<StepsSlot>| async move {
-        let session = slot.session();
-        let exit = carry_out(&slot, duty).await.unwrap_or_else(|stop| {
-            session.stopped(stop);
-            Exit::RELEASE
-        });
-        (exit, ())
+    let turn = |session: Arc<Session>| async move {
+        (session.exit_of(carry_out(&session, duty).await), ())
     };
-    as_owner(engine, takeover, slot, Priority::Recovery, turn).await
+    as_owner(engine, takeover, &status.route, Priority::Recovery, saboteur, turn).await
 }
 
-async fn carry_out(slot: &Arc<StepsSlot>, duty: Duty) -> Result<Exit, Stop> {
-    let (session, functions) = (slot.session(), &slot.session().engine().functions);
-    if let Duty::Recover | Duty::Undo = duty {
+async fn carry_out(session: &Arc<Session>, duty: Duty) -> Result<Exit, Stop> {
+    if duty == Duty::Try {
         // It counts even if the log cannot be taken over, so that the next try backs off.
         session.change(|status| status.tries = status.tries.saturating_add(1));
     }
@@ -204,24 +193,18 @@ async fn carry_out(slot: &Arc<StepsSlot>, duty: Duty) -> Result<Exit, Stop> {
         taken_over?;
     }
     // Nothing has happened, so the key is left for the client's retry.
-    let Some(status) = session.status().filter(|_| session.has_effects()) else {
+    let Some(status) = session.status().filter(|_| session.has_begun()) else {
         return Ok(Exit::RELEASE);
     };
-    let function = match duty {
-        Duty::Recover => functions.recover(&status.route),
-        Duty::Undo => functions.undo(&status.route),
-        Duty::StartUndo | Duty::Park => return Err(Stop::OutOfTime),
-        Duty::Alert => return alert(session, status).await.map_err(Stop::from),
+    match duty {
+        Duty::Try => method::try_alone(session).await,
+        Duty::StartUndo | Duty::Park => Err(Stop::OutOfTime),
+        Duty::Alert => Ok(alert(session, status).await?),
         Duty::Drop => {
             telemetry::dropped(session.id(), &status.route);
-            return Ok(Exit::Drop);
+            Ok(Exit::Drop)
         }
-    };
-    let mut counted = telemetry::RecoveryCounter::start(&status.route, duty == Duty::Undo);
-    let (exit, _, conclusion) =
-        call_function(slot, function.ok_or(Refusal::Misconfigured)?, false).await?;
-    counted.is_finished = conclusion != Conclusion::Fail;
-    Ok(exit)
+    }
 }
 
 async fn alert(session: &Session, status: Status) -> Result<Exit, Refusal> {
@@ -251,46 +234,37 @@ pub(super) async fn adopt(engine: &Arc<Engine>, listing: FirstListing) -> Result
         found.filter(|found| found.inherited_generation() == Some(generation))
     {
         let plain = engine.secrets.unmask(id, listing.fingerprint);
-        let plain = plain.ok_or_else(|| {
-            telemetry::unavailable(
-                id,
-                "the operation needs a `fingerprint_secret` that is not known here",
-            )
-        })?;
+        let plain = plain.ok_or_else(|| lacks_secret(id))?;
         let deadline = engine.functions.default_deadline;
         let policy = Policy { ttl: listing.ttl, lease: listing.lease, deadline, ..Policy::DEFAULT };
         let Some((task, vacant)) = found.for_takeover(policy, derived) else { return Ok(()) };
         let exit = if vacant.vacancy == Vacancy::Crashed { Exit::Crash } else { Exit::RELEASE };
-        let turn = |slot: Arc<StepsSlot>| async move {
-            let session = slot.session();
+        let turn = |session: Arc<Session>| async move {
             let adopt = async {
                 session.take_over(false).await?;
                 session.save().await
             };
             (exit, adopt.await)
         };
-        let (task, slot) = (
-            Task { plain_fingerprint: Fingerprint(plain), ..task },
-            StepsSlot::new(listing.route.into(), None),
-        );
-        as_owner(engine, (task, vacant), slot, Priority::Recovery, turn).await??;
+        let task = Task { plain_fingerprint: Fingerprint(plain), ..task };
+        as_owner(engine, (task, vacant), &listing.route, Priority::Recovery, None, turn).await??;
     }
     calls.unlist(EntryKey { list: FirstListing::list(&engine.namespace), key: listing.key }).await
 }
 
 /// Runs what follows a response at once, so that a test can crash it and then see its end.
 pub(super) async fn finish_under_test(engine: &Arc<Engine>, id: RecordId, saboteur: &Saboteur) {
-    // A recovery may end in an undo, and either may be crashed once.
-    for _ in 0..3 {
+    // `run` may end in an undo, and either may be crashed once.
+    for _ in 0..4 {
         let Ok(Some(found)) = background(engine).load(id, Source::Primary).await else { return };
         let Some(status) = found.record.progress.status().filter(|it| it.parked.is_none()).cloned()
         else {
             return;
         };
         let duty = match status.phase {
+            Phase::Forward if saboteur.is_for_good => Duty::StartUndo,
             Phase::Forward => return,
-            Phase::Undoing => Duty::Undo,
-            Phase::Continuing => Duty::Recover,
+            Phase::Undoing | Phase::Continuing => Duty::Try,
         };
         let _ = perform(engine, found, &status, duty, Some(saboteur.clone())).await;
     }

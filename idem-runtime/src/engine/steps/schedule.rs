@@ -1,63 +1,60 @@
 //! What is to happen next to an operation that nobody holds, and when. Nothing here does I/O.
 //!
 //! Instances differ, as during a deploy, or where a tool shares the store. So an instance that
-//! lacks a function leaves the entry due for a while, in case another has it.
+//! lacks a saga or the alert leaves the entry due for a while, in case another has it.
 
 use std::time::Duration;
 
 use crate::record::status::{Parked, Phase, Status};
 
-/// How long past the deadline an undo may take. With the default deadline, that ends within the 24
-/// hours for which providers keep a key.
-pub(crate) const UNDO_TIME: Duration = Duration::from_hours(3);
-/// The pause between tries doubles up to this, or stays at `after` if that is longer.
-const LONGEST_PAUSE: Duration = Duration::from_hours(1);
-/// The first pause of a route that has no `after`.
+/// The pause between tries starts near the first of these, and doubles up to the second.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_mins(15);
 const ALERT_PAUSE: Duration = Duration::from_secs(60);
-/// How long an entry stays due for the instances that have its function.
+/// How long an entry stays due for the instances that can act on it.
 const GRACE: Duration = Duration::from_secs(60);
-/// How soon such an entry is due again, if it waits for an undo function.
-const UNDO_REMINDER: Duration = Duration::from_mins(5);
+/// How soon such an entry is due again, if it waits for its saga.
+const SAGA_REMINDER: Duration = Duration::from_mins(5);
 
 /// What an instance can do for a route.
 #[derive(Clone, Copy)]
 pub(crate) struct Abilities {
-    /// `None` without a recovery function.
-    pub(super) after: Option<Duration>,
-    pub(super) can_undo: bool,
+    /// It has the route's saga, or one that takes the route over.
+    pub(super) has_saga: bool,
     pub(super) can_alert: bool,
     pub(super) parked_for: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Duty {
-    Recover,
+    /// Call the saga's method for the present phase.
+    Try,
     /// Record the decision to undo.
     StartUndo,
-    Undo,
     Park,
     Alert,
     /// Drop a parked operation whose time is up.
     Drop,
 }
 
-/// The age from which no further step starts.
-pub(super) fn time_limit(status: &Status) -> Duration {
-    match status.phase {
-        Phase::Forward | Phase::Continuing => status.deadline,
-        Phase::Undoing => status.deadline + UNDO_TIME,
-    }
+/// The pause after a try that has failed.
+pub(super) fn back_off(status: &Status) -> Duration {
+    // Going forward, the first try was the client's, and is not counted.
+    let failed = status.tries.saturating_add((status.phase == Phase::Forward).into());
+    let Some(doublings) = failed.checked_sub(1) else { return Duration::ZERO };
+    // Every instance must come to the same pause, so the jitter is made from the status.
+    let jitter = (status.seed.keyed.rotate_right(doublings.wrapping_mul(8)) % 256) as u32;
+    FIRST_PAUSE.saturating_mul(1 << doublings.min(31)).min(LONGEST_PAUSE) * (384 + jitter) / 512
 }
 
 impl Abilities {
-    /// What some instance can do, going by the operation's earlier owners too.
+    /// What some instance can do. One that has started a saga has it.
     pub(super) fn or_elsewhere(self, status: &Status) -> Self {
-        Self {
-            after: self.after.or(status.options.after.map(Duration::from_millis)),
-            can_undo: self.can_undo || status.options.has_undo,
-            ..self
-        }
+        Self { has_saga: self.has_saga || status.is_saga(), ..self }
+    }
+
+    pub(crate) fn can_undo(self, status: &Status) -> bool {
+        self.or_elsewhere(status).has_saga
     }
 
     /// This instance's next duty to an operation of this `age`, and the age at which that is due.
@@ -69,35 +66,20 @@ impl Abilities {
                 false => (Duty::Drop, at + self.parked_for),
             };
         }
-        let limit = time_limit(status);
-        match self.next_try(status) {
-            Some((duty, at)) if at.max(age) < limit => (duty, at),
-            _ => (self.at_the_limit(status, age), limit),
+        let pause = if status.is_urgent { Duration::ZERO } else { back_off(status) };
+        let at = (status.touched + pause).max(status.retry_at).max(status.settles_at);
+        if self.has_saga && at.max(age) < status.deadline {
+            (Duty::Try, at)
+        } else {
+            (self.at_the_deadline(status), status.deadline)
         }
     }
 
-    fn next_try(self, status: &Status) -> Option<(Duty, Duration)> {
-        let (duty, first, doublings) = match status.phase {
-            Phase::Forward if status.awaits_client => return None,
-            Phase::Forward => (Duty::Recover, self.after?, Some(status.tries)),
-            Phase::Continuing => (Duty::Recover, self.after?, status.tries.checked_sub(1)),
-            Phase::Undoing if !self.can_undo => return None,
-            Phase::Undoing => {
-                (Duty::Undo, self.after.unwrap_or(FIRST_PAUSE), status.tries.checked_sub(1))
-            }
-        };
-        let pause = doublings.filter(|_| !status.is_urgent).map_or(Duration::ZERO, |doublings| {
-            first.saturating_mul(1 << doublings.min(31)).min(LONGEST_PAUSE.max(first))
-        });
-        Some((duty, status.touched + pause))
-    }
-
     /// What becomes of an operation that has run out of time.
-    pub(super) fn at_the_limit(self, status: &Status, age: Duration) -> Duty {
-        let is_undone = status.phase == Phase::Forward
-            && self.or_elsewhere(status).can_undo
-            && age < status.deadline + UNDO_TIME;
-        if is_undone { Duty::StartUndo } else { Duty::Park }
+    pub(super) fn at_the_deadline(self, status: &Status) -> Duty {
+        let needs_a_person =
+            status.phase != Phase::Forward || status.is_promised || status.has_strayed;
+        if self.can_undo(status) && !needs_a_person { Duty::StartUndo } else { Duty::Park }
     }
 
     /// How long the operation's entry waits, if nobody holds it and nothing is due here.
@@ -112,12 +94,11 @@ impl Abilities {
         self.longest_wait_for_others(status).is_some() && overdue < GRACE
     }
 
-    /// `Some` if the operation waits for a function that only another instance may have.
+    /// `Some` if the operation waits for a saga or an alert that only another instance may have.
     fn longest_wait_for_others(self, status: &Status) -> Option<Duration> {
-        match (status.parked, status.phase) {
-            (Some(parked), _) => (!parked.is_alerted && !self.can_alert).then_some(Duration::MAX),
-            (None, Phase::Undoing) => (!self.can_undo).then_some(UNDO_REMINDER),
-            (None, _) => (self.after.is_none() && !status.awaits_client).then_some(LONGEST_PAUSE),
+        match status.parked {
+            Some(parked) => (!parked.is_alerted && !self.can_alert).then_some(Duration::MAX),
+            None => (!self.has_saga).then_some(SAGA_REMINDER),
         }
     }
 }
@@ -125,22 +106,27 @@ impl Abilities {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::status::Options;
+    use crate::identity::Masked;
 
     const NOW: Duration = Duration::ZERO;
     const TICK: Duration = Duration::from_millis(1);
+    const SECOND: Duration = Duration::from_secs(1);
     const MINUTE: Duration = Duration::from_mins(1);
     const HOUR: Duration = Duration::from_hours(1);
     const DEADLINE: Duration = Duration::from_hours(20);
-    const LAST_UNDO: Duration = Duration::from_hours(23);
     const PARKED_FOR: Duration = Duration::from_hours(1000);
+    const PHASES: [Phase; 3] = [Phase::Forward, Phase::Continuing, Phase::Undoing];
 
-    const ALL: Abilities =
-        Abilities { after: Some(MINUTE), can_undo: true, can_alert: true, parked_for: PARKED_FOR };
-    const NONE: Abilities = Abilities { after: None, can_undo: false, can_alert: false, ..ALL };
+    const ALL: Abilities = Abilities { has_saga: true, can_alert: true, parked_for: PARKED_FOR };
+    const NONE: Abilities = Abilities { has_saga: false, can_alert: false, ..ALL };
 
+    fn seed(byte: u8) -> Masked {
+        Masked { keyed: u128::from_be_bytes([byte; 16]), masked: 0 }
+    }
+
+    /// Its pauses have no jitter.
     fn status(phase: Phase) -> Status {
-        Status { phase, ..Status::just_begun() }
+        Status { phase, seed: seed(128), ..Status::just_begun() }
     }
 
     fn parked(is_alerted: bool) -> Status {
@@ -149,63 +135,65 @@ mod tests {
     }
 
     #[test]
-    fn pauses_double_up_to_an_hour_or_to_after() {
-        let pauses = |abilities: Abilities, phase, duty| {
-            [0, 1, 2, 6, 7, u32::MAX].map(|tries| {
-                let next = abilities.next(&Status { tries, touched: HOUR, ..status(phase) }, HOUR);
-                assert_eq!(next.0, duty);
+    fn pauses_double_from_a_second_up_to_a_quarter_of_an_hour() {
+        let pauses = |phase| {
+            [0, 1, 2, 9, 11, u32::MAX].map(|tries| {
+                let next = ALL.next(&Status { tries, touched: HOUR, ..status(phase) }, HOUR);
+                assert_eq!(next.0, Duty::Try);
                 (next.1 - HOUR).as_secs()
             })
         };
-        assert_eq!(pauses(ALL, Phase::Forward, Duty::Recover), [60, 120, 240, 3600, 3600, 3600]);
-        assert_eq!(pauses(ALL, Phase::Continuing, Duty::Recover), [0, 60, 120, 1920, 3600, 3600]);
-        assert_eq!(pauses(ALL, Phase::Undoing, Duty::Undo), [0, 60, 120, 1920, 3600, 3600]);
-        let only_undo = Abilities { after: None, ..ALL };
-        assert_eq!(pauses(only_undo, Phase::Undoing, Duty::Undo), [0, 1, 2, 32, 64, 3600]);
-        let slow = Abilities { after: Some(2 * HOUR), ..ALL };
-        assert_eq!(pauses(slow, Phase::Forward, Duty::Recover), [7200; 6]);
+        assert_eq!(pauses(Phase::Forward), [1, 2, 4, 512, 900, 900]);
+        assert_eq!(pauses(Phase::Continuing), [0, 1, 2, 256, 900, 900]);
+        assert_eq!(pauses(Phase::Undoing), [0, 1, 2, 256, 900, 900]);
     }
 
     #[test]
-    fn an_urgent_try_has_no_pause() {
-        let urgent = Status { is_urgent: true, tries: 5, touched: HOUR, ..status(Phase::Forward) };
-        assert_eq!(ALL.next(&urgent, HOUR), (Duty::Recover, HOUR));
+    fn jitter_moves_a_pause_by_up_to_a_quarter() {
+        let pause = |byte| back_off(&Status { seed: seed(byte), ..status(Phase::Forward) });
+        assert_eq!([0, 128, 255].map(|byte| pause(byte).as_millis()), [750, 1000, 1248]);
     }
 
     #[test]
-    fn no_try_starts_at_or_past_the_limit() {
-        let due_at = |at| Status { touched: at - MINUTE, ..status(Phase::Forward) };
-        assert_eq!(ALL.next(&due_at(DEADLINE - TICK), NOW), (Duty::Recover, DEADLINE - TICK));
+    fn an_urgent_try_skips_its_pause_but_not_the_settle_time() {
+        let urgent = Status { is_urgent: true, tries: 5, touched: HOUR, ..status(Phase::Undoing) };
+        assert_eq!(ALL.next(&urgent, HOUR), (Duty::Try, HOUR));
+        let unsettled = Status { settles_at: HOUR + MINUTE, ..urgent };
+        assert_eq!(ALL.next(&unsettled, HOUR), (Duty::Try, HOUR + MINUTE));
+    }
+
+    #[test]
+    fn no_try_starts_before_the_time_that_the_saga_asked_for() {
+        let asked = |retry_at| ALL.next(&Status { retry_at, ..status(Phase::Forward) }, NOW);
+        assert_eq!(asked(MINUTE), (Duty::Try, MINUTE));
+        assert_eq!(asked(2 * DEADLINE), (Duty::StartUndo, DEADLINE));
+    }
+
+    #[test]
+    fn no_try_starts_at_or_past_the_deadline() {
+        let due_at = |at| Status { touched: at - SECOND, ..status(Phase::Forward) };
+        assert_eq!(ALL.next(&due_at(DEADLINE - TICK), NOW), (Duty::Try, DEADLINE - TICK));
         assert_eq!(ALL.next(&due_at(DEADLINE), NOW), (Duty::StartUndo, DEADLINE));
-        assert_eq!(ALL.next(&due_at(HOUR), DEADLINE), (Duty::StartUndo, DEADLINE));
-        assert_eq!(ALL.next(&status(Phase::Continuing), DEADLINE), (Duty::Park, DEADLINE));
-        assert_eq!(ALL.next(&status(Phase::Undoing), LAST_UNDO - TICK), (Duty::Undo, NOW));
-        assert_eq!(ALL.next(&status(Phase::Undoing), LAST_UNDO), (Duty::Park, LAST_UNDO));
+        assert_eq!(ALL.next(&due_at(HOUR), 100 * DEADLINE), (Duty::StartUndo, DEADLINE));
+        for phase in [Phase::Continuing, Phase::Undoing] {
+            assert_eq!(ALL.next(&status(phase), DEADLINE - TICK), (Duty::Try, NOW));
+            assert_eq!(ALL.next(&status(phase), DEADLINE), (Duty::Park, DEADLINE));
+        }
     }
 
     #[test]
-    fn without_a_try_to_make_the_limit_comes_next() {
-        let awaiting = Status { awaits_client: true, ..status(Phase::Forward) };
-        assert_eq!(ALL.next(&awaiting, NOW), (Duty::StartUndo, DEADLINE));
-        assert_eq!(NONE.next(&status(Phase::Forward), NOW), (Duty::Park, DEADLINE));
-        assert_eq!(NONE.next(&status(Phase::Undoing), NOW), (Duty::Park, LAST_UNDO));
+    fn without_a_saga_it_is_parked_at_its_deadline() {
+        for phase in PHASES {
+            assert_eq!(NONE.next(&status(phase), NOW), (Duty::Park, DEADLINE));
+        }
     }
 
     #[test]
-    fn an_undo_starts_if_any_instance_has_the_function_and_there_is_time() {
-        let forward = status(Phase::Forward);
-        let options = Options { has_undo: true, ..forward.options };
-        let known_elsewhere = Status { options, ..forward.clone() };
-        assert_eq!(NONE.at_the_limit(&known_elsewhere, DEADLINE), Duty::StartUndo);
-        assert_eq!(ALL.at_the_limit(&forward, LAST_UNDO - TICK), Duty::StartUndo);
-        assert_eq!(ALL.at_the_limit(&forward, LAST_UNDO), Duty::Park);
-    }
-
-    #[test]
-    fn an_earlier_owners_recovery_function_counts_where_this_instance_has_none() {
-        let mut status = status(Phase::Forward);
-        status.options.after = Some(1);
-        assert_eq!([NONE, ALL].map(|it| it.or_elsewhere(&status).after), [TICK, MINUTE].map(Some));
+    fn any_instance_starts_a_sagas_undo_unless_that_needs_a_person() {
+        let saga = Status { route: "saga sale".into(), ..status(Phase::Forward) };
+        assert_eq!(NONE.at_the_deadline(&saga), Duty::StartUndo);
+        assert_eq!(ALL.at_the_deadline(&Status { is_promised: true, ..saga.clone() }), Duty::Park);
+        assert_eq!(ALL.at_the_deadline(&Status { has_strayed: true, ..saga }), Duty::Park);
     }
 
     #[test]
@@ -220,17 +208,9 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_is_left_for_a_minute_to_instances_that_have_its_function() {
-        let awaiting = Status { awaits_client: true, ..status(Phase::Forward) };
-        let needs_a_function = [
-            (status(Phase::Forward), true),
-            (status(Phase::Continuing), true),
-            (status(Phase::Undoing), true),
-            (parked(false), true),
-            (parked(true), false),
-            (awaiting, false),
-        ];
-        for (status, is_left) in needs_a_function {
+    fn an_entry_is_left_for_a_minute_to_instances_that_can_act_on_it() {
+        let waiting = PHASES.map(status).into_iter().chain([parked(false)]);
+        for (status, is_left) in waiting.map(|it| (it, true)).chain([(parked(true), false)]) {
             assert_eq!(NONE.leaves_to_others(&status, MINUTE - TICK), is_left, "{status:?}");
             assert!(!NONE.leaves_to_others(&status, MINUTE), "{status:?}");
             assert!(!ALL.leaves_to_others(&status, NOW), "{status:?}");
@@ -242,8 +222,7 @@ mod tests {
         let waits = |status: Status| {
             [MINUTE, 2 * HOUR].map(|idle| NONE.due_in(&status, status.touched + idle))
         };
-        assert_eq!(waits(status(Phase::Forward)), [MINUTE, HOUR]);
-        assert_eq!(waits(status(Phase::Undoing)), [MINUTE, 5 * MINUTE]);
+        assert_eq!(waits(status(Phase::Forward)), [MINUTE, 5 * MINUTE]);
         assert_eq!(waits(parked(false)), [MINUTE, 2 * HOUR]);
         assert_eq!(waits(parked(true)), [PARKED_FOR - MINUTE, PARKED_FOR - 2 * HOUR]);
         assert_eq!(NONE.due_in(&status(Phase::Forward), DEADLINE - TICK), TICK);

@@ -6,15 +6,19 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bytes::Bytes;
 use futures_util::future::{try_join, try_join3};
 use parking_lot::Mutex;
 
 use super::{
+    conclusion::Try,
     index::{EntryKey, MEMORY},
     log::{Log, superseded},
-    names::Names,
-    schedule::{self, Abilities, UNDO_TIME},
-    slot::Stop,
+    method::Verdict,
+    names::{self, Names},
+    sagas::Registered,
+    schedule::Abilities,
+    slot::{Moment, Saboteur, Stop},
 };
 use crate::{
     engine::{
@@ -25,9 +29,9 @@ use crate::{
     },
     identity::RecordId,
     record::{
-        Generation, Progress, Vacancy,
+        Generation, Progress, Vacancy, Writer,
         link::Content,
-        status::{Failure, Options, Phase, Status},
+        status::{Doubt, FailedTry, Options, Phase, Status},
     },
     refusal::Refusal,
     store::{Condition, Priority, Source},
@@ -43,7 +47,9 @@ const MAX_MESSAGE_BYTES: usize = 1024;
 
 pub(super) struct Session {
     pub(super) lease: Arc<Lease>,
-    route: Arc<str>,
+    /// The route that the owner came by.
+    pub(super) route: Arc<str>,
+    pub(super) saboteur: Option<Saboteur>,
     /// That of a client's try, of an operator or of recovery.
     priority: Priority,
     /// It is held while a link is written, so links go in one at a time.
@@ -58,7 +64,7 @@ pub(super) struct State {
     pub(super) is_unsaved: bool,
     /// The entries that the operation may have in the index.
     pub(super) entries: Vec<EntryKey>,
-    /// The log has a step, or may have.
+    /// The log has a step or a saga's value, or may have.
     pub(super) may_have_steps: bool,
     /// This owner could not take the log over.
     pub(super) is_log_unreadable: bool,
@@ -68,18 +74,37 @@ pub(super) struct State {
     /// Those that were set before the first step.
     pub(super) labels: BTreeMap<String, String>,
     pub(super) names: Names,
-    /// The recovery function is running, in place of the handler.
-    pub(super) is_recovery: bool,
-    /// The work has asked for its value to count as a final refusal.
-    pub(super) refuses: bool,
+    pub(super) saga: SagaTry,
+    /// The route and the value of a saga that is not recorded yet. It is before any step starts.
+    unrecorded_saga: Option<(Arc<str>, Bytes)>,
+    /// This try does not fit what is recorded.
+    pub(super) has_strayed: bool,
     /// Why the steps were stopped, for an operator.
     pub(super) misuse: Option<String>,
 }
 
+/// How far this try has got with its saga.
+#[derive(Default)]
+pub(super) enum SagaTry {
+    #[default]
+    NotStarted,
+    Running,
+    Returned(Verdict),
+}
+
 impl Session {
-    pub(super) fn new(lease: &Arc<Lease>, route: Arc<str>, priority: Priority) -> Self {
+    pub(super) fn new(
+        lease: &Arc<Lease>,
+        route: Arc<str>,
+        priority: Priority,
+        saboteur: Option<Saboteur>,
+    ) -> Arc<Self> {
         let (progress, id) = (lease.progress(), lease.task.id());
-        let status = progress.status().cloned();
+        let mut status = progress.status().cloned();
+        if let Some(status) = status.as_mut().filter(|_| lease.took_over == Some(Vacancy::Crashed))
+        {
+            note_crash(status, lease.age());
+        }
         let state = State {
             entries: status.iter().map(|status| lease.engine.entry_of(status)).collect(),
             may_have_steps: !matches!(progress, Progress::Unbegun { is_inherited: false, .. }),
@@ -88,21 +113,17 @@ impl Session {
             seed: None,
             epoch: 0,
             labels: BTreeMap::new(),
-            names: Names::default(),
-            is_recovery: false,
-            refuses: false,
+            names: Names::new(Phase::Forward, ""),
+            saga: SagaTry::NotStarted,
+            unrecorded_saga: None,
+            has_strayed: false,
             misuse: None,
             status,
         };
         let log =
             Log::new(id, state.status.as_ref().map_or_else(RecordId::random, |status| status.log));
-        Self {
-            lease: Arc::clone(lease),
-            route,
-            priority,
-            log: log.into(),
-            state: Mutex::new(state),
-        }
+        let (lease, log, state) = (Arc::clone(lease), log.into(), Mutex::new(state));
+        Arc::new(Self { lease, route, saboteur, priority, log, state })
     }
 
     pub(super) fn engine(&self) -> &Arc<Engine> {
@@ -117,8 +138,12 @@ impl Session {
         self.engine().calls(self.priority, self.lease.task.caller())
     }
 
-    pub(super) fn abilities(&self) -> Abilities {
-        self.engine().functions.abilities(&self.route)
+    pub(super) fn writer(&self) -> Writer<'_> {
+        self.engine().writer(&self.lease.task)
+    }
+
+    pub(super) fn abilities(&self, status: &Status) -> Abilities {
+        self.engine().functions.abilities(&status.route)
     }
 
     pub(super) fn status(&self) -> Option<Status> {
@@ -137,21 +162,28 @@ impl Session {
         state.is_unsaved = true;
     }
 
-    /// Whether a step has had an effect, or may have.
-    pub(super) fn has_effects(&self) -> bool {
+    /// Whether the operation must come to an ending: it has a saga or a step, or may have.
+    pub(super) fn has_begun(&self) -> bool {
         let state = self.state.lock();
         let goes_on = |status: &Status| status.has_called || status.phase != Phase::Forward;
         state.may_have_steps || state.status.as_ref().is_some_and(goes_on)
     }
 
+    /// Whether a step has had an effect, or may have.
+    pub(super) async fn has_effects(&self) -> bool {
+        let has_effects = self.log.lock().await.has_effects();
+        has_effects || self.state.lock().status.as_ref().is_some_and(|status| status.has_called)
+    }
+
+    /// Whether only a saga may take the operation forward, and no step of a handler's own.
+    pub(super) fn needs_saga(&self) -> bool {
+        let is_sagas = |status: &Status| status.is_saga() || status.is_recovering;
+        let is_sagas = self.state.lock().status.as_ref().is_some_and(is_sagas);
+        is_sagas && self.has_begun()
+    }
+
     pub(super) fn seed(&self) -> Result<[u8; 16], Refusal> {
-        let lacks_secret = || {
-            telemetry::unavailable(
-                self.id(),
-                "the operation needs a `fingerprint_secret` that is not known here",
-            )
-        };
-        self.state.lock().seed.ok_or_else(lacks_secret)
+        self.state.lock().seed.ok_or_else(|| lacks_secret(self.id()))
     }
 
     /// Learns what the owners before this one have done, and fences them off.
@@ -161,7 +193,12 @@ impl Session {
             Progress::Unbegun { generation, is_inherited: true } => self.inherit(generation).await,
             Progress::Unbegun { generation, .. } => self.start_afresh(generation).await,
             Progress::Plain => Err(Refusal::Misconfigured),
+        }?;
+        let route = self.status().filter(|it| !it.is_saga() && self.has_begun()).map(|it| it.route);
+        if let Some(saga) = route.and_then(|route| self.engine().functions.sagas.of_route(&route)) {
+            self.change(|status| status.hand_to(&saga.route));
         }
+        Ok(())
     }
 
     /// The key was absent. Either the store has lost it, and it keeps its downstream keys, or it
@@ -183,7 +220,7 @@ impl Session {
     }
 
     async fn resume(&self, status: &Status, has_client: bool) -> Result<(), Refusal> {
-        let (engine, age, mut log) = (self.engine(), self.lease.age(), self.log.lock().await);
+        let (engine, mut log) = (self.engine(), self.log.lock().await);
         let if_idle = if has_client { Priority::New } else { Priority::Begun };
         let fence = async {
             log.fence(self.calls(), self.link_lifetime(), if_idle).await?;
@@ -200,32 +237,21 @@ impl Session {
             status.changes += 1;
             status.is_urgent = false;
             status.seed = seed.map_or(status.seed, |seed| engine.secrets.mask(self.id(), seed));
-            // A request has the route's present name and options. Others only add what they know.
+            // A request has the route's present options. Others only add what they know.
             if has_client {
-                (status.route, status.awaits_client) = (self.route.to_string(), false);
                 status.options = Options { ttl: own.ttl, lease: own.lease, ..status.options };
             }
-            status.options.after = own.after.or(status.options.after);
-            status.options.has_undo |= own.has_undo;
             status.options.has_alert |= own.has_alert;
-            if self.lease.took_over == Some(Vacancy::Crashed)
-                && status
-                    .failure
-                    .as_ref()
-                    .is_none_or(|it| it.at + Duration::from_secs(1) < status.touched)
-            {
-                let message = Some("The process stopped, or lost its link to the store.".into());
-                status.failure = Some(Failure {
-                    step: None,
-                    status: None,
-                    at: status.touched.min(age),
-                    message,
-                });
+            status.doubt.steps.retain(|name| log.step(name).is_none_or(|step| step.is_given()));
+            // A saga's value is recorded before its first call.
+            if status.is_saga() && status.shares_names.is_none() && log.saga().is_none() {
+                status.has_called = false;
             }
         });
         {
             let state = &mut *self.state.lock();
-            (state.seed, state.may_have_steps) = (seed, log.count_of_steps() > 0);
+            state.seed = seed;
+            state.may_have_steps = log.count_of_steps() > 0 || log.saga().is_some();
         }
         drop(log);
         self.outlast_its_needs().await
@@ -262,15 +288,14 @@ impl Session {
     }
 
     fn options(&self) -> Options {
-        let (task, abilities) = (&self.lease.task, self.abilities());
+        let (task, functions) = (&self.lease.task, &self.engine().functions);
         Options {
             ttl: task.policy.ttl,
             lease: task.policy.lease,
             time_allowed: task.policy.deadline,
             key_recurs: !task.derived,
-            after: abilities.after.map(|after| after.as_millis() as u64),
-            has_undo: abilities.can_undo,
-            has_alert: abilities.can_alert,
+            settle_time: functions.settle_time,
+            has_alert: functions.on_parked.is_some(),
         }
     }
 
@@ -283,8 +308,9 @@ impl Session {
         let (options, seed) = (self.options(), self.engine().secrets.mask(self.id(), self.seed()?));
         let span = self.span_for(options.time_allowed) + SLACK;
         let state = &mut *self.state.lock();
+        let route = state.unrecorded_saga.as_ref().map_or(&self.route, |(route, _)| route);
         Ok(Status {
-            route: self.route.to_string(),
+            route: route.to_string(),
             phase: Phase::Forward,
             parked: None,
             log,
@@ -303,17 +329,25 @@ impl Session {
             tries: 0,
             has_called: false,
             is_recovering: false,
-            awaits_client: false,
             is_urgent: false,
             labels: std::mem::take(&mut state.labels),
             failure: None,
+            doubt: Doubt::default(),
+            retry_at: Duration::ZERO,
+            settles_at: Duration::ZERO,
+            is_promised: false,
+            has_strayed: false,
+            cause: None,
+            shares_names: None,
         })
     }
 
     /// The age up to which the key may be needed, if it comes to be parked.
     fn span_for(&self, deadline: Duration) -> Duration {
-        let needed =
-            (deadline + UNDO_TIME).max(self.lease.age()) + self.engine().functions.parked_for;
+        // The phase that follows the present one has a whole deadline too.
+        let (options, parked_for) = (self.options(), self.engine().functions.parked_for);
+        let next_phase = options.settle_time + options.time_allowed;
+        let needed = deadline.max(self.lease.age()) + next_phase + parked_for;
         (needed + MARGIN).min(self.lease.age() + 2 * LONGEST - SLACK - MARGIN)
     }
 
@@ -352,6 +386,88 @@ impl Session {
         Ok(())
     }
 
+    /// Makes this try one of `saga`. `value` counts only if the operation has none.
+    pub(super) async fn start_saga(&self, saga: &Registered, value: Bytes) -> Result<(), Refusal> {
+        let (log, status) = (self.log.lock().await, self.status());
+        if self.state.lock().names.has_reached_a_step() {
+            return Err(telemetry::misconfigured(
+                "the handler has called a step before `Steps::start`: move that into the saga's `run`",
+            ));
+        }
+        if let Some(Status { route, .. }) = status.as_ref().filter(|it| *it.route != *saga.route) {
+            if self.has_begun() {
+                return Err(telemetry::misconfigured(format_args!(
+                    "the operation began as {route:?}, and its retry starts {:?}: if that saga is to \
+                     end it, name the route in `Saga::TAKES_OVER`",
+                    saga.route
+                )));
+            }
+            self.change(|status| status.route = saga.route.to_string());
+        }
+        let state = &mut *self.state.lock();
+        if log.saga().is_none() && log.count_of_steps() == 0 {
+            state.unrecorded_saga = Some((Arc::clone(&saga.route), value));
+        }
+        state.saga = SagaTry::Running;
+        Ok(())
+    }
+
+    /// Starts a call of a saga's method. Gives its phase, and the saga's value unless it has none.
+    pub(super) async fn begin_method(&self) -> (Phase, Option<Bytes>) {
+        let (log, state) = (self.log.lock().await, &mut *self.state.lock());
+        let (phase, prefix) = state
+            .status
+            .as_ref()
+            .map_or((Phase::Forward, ""), |it| (it.phase, names::prefix_in(it)));
+        state.names = Names::new(phase, prefix);
+        let own = log.saga().or(state.unrecorded_saga.as_ref().map(|(_, value)| value)).cloned();
+        let taken_over = || {
+            let first = log.step(log.names().first()?)?;
+            state.names.note_read(&first.name);
+            first.value.clone()
+        };
+        (phase, own.or_else(taken_over))
+    }
+
+    /// Stores the value of a saga that this try has started, unless that is done.
+    pub(super) async fn record_saga(&self) -> Result<(), Refusal> {
+        if self.state.lock().unrecorded_saga.is_none() {
+            return Ok(());
+        }
+        self.begin().await?;
+        // No link may be written before the operation is in the index.
+        self.save().await?;
+        let unrecorded = {
+            let state = &mut *self.state.lock();
+            state.may_have_steps = true;
+            state.unrecorded_saga.take()
+        };
+        if let Some((_, value)) = unrecorded {
+            self.append(Content::Saga(value)).await?;
+        }
+        Ok(())
+    }
+
+    /// What is known of the try that has just returned, and the step that has no value, if any.
+    pub(super) async fn review(&self, has_client: bool) -> (Try, Option<String>) {
+        let (has_effects, log) = (self.has_effects().await, self.log.lock().await);
+        let state = self.state.lock();
+        let status = state.status.as_ref();
+        let (gap, step) = status.and_then(|status| state.names.gap(&log, status)).unzip();
+        let is_promised = status.is_some_and(|status| status.is_promised);
+        (Try { has_effects, gap, has_client, is_promised }, step.flatten())
+    }
+
+    /// Lets a test stop the operation at this moment of this step.
+    pub(super) fn pass(&self, name: &str, moment: Moment) -> Result<(), Stop> {
+        match &self.saboteur {
+            Some(it) if (it.strikes)(&self.state.lock().names.stored(name), moment) => {
+                Err(Refusal::StoreUnavailable.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Stores the status, the entry and the pointer, if the status has changed. This also proves
     /// that the key is still ours: a slow owner's fence may follow that of its own successor.
     pub(super) async fn save(&self) -> Result<(), Refusal> {
@@ -367,7 +483,7 @@ impl Session {
         };
         // If this owner dies, its entry is due by the time that anything could be done.
         let (age, options) = (self.lease.age(), status.options);
-        let left = schedule::time_limit(&status).checked_sub(age).unwrap_or(options.lease);
+        let left = status.deadline.checked_sub(age).unwrap_or(options.lease);
         let list = self.calls().list(self.id(), &status, age, options.lease.min(left));
         let point =
             self.calls().point(self.id(), &status, options.ttl, Condition::AbsentOrPrefix(&[]));
@@ -406,13 +522,13 @@ impl Session {
         let age = self.lease.age();
         let is_long = |status: &Status| age > status.options.time_allowed / 10;
         let was_long = self.state.lock().status.as_ref().is_some_and(is_long);
-        if was_long && !self.has_effects() {
+        if was_long && !self.has_begun() {
             self.change(|status| status.deadline = age + status.options.time_allowed);
         }
     }
 
     pub(super) fn check_time(&self) -> Result<(), Stop> {
-        let limit = self.state.lock().status.as_ref().map(schedule::time_limit);
+        let limit = self.state.lock().status.as_ref().map(|status| status.deadline);
         if limit.is_some_and(|limit| self.lease.age() >= limit) {
             Err(Stop::OutOfTime)
         } else {
@@ -425,7 +541,7 @@ impl Session {
     pub(super) async fn overrun(&self) {
         let grace = self.engine().detached_timeout;
         loop {
-            let limit = self.state.lock().status.as_ref().map(schedule::time_limit);
+            let limit = self.state.lock().status.as_ref().map(|status| status.deadline);
             let left = match limit {
                 Some(limit) => (limit + grace).saturating_sub(self.lease.age()),
                 None => self.lease.task.policy.deadline + grace,
@@ -444,15 +560,18 @@ impl Session {
 
     /// `status` is `None` for a crash.
     pub(super) fn note_failure(&self, status: Option<u16>, message: Option<String>) {
-        let (step, misuse) = {
+        let (step, misuse, has_strayed) = {
             let state = &mut *self.state.lock();
-            (state.names.unrecorded.clone(), state.misuse.take())
+            (state.names.unrecorded.clone(), state.misuse.take(), state.has_strayed)
         };
         let message = misuse
             .or(message)
             .map(|text| text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned());
         let at = self.lease.age();
-        self.change(|it| it.failure = Some(Failure { step, status, at, message }));
+        self.change(|it| {
+            it.failure = Some(FailedTry { step, status, at, message });
+            it.has_strayed |= has_strayed;
+        });
     }
 }
 
@@ -462,6 +581,24 @@ impl State {
             self.entries.push(entry);
         }
     }
+}
+
+/// Notes that the last owner has crashed, unless it could say more itself.
+fn note_crash(status: &mut Status, now: Duration) {
+    if status.parked.is_none() {
+        // It may have started a call for as long as its lease held.
+        status.doubt.at = status.doubt.at.max(now.min(status.touched + status.options.lease));
+        status.doubt.is_unnamed = true;
+    }
+    if status.failure.as_ref().is_none_or(|it| it.at + Duration::from_secs(1) < status.touched) {
+        let message = Some("The process stopped, or lost its link to the store.".into());
+        status.failure =
+            Some(FailedTry { step: None, status: None, at: status.touched.min(now), message });
+    }
+}
+
+pub(super) fn lacks_secret(id: RecordId) -> Refusal {
+    telemetry::unavailable(id, "the operation needs a `fingerprint_secret` that is not known here")
 }
 
 pub(crate) fn unix_millis() -> u64 {

@@ -5,6 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::SeqCst},
 };
 
+use bytes::Bytes;
 use tokio::sync::SetOnce;
 
 use super::{handle::Steps, session::Session};
@@ -13,11 +14,26 @@ use crate::{refusal::Refusal, telemetry};
 pub(crate) struct StepsSlot {
     /// The method and the route's pattern, or `once` and a name.
     pub(crate) route: Arc<str>,
-    pub(super) session: OnceLock<Session>,
+    context: OnceLock<Context>,
     /// Once this is set, no step goes on, and the owner drops the handler.
     stop: SetOnce<Stop>,
     is_lent: AtomicBool,
+    has_default_then: AtomicBool,
     pub(super) saboteur: Option<Saboteur>,
+}
+
+/// What a `Steps` works on.
+pub(super) enum Context {
+    Owner(Arc<Session>),
+    /// Its saga has an answer, and the handler only makes a response of that.
+    Rendering(Arc<Rendering>),
+}
+
+pub(super) struct Rendering {
+    pub(super) seed: [u8; 16],
+    pub(super) json: Bytes,
+    /// The handler has been given the answer.
+    pub(super) is_read: AtomicBool,
 }
 
 /// Why a handler's steps cannot go on.
@@ -25,6 +41,8 @@ pub(crate) struct StepsSlot {
 pub(super) enum Stop {
     Failed(Refusal),
     OutOfTime,
+    /// A step is still running long after the deadline.
+    Hung,
 }
 
 impl From<Refusal> for Stop {
@@ -35,20 +53,43 @@ impl From<Refusal> for Stop {
 
 /// Says whether a test wants the operation to stop at this moment of this step.
 #[derive(Clone)]
-pub(crate) struct Saboteur(pub(crate) Arc<Strikes>);
+pub(crate) struct Saboteur {
+    pub(crate) strikes: Arc<Strikes>,
+    /// An operation that it has stopped going forward passes its deadline at once.
+    pub(crate) is_for_good: bool,
+}
 
 type Strikes = dyn Fn(&str, Moment) -> bool + Send + Sync;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Moment {
+    BeforeStart,
     BeforeCheckpoint,
     AfterCheckpoint,
 }
 
 impl StepsSlot {
     pub(crate) fn new(route: Arc<str>, saboteur: Option<Saboteur>) -> Arc<Self> {
-        let (session, stop, is_lent) = (OnceLock::new(), SetOnce::new(), false.into());
-        Arc::new(Self { route, session, stop, is_lent, saboteur })
+        Arc::new(Self {
+            route,
+            context: OnceLock::new(),
+            stop: SetOnce::new(),
+            is_lent: false.into(),
+            has_default_then: false.into(),
+            saboteur,
+        })
+    }
+
+    /// A slot for one try without a client.
+    pub(super) fn owned_by(session: &Arc<Session>) -> Arc<Self> {
+        let slot = Self::new(Arc::clone(&session.route), None);
+        slot.bind(Context::Owner(Arc::clone(session)));
+        slot
+    }
+
+    /// A slot serves one try, so it is bound once.
+    pub(super) fn bind(&self, context: Context) {
+        let _ = self.context.set(context);
     }
 
     /// `None` while another `Steps` has the slot.
@@ -60,19 +101,43 @@ impl StepsSlot {
         self.is_lent.store(false, SeqCst);
     }
 
-    pub(super) fn session(&self) -> &Session {
-        self.session.get().expect("`Steps` was used before the handler started; use it in the body")
+    pub(super) fn context(&self) -> &Context {
+        self.context.get().expect("`Steps` was used before the handler started; use it in the body")
     }
 
-    /// Runs a handler or a function until it returns, one of its steps cannot go on, or it is far
-    /// past its deadline.
+    /// `None` if the handler only renders an answer.
+    pub(super) fn session(&self) -> Option<&Session> {
+        match self.context() {
+            Context::Owner(session) => Some(session),
+            Context::Rendering(_) => None,
+        }
+    }
+
+    pub(super) fn note_default_then(&self) {
+        self.has_default_then.store(true, SeqCst);
+    }
+
+    pub(super) fn has_default_then(&self) -> bool {
+        self.has_default_then.load(SeqCst)
+    }
+
+    /// Runs a handler or a saga's method until it returns, one of its steps cannot go on, or it is
+    /// far past its deadline.
     pub(super) async fn until_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T, Stop> {
+        // If this future is dropped, the key is released, so a `Steps` in another task must stop too.
+        let _open = self.close_on_drop();
+        let overrun = async {
+            match self.session() {
+                Some(session) => session.overrun().await,
+                None => std::future::pending().await,
+            }
+        };
         let output = tokio::select! {
             biased;
             _ = self.stop.wait() => None,
             output = work => Some(output),
-            () = self.session().overrun() => {
-                let _ = self.stop.set(Stop::OutOfTime);
+            () = overrun => {
+                let _ = self.stop.set(Stop::Hung);
                 None
             }
         };
@@ -91,7 +156,7 @@ impl StepsSlot {
         self.stop.set(Refusal::Misconfigured.into()).is_ok()
     }
 
-    pub(super) fn close_on_drop(&self) -> impl Sized {
+    fn close_on_drop(&self) -> impl Sized {
         struct Open<'a>(&'a StepsSlot);
 
         impl Drop for Open<'_> {
@@ -135,12 +200,5 @@ impl StepsSlot {
         let written = write.await;
         std::mem::forget(unfinished);
         written
-    }
-
-    pub(super) fn pass(&self, name: &str, moment: Moment) -> Result<(), Refusal> {
-        match &self.saboteur {
-            Some(Saboteur(strikes)) if strikes(name, moment) => Err(Refusal::StoreUnavailable),
-            _ => Ok(()),
-        }
     }
 }

@@ -38,7 +38,7 @@ pub(crate) struct Snapshot {
     pub(crate) age: Duration,
     /// `None` while it has an owner.
     pub(crate) vacancy: Option<Vacancy>,
-    /// How long until a recovery or undo function is next called, if one will be.
+    /// How long until its saga is next called, if it will be.
     pub(crate) next_try_in: Option<Duration>,
 }
 
@@ -155,8 +155,7 @@ impl Snapshot {
     ) -> Self {
         let (duty, at) =
             engine.functions.abilities(&status.route).or_elsewhere(&status).next(&status, age);
-        let is_tried =
-            vacancy.is_some() && matches!(duty, Duty::Recover | Duty::StartUndo | Duty::Undo);
+        let is_tried = vacancy.is_some() && matches!(duty, Duty::Try | Duty::StartUndo);
         Self { id, status, age, vacancy, next_try_in: is_tried.then(|| at.saturating_sub(age)) }
     }
 

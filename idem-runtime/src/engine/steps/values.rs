@@ -16,6 +16,12 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Bytes, String> {
     }
 }
 
+/// As [`encode`], for a value that must not be stored unless it reads back.
+pub(super) fn encode_readable<T: Serialize + DeserializeOwned>(value: &T) -> Result<Bytes, String> {
+    let json = encode(value)?;
+    decode::<T>(&json).map(|_| json)
+}
+
 pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
     serde_json::from_slice(json).map_err(|error| {
         format!(

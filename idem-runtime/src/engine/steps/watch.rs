@@ -43,6 +43,8 @@ const TURNS_FOR_REPEATS: usize = 12;
 const MAX_DUE: usize = 4096;
 const PAGE: usize = 512;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+/// How often an instance looks for what other instances have left of one of its sagas.
+const SAGA_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// How often an app that has never had an operation looks for any.
 const IDLE_PAUSE: Duration = Duration::from_mins(10);
@@ -140,8 +142,8 @@ async fn keep_watching(engine: Weak<Engine>, new_route: Arc<Notify>) {
     let run_routes = async {
         loop {
             let Some(strong) = engine.upgrade() else { return };
-            for name in strong.functions.routes.keys() {
-                strong.watch.route(name);
+            for name in strong.functions.sagas.routes() {
+                strong.watch.route(&name);
             }
             let routes: Vec<_> = strong.watch.routes.lock().values().cloned().collect();
             let mut routes: Vec<_> =
@@ -229,11 +231,12 @@ impl RouteWatch {
         self.is_registered.store(is_registered, Relaxed);
     }
 
-    pub(super) fn warn_of_no_recovery(&self) {
+    pub(super) fn warn_of_no_saga(&self) {
         if !self.has_warned.swap(true, Relaxed) {
             tracing::warn!(
                 route = &*self.name,
-                "an operation is unfinished, and has no recovery function"
+                "an operation waits for a saga that this instance lacks: register it, or name the \
+                 route in `Saga::TAKES_OVER`"
             );
         }
     }
@@ -264,12 +267,8 @@ impl RouteWatch {
     }
 
     async fn keep_attending(self: Arc<Self>, engine: Weak<Engine>) {
-        let after =
-            engine.upgrade().and_then(|engine| engine.functions.abilities(&self.name).after);
-        let pause =
-            after.map_or(LONGEST_PAUSE, |after| (after / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         let (mut due, mut not_before) = (Due::default(), Instant::now());
-        let mut next_look = not_before + pause.min(Duration::from_secs(1));
+        let mut next_look = not_before + SHORTEST_PAUSE;
         loop {
             let look_at = self
                 .wakes
@@ -291,8 +290,8 @@ impl RouteWatch {
                 (due, is_cut_short) = self.look(&engine).await;
                 // However much is due, looking takes a fifth of the time at most.
                 not_before = Instant::now() + started.elapsed() * 4;
-                next_look = Instant::now()
-                    + if is_cut_short { pause.min(Duration::from_secs(1)) } else { pause };
+                let is_busy = is_cut_short || engine.functions.abilities(&self.name).has_saga;
+                next_look = Instant::now() + if is_busy { SAGA_PAUSE } else { LONGEST_PAUSE };
             }
             for line in [&mut due.repeats, &mut due.first_tries] {
                 while line.front().is_some_and(|listing| self.start(&engine, listing)) {

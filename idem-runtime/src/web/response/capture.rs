@@ -11,7 +11,7 @@ use std::{
 
 use axum::{
     body::Body,
-    response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
+    response::{IntoResponseParts, Response, ResponseParts},
 };
 use bytes::Bytes;
 use futures_util::future::poll_immediate;
@@ -29,15 +29,10 @@ use crate::{
         Output,
         decide::Ending,
         policy::{Keep, KeepRule},
-        steps::{conclusion::Remarks, functions::Returned},
+        steps::conclusion::Remarks,
     },
-    record::{Answer, Writer},
-    telemetry,
-    web::{
-        REPLAYED,
-        options::rules::Cookies,
-        steps::{Continue, FailureMessage},
-    },
+    record::Writer,
+    web::{REPLAYED, options::rules::Cookies, steps::FailureMessage},
 };
 
 /// How long the first client waits for a streamed body to end, unless `stream` is set.
@@ -96,12 +91,6 @@ impl Output for Handled {
     fn ending(&mut self, rule: KeepRule) -> Ending {
         // A handler that relays another service's replay has still run.
         self.response.headers_mut().remove(REPLAYED);
-        // `remarks` has taken it out, if the handler has steps.
-        if self.response.extensions().get::<Continue>().is_some() {
-            let fix = "`Continue` leaves work for a recovery function: take `Steps` in the handler";
-            self.response = telemetry::misconfigured(fix).into_response();
-            return Ending::Failed;
-        }
         Ending::of(self.response.status(), rule, self.response.extensions_mut().remove())
     }
 
@@ -113,19 +102,17 @@ impl Output for Handled {
     fn remarks(&mut self) -> Remarks {
         let (remarks, parts) =
             (Remarks::of(self.response.status()), self.response.extensions_mut());
-        let remarks = Remarks {
-            continues: parts.remove::<Continue>().is_some(),
+        Remarks {
             asks_for_retry: remarks.asks_for_retry || parts.get::<AsksForRetry>().is_some(),
             message: parts.remove().map(|FailureMessage(message)| message),
             ..remarks
-        };
-        // A client acts on the status of a refusal or an acknowledgement, so it must be stored first.
-        if let Some(early) = &mut self.early
-            && (remarks.continues || remarks.status.is_client_error())
-        {
+        }
+    }
+
+    fn hold_back(&mut self) {
+        if let Some(early) = &mut self.early {
             early.stream = None;
         }
-        remarks
     }
 
     async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {
@@ -152,18 +139,6 @@ impl Handled {
             false => is_stored(name, headers),
         })
     }
-}
-
-/// Reads the response of a recovery or undo function.
-pub(crate) async fn returned(response: Response, limit: usize) -> Returned {
-    let mut handled =
-        Handled { response, took_attempt: false, cookies: Cookies::Drop, early: None };
-    let (remarks, ending) = (handled.remarks(), handled.ending(KeepRule::Final));
-    let body = handled.read_body(limit).await;
-    let headers =
-        handled.stored_headers().map(|(name, value)| (name.clone(), value.clone())).collect();
-    let (is_whole, body) = (body.is_some(), body.unwrap_or_default());
-    Returned { answer: Answer { status: remarks.status, headers, body }, is_whole, ending, remarks }
 }
 
 /// Leaves out the headers that belong to one connection.

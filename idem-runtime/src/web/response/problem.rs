@@ -128,8 +128,9 @@ fn with_required_headers(
     audience: Audience,
     refusal: &Refusal,
 ) -> Response {
-    if audience.gets_retry_after(refusal) {
-        response.headers_mut().entry(RETRY_AFTER).or_insert(HeaderValue::from_static("1"));
+    if let Some(pause) = refusal.retry_after().filter(|_| audience.gets_retry_after(refusal)) {
+        let seconds = (pause.as_secs_f64().ceil() as u64).max(1);
+        response.headers_mut().entry(RETRY_AFTER).or_insert(seconds.into());
     }
     if response.status() == StatusCode::UNAUTHORIZED {
         response.headers_mut().entry(WWW_AUTHENTICATE).or_insert(CHALLENGE);
