@@ -1,4 +1,4 @@
-//! The four verbs with which a person settles an unfinished operation.
+//! The verbs with which a person settles an unfinished operation.
 
 use std::{fmt, sync::Arc};
 
@@ -66,7 +66,8 @@ impl Operator {
         self.act(seen, "resume".into(), Verb::Resume).await
     }
 
-    /// Records the decision to undo the operation. Its undo function starts at once.
+    /// Records the decision to undo the operation. Its saga's `undo` starts once any call in doubt has
+    /// had its [settle time](Idempotency::settle_time).
     pub async fn undo(&self, seen: Seen) -> Result<(), MendError> {
         self.act(seen, "undo".into(), Verb::Undo).await
     }
@@ -74,8 +75,9 @@ impl Operator {
     /// Gives `step` its value, as when the provider's dashboard shows the charge. The step then
     /// does not run. This does not resume the operation.
     ///
-    /// A value that the code cannot read can be given again. One that a step has recorded, or that
-    /// the code has read, cannot be changed.
+    /// No other step starts until the code has read the value, so a slip in the name repeats nothing.
+    /// Until then, it can be given again or [withdrawn](Self::withdraw). A value that a step has
+    /// recorded cannot be changed.
     pub async fn resolve(
         &self,
         seen: Seen,
@@ -90,6 +92,12 @@ impl Operator {
             Verb::Resolve { step: step.to_owned(), value: Some(value.into()) },
         )
         .await
+    }
+
+    /// Takes back a value that was [given](Self::resolve) to `step`, and that no code has read.
+    pub async fn withdraw(&self, seen: Seen, step: &str) -> Result<(), MendError> {
+        let verb = Verb::Resolve { step: step.to_owned(), value: None };
+        self.act(seen, format!("withdraw {step}"), verb).await
     }
 
     /// Ends an operation that has been settled by hand. A late retry gets `response`, without its
