@@ -7,6 +7,7 @@
 
 mod contract;
 mod crash;
+mod failure;
 mod index_contract;
 mod standby_contract;
 mod steps;
@@ -23,6 +24,7 @@ pub use self::transaction::TestTx;
 pub use self::{
     contract::check_store,
     crash::{Crash, crash_at_each_point},
+    failure::{FailingStep, fail_each_step},
     standby_contract::check_standby,
     steps::{TestSteps, pass_deadline},
     transaction_contract::check_transactions,
