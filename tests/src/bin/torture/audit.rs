@@ -93,9 +93,10 @@ pub fn audit(
                 started: lines.runs.iter().map(|run| run.started).min(),
                 decided: lines.decided,
                 is_marked_as_alerted: lines.is_marked_as_alerted,
-                is_listed_as_parked: listed
+                parked_in: listed
                     .iter()
-                    .any(|it| it.number == operation.number && it.is_parked),
+                    .find(|it| it.number == operation.number && it.is_parked)
+                    .map(|it| it.method),
                 account,
                 committed: &ledger.committed,
             };
@@ -255,6 +256,9 @@ impl Report {
             ("went forward over a second past the deadline", payment.overrun() > LEASE),
         ] {
             self.count(format!("payments: {what}"), holds);
+        }
+        for (method, habit) in payment.failures() {
+            self.count(format!("failed calls: {method:?} {habit:?}"), 1_u32);
         }
         for (verb, ..) in payment.verbs() {
             self.count(format!("operators: {verb:?}"), 1_u32);

@@ -18,7 +18,7 @@ use crate::{
     ledger::{RecordKey, Run},
     operator::CLOSED,
     server::{Listed, Receipt},
-    steps::{CANCELLED, DECLINED, Fate, NEVER_BEGAN, SOLD_OUT, Script},
+    steps::{ABORTED, CANCELLED, DECLINED, Fate, Habit, NEVER_BEGAN, PROMISED, SOLD_OUT, Script},
     stores::Kind,
 };
 
@@ -36,11 +36,11 @@ pub enum Route {
     Retry,
     Refuse,
     Tx,
-    /// A payment with recovery, undo and the default deadline.
+    /// A saga with the default deadline.
     Steps,
     /// The same, with a short deadline.
     Brief,
-    /// A payment with recovery, a short deadline and no undo.
+    /// A payment in the simple form, with a short deadline.
     Bare,
 }
 
@@ -73,11 +73,12 @@ pub enum Answer {
     Fresh(Run),
     Replayed(Run),
     OutcomeUnknown,
-    /// A payment was refused, cancelled or closed, or never began.
+    /// A payment was refused, promised or closed, or never began.
     Other {
         status: StatusCode,
         is_replay: bool,
     },
+    Undone,
     Parked,
     GaveUp,
     Stuck,
@@ -90,6 +91,7 @@ impl Answer {
         match self {
             Self::Fresh(_) | Self::Replayed(_) => Some(StatusCode::CREATED),
             Self::Other { status, .. } => Some(*status),
+            Self::Undone => Some(CANCELLED),
             Self::Parked => Some(StatusCode::FAILED_DEPENDENCY),
             _ => None,
         }
@@ -130,8 +132,8 @@ pub fn plan(random: &mut StdRng, kind: Kind, count: u32) -> Vec<Operation> {
         let copies = if random.random_bool(0.2) { 3 } else { 1 };
         let is_abandoned = route.is_payment() && random.random_bool(0.1);
         let is_attended = number >= ALL_ATTENDED || random.random_bool(0.6);
-        let (script, seed) =
-            (Script { route, fate: fate(random, route), is_attended }, random.random());
+        let script = Script { route, fate: fate(random, route), habit: habit(random), is_attended };
+        let seed = random.random();
         Operation { number, route, work, script, is_abandoned, padding: 0, copies, seed }
     };
     (0..count).map(operation).collect()
@@ -141,13 +143,19 @@ fn fate(random: &mut StdRng, route: Route) -> Fate {
     match random.random_range(0..10) {
         // Only a deadline ends these.
         0 if route != Route::Steps => Fate::ChargeHangs,
-        1 if route != Route::Steps => Fate::ReceiptHangs,
+        1 if route == Route::Brief => Fate::ReceiptHangs,
         2 => Fate::Declined,
         // Without an undo, nothing would give the charge back.
         3..6 if route != Route::Bare => Fate::Scarce,
-        6..8 => Fate::Continued,
+        6..8 if route != Route::Bare => Fate::Continued,
         _ => Fate::Sold,
     }
+}
+
+fn habit(random: &mut StdRng) -> Option<Habit> {
+    use Habit::*;
+    let habit = [PassesOn, Pauses, Parks, Panics, Hangs, Swallows, Refuses].choose(random).copied();
+    habit.filter(|_| random.random_bool(0.4))
 }
 
 /// Gives some of `operations` large responses, which are ready at the same moment.
@@ -305,7 +313,8 @@ async fn send(
     let (status, body) = (response.status(), response.bytes().await.ok()?);
     let receipt = serde_json::from_slice::<Receipt>(&body).ok();
     let run = receipt.filter(|it| it.padding.len() == operation.padding as usize).map(|it| it.run);
-    let is_other = [DECLINED, SOLD_OUT, CANCELLED, CLOSED, NEVER_BEGAN].contains(&status);
+    let is_other = [DECLINED, SOLD_OUT, ABORTED, PROMISED, CLOSED, NEVER_BEGAN].contains(&status);
+    let is_undone = String::from_utf8_lossy(&body).contains("idempotency_undone");
     Some(match (status.as_u16(), run) {
         (201, Some(run)) if replayed => Answer::Replayed(run),
         (201, Some(run)) => Answer::Fresh(run),
@@ -313,6 +322,7 @@ async fn send(
         _ if operation.route.is_payment() && is_other && body.is_empty() => {
             Answer::Other { status, is_replay: replayed }
         }
+        (410, _) if operation.route.is_payment() && is_undone => Answer::Undone,
         (424, _) if operation.route.is_payment() => Answer::Parked,
         (424, _) if operation.route == Route::Refuse => Answer::OutcomeUnknown,
         _ => Answer::Unexpected(format!("{status} {:.300}", String::from_utf8_lossy(&body))),

@@ -7,10 +7,13 @@ use axum::http::StatusCode;
 use crate::{
     audit::those_that_hold,
     clients::{Answer, History, Route},
-    ledger::{PaymentEvent, StepEvent, Verb},
+    ledger::{Method, PaymentEvent, StepEvent, Verb},
     operator::CLOSED,
     provider::{Account, Effect},
-    steps::{CANCELLED, COMMITS, DEADLINE, DECLINED, FORWARD, MARGIN, NEVER_BEGAN, SOLD_OUT, UNDO},
+    steps::{
+        ABORTED, CANCELLED, COMMITS, DEADLINE, DECLINED, FORWARD, Habit, MARGIN, NEVER_BEGAN,
+        PROMISED, SOLD_OUT, UNDO,
+    },
     stores::Kind,
 };
 
@@ -25,7 +28,8 @@ pub struct Payment<'a> {
     pub decided: Option<Duration>,
     /// The store has confirmed a record which says that `on_parked` has been called.
     pub is_marked_as_alerted: bool,
-    pub is_listed_as_parked: bool,
+    /// The method that it would go on with, if it is listed as parked.
+    pub parked_in: Option<Method>,
     pub account: &'a Account,
     pub committed: &'a HashSet<i64>,
 }
@@ -46,6 +50,7 @@ struct Execution<'a> {
     provider_key: &'a Option<String>,
     owner_since: Duration,
     reached: Duration,
+    run: i64,
 }
 
 #[derive(Clone, Copy)]
@@ -68,12 +73,13 @@ impl Payment<'_> {
         self.events.iter().filter_map(move |event| match event {
             PaymentEvent::Step {
                 name,
-                event: StepEvent::Ran { execution, provider_key, owner_since, reached },
+                event: StepEvent::Ran { execution, provider_key, owner_since, reached, run },
             } if name == step => Some(Execution {
                 id: *execution,
                 provider_key,
                 owner_since: *owner_since,
                 reached: *reached,
+                run: *run,
             }),
             _ => None,
         })
@@ -109,6 +115,18 @@ impl Payment<'_> {
         })
     }
 
+    /// Each call that has failed, with what the code made of that.
+    pub fn failures(&self) -> impl Iterator<Item = (Method, Habit)> {
+        self.events.iter().filter_map(|event| match event {
+            PaymentEvent::Failed { method, habit } => Some((*method, *habit)),
+            _ => None,
+        })
+    }
+
+    fn has_failed(&self, method: Method, habit: Habit) -> bool {
+        self.failures().any(|failure| failure == (method, habit))
+    }
+
     /// Whether an operator has used the verb, and was not told that it did nothing.
     fn may_have_had(&self, wanted: Verb) -> bool {
         let is_refused = |tried| {
@@ -136,17 +154,19 @@ impl Payment<'_> {
     /// Each ending that something speaks for. There must be exactly one.
     pub fn endings(&self) -> Vec<Ending> {
         let status = self.status();
-        let (is, is_parked) = (|wanted| status == Some(wanted), self.is_listed_as_parked);
-        let is_refused = is(DECLINED) || is(SOLD_OUT) || is(CANCELLED);
+        let (is, is_parked) = (|wanted| status == Some(wanted), self.parked_in.is_some());
+        let is_refused = is(DECLINED) || is(SOLD_OUT) || is(ABORTED) || is(CANCELLED);
         let has_undo = self.route() != Route::Bare;
         // A payment that is parked after its response still replays that.
-        let is_done = |step| self.is_ok(step) == Some(true);
-        let has_no_more_to_do =
-            !is_parked || !self.history.operation.script.fate.has_receipt() && is_done("sale");
+        let goes_on_with = |method| self.parked_in == Some(method);
+        let is_cancelled = self.is_ok("cancel") == Some(true) && !is(CLOSED);
         let endings = [
-            (is(StatusCode::CREATED) && has_no_more_to_do, Ending::Finished),
-            (is_refused && !has_undo, Ending::Finished),
-            (is_refused && has_undo || is_done("cancel") && !is(CLOSED), Ending::Undone),
+            (is(StatusCode::CREATED) && !goes_on_with(Method::Then), Ending::Finished),
+            (is_refused && !has_undo && !is(ABORTED), Ending::Finished),
+            (
+                (is_refused && has_undo || is_cancelled) && !goes_on_with(Method::Undo),
+                Ending::Undone,
+            ),
             (is_parked || is(StatusCode::FAILED_DEPENDENCY), Ending::Parked),
             (is(CLOSED), Ending::Closed),
             (is(NEVER_BEGAN), Ending::NeverBegan),
@@ -154,12 +174,22 @@ impl Payment<'_> {
         endings.into_iter().filter_map(|(holds, ending)| holds.then_some(ending)).collect()
     }
 
-    /// How long past its deadline a forward step was reached that then ran, at the least.
+    /// How long past its method's deadline a step was reached that then ran, at the least.
     pub fn overrun(&self) -> Duration {
-        let began = self.recorded("order").map(|order| order.at);
+        let (run, then) = FORWARD.split_at(3);
+        let first_reached = |steps: &[&str]| {
+            steps.iter().flat_map(|step| self.executions(step)).map(|it| it.reached).min()
+        };
+        let methods = [
+            (self.recorded("order").map(|order| order.at), run),
+            (first_reached(then), then),
+            (first_reached(&UNDO), &UNDO),
+        ];
         let has_deadline = self.route() != Route::Steps && !self.may_have_had(Verb::Resume);
-        let times = began.zip(self.last_reached(&FORWARD)).filter(|_| has_deadline);
-        times.map_or(Duration::ZERO, |(began, last)| last.saturating_sub(began + DEADLINE))
+        let overruns = methods.into_iter().filter_map(|(began, steps)| {
+            Some(self.last_reached(steps)?.saturating_sub(began? + DEADLINE))
+        });
+        overruns.max().filter(|_| has_deadline).unwrap_or_default()
     }
 
     pub fn broken_promises(&self) -> Vec<&'static str> {
@@ -225,18 +255,22 @@ impl Payment<'_> {
             let allowed = DEADLINE - Duration::from_millis(50);
             self.route() != Route::Steps && self.started.is_some_and(|it| at >= it + allowed)
         };
-        let is_refused = [self.is_ok("charge"), self.is_ok("sale")].contains(&Some(false));
+        let is_refused = [self.is_ok("charge"), self.is_ok("sale")].contains(&Some(false))
+            || self.has_failed(Method::Run, Habit::Refuses);
         let has_cause = |at| is_refused || is_overdue(at) || self.may_have_had(Verb::Undo);
         let states: HashSet<_> = self.verbs().map(|(.., seen)| seen).collect();
         let is_alerted = self.events.iter().any(|event| matches!(event, PaymentEvent::Alerted));
+        let executions = FORWARD.iter().chain(&UNDO).flat_map(|step| self.executions(step));
+        let purchases: HashSet<_> = executions.map(|it| it.run).collect();
         those_that_hold([
+            (self.route() != Route::Bare && purchases.len() > 1, "a saga had two values"),
             (is_after(decided, &FORWARD), "a step went forward after the decision to undo"),
             (
                 FORWARD.iter().filter(|step| self.recorded(step).is_some()).any(was_missed),
                 "a forward step was recorded that an undo had not seen",
             ),
             (first_undo.is_some_and(|at| !has_cause(at)), "a payment was undone without a cause"),
-            (self.overrun() > MARGIN, "a step went forward past the deadline"),
+            (self.overrun() > MARGIN, "a step ran past its deadline"),
             (
                 is_after(self.done_at(Verb::Close), &[&FORWARD[..], &UNDO].concat()),
                 "a step ran after its payment was closed",
@@ -255,14 +289,23 @@ impl Payment<'_> {
             _ if earlier == StatusCode::FAILED_DEPENDENCY => {
                 self.may_have_had(Verb::Resume) || self.may_have_had(Verb::Undo)
             }
-            Some(CANCELLED) => earlier == StatusCode::CREATED && self.may_have_had(Verb::Undo),
-            _ => false,
+            Some(CANCELLED) => {
+                earlier.is_success() && earlier != CLOSED && self.may_have_had(Verb::Undo)
+            }
+            Some(StatusCode::FAILED_DEPENDENCY) if earlier == StatusCode::CREATED => {
+                self.parked_in == Some(Method::Undo) && self.may_have_had(Verb::Undo)
+            }
+            _ => earlier == PROMISED && last != Some(NEVER_BEGAN),
         };
         let mut statuses = answers.iter().filter(is_binding).filter_map(Answer::status);
         those_that_hold([
             (
                 statuses.any(|status| Some(status) != last && !may_give_way(status)),
                 "a client was told of another ending",
+            ),
+            (
+                answers.contains(&Answer::Other { status: PROMISED, is_replay: true }),
+                "a success was stored while a step had no value",
             ),
             (
                 // That request came when only parked payments were listed.
@@ -282,19 +325,37 @@ impl Payment<'_> {
             Ending::Finished if is(StatusCode::CREATED) => {
                 sale == Some(true) && self.is_ok("receipt").is_some() == script.fate.has_receipt()
             }
-            Ending::Finished => !is(CANCELLED) || order.is_none(),
+            Ending::Finished => !is(CANCELLED),
             Ending::Undone => self.is_ok("cancel").is_some() == order.is_some(),
-            Ending::Parked => {
-                let is_continuing = is(StatusCode::CREATED) && sale == Some(true);
-                let cannot_undo = is(StatusCode::FAILED_DEPENDENCY) && script.route == Route::Bare;
-                self.is_listed_as_parked
-                    && script.route != Route::Steps
-                    && (is_continuing || cannot_undo)
-            }
+            Ending::Parked => self.parked_in.is_some_and(|method| self.may_be_parked_in(method)),
             Ending::Closed => self.may_have_had(Verb::Close),
             Ending::NeverBegan => order.is_none(),
         };
         those_that_hold([(!is_explained, "an ending did not agree with its steps")])
+    }
+
+    fn may_be_parked_in(&self, method: Method) -> bool {
+        let (is, script) = (|status| self.status() == Some(status), self.history.operation.script);
+        let has_asked = self.has_failed(method, Habit::Parks);
+        let may_be_late = script.route != Route::Steps;
+        match method {
+            Method::Run => {
+                let has_promised = self.has_failed(method, Habit::Swallows);
+                is(StatusCode::FAILED_DEPENDENCY)
+                    && (script.route == Route::Bare || has_asked || has_promised)
+            }
+            Method::Then => {
+                is(StatusCode::CREATED)
+                    && self.is_ok("sale") == Some(true)
+                    && script.fate.has_receipt()
+                    && (may_be_late || has_asked)
+            }
+            Method::Undo if script.route == Route::Bare => is(ABORTED),
+            Method::Undo => {
+                [StatusCode::FAILED_DEPENDENCY, DECLINED, SOLD_OUT, ABORTED].into_iter().any(is)
+                    && (may_be_late || has_asked)
+            }
+        }
     }
 
     fn broken_books(&self, ending: Ending) -> Vec<&'static str> {
@@ -307,8 +368,8 @@ impl Payment<'_> {
             }
             Ending::Finished | Ending::NeverBegan => charges + refunds + receipts == 0,
             Ending::Undone => charges == refunds,
-            Ending::Parked => refunds == 0,
-            Ending::Closed => refunds <= charges,
+            Ending::Parked if self.parked_in != Some(Method::Undo) => refunds == 0,
+            Ending::Parked | Ending::Closed => refunds <= charges,
         };
         those_that_hold([
             (charges.max(refunds).max(receipts) > 1, "the provider did something twice"),

@@ -10,7 +10,7 @@ use tokio::{sync::Mutex, time::sleep};
 use crate::{
     ledger::{self, Ledger},
     now,
-    observed::{ANSWER, CHECKPOINT, CLAIM, RELEASE},
+    observed::{ANSWER, CHECKPOINT, CLAIM, ENDING, RELEASE},
     provider::Provider,
     stores::{Kind, Store},
 };
@@ -156,7 +156,7 @@ impl Fleet {
                 } else {
                     b"COMMIT AND CHAIN"
                 };
-                let markers = [CLAIM, ANSWER, RELEASE, CHECKPOINT, b"COMMIT", commit];
+                let markers = [CLAIM, ANSWER, ENDING, RELEASE, CHECKPOINT, b"COMMIT", commit];
                 let marker = markers[usize::from(pick) % if self.kind.is_sql() { 6 } else { 4 }];
                 link.iter().for_each(|link| link.lose_reply_to(marker));
             }

@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::provider::Books;
+use crate::{provider::Books, steps::Habit};
 
 /// The bytes of a `RecordId`.
 pub type RecordKey = [u8; 16];
@@ -60,7 +60,12 @@ pub enum PaymentEvent {
         name: String,
         event: StepEvent,
     },
-    /// The undo function started, and found these forward steps recorded.
+    /// A call has failed, and the code is about to act on its habit.
+    Failed {
+        method: Method,
+        habit: Habit,
+    },
+    /// The undo started, and found these forward steps recorded.
     UndoStarted {
         at: Duration,
         saw: Vec<String>,
@@ -82,6 +87,14 @@ pub enum PaymentEvent {
     },
 }
 
+/// A saga's method. A handler in the simple form counts as `Run`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Method {
+    Run,
+    Then,
+    Undo,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Verb {
     Resume,
@@ -92,9 +105,16 @@ pub enum Verb {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum StepEvent {
-    /// Its closure was called, by a handler or a function that began at `owner_since`. That came to
-    /// the step at `reached`, which is before the engine let it start.
-    Ran { execution: i64, provider_key: Option<String>, owner_since: Duration, reached: Duration },
+    /// Its closure was called, by a handler or a method that began at `owner_since`. That came to
+    /// the step at `reached`, which is before the engine let it start. Its purchase was that of
+    /// the handler's start `run`.
+    Ran {
+        execution: i64,
+        provider_key: Option<String>,
+        owner_since: Duration,
+        reached: Duration,
+        run: i64,
+    },
     /// It returned the value of this execution to its handler, so that value is recorded.
     Returned { execution: i64, is_ok: bool, at: Duration },
 }

@@ -11,6 +11,7 @@ mod observed;
 mod operator;
 mod pair;
 mod provider;
+mod sagas;
 mod server;
 mod sql;
 mod steps;

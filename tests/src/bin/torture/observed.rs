@@ -20,8 +20,11 @@ const BACK_OFF: Duration = Duration::from_millis(200);
 // How these kinds of record start in format 2.
 pub const CLAIM: &[u8] = b"\x02r";
 pub const ANSWER: &[u8] = b"\x02a";
+pub const ENDING: &[u8] = b"\x02e";
 pub const RELEASE: &[u8] = b"\x02f";
 pub const CHECKPOINT: &[u8] = b"\x02k";
+/// Where an ending has the kind of its answer, which is `j` until a handler has made a response of it.
+const KIND_IN_ENDING: usize = 11 + 2;
 /// The length of a released key's head, owner and fingerprint. Its progress follows as JSON.
 const BEFORE_PROGRESS: usize = 11 + 16 + 16;
 
@@ -56,13 +59,15 @@ impl<S: Store> Store for Observed<S> {
             Write::Blocked(found) => **found == **record,
             written => *written == Write::Done,
         };
-        if is_there && record.starts_with(ANSWER) {
+        let is_response = record.starts_with(ANSWER)
+            || record.starts_with(ENDING) && record[KIND_IN_ENDING] != b'j';
+        if is_there && is_response {
             self.1.event(Event::Stored { record: *id.as_bytes(), run: run_in(record), at: now() });
         }
         if is_there && record.starts_with(RELEASE) && record.len() > BEFORE_PROGRESS {
             let progress: Value = serde_json::from_slice(&record[BEFORE_PROGRESS..]).unwrap();
-            let is_undoing = progress["begun"]["phase"] == "undoing";
-            let is_alerted = progress["begun"]["parked"]["is_alerted"] == true;
+            let is_undoing = progress["operation"]["phase"] == "undoing";
+            let is_alerted = progress["operation"]["parked"]["is_alerted"] == true;
             if is_undoing || is_alerted {
                 let record = *id.as_bytes();
                 self.1.event(Event::Released { record, is_undoing, is_alerted, at: now() });

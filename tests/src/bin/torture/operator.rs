@@ -37,6 +37,8 @@ async fn act(idempotency: &Idempotency, shop: &Shop, listed: &Summary) -> Option
     let (number, seen) = (number_of(&payment), payment.seen);
     let (verb, unrecorded) = match rand::random_range(0..10) {
         0..2 => (Verb::Close, None),
+        // Only its client can go on with the simple form, and that has mostly gone.
+        2..8 if !payment.has_saga && rand::random_bool(0.7) => (Verb::Close, None),
         2..5 => (Verb::Undo, None),
         // The provider may have forgotten its key, so an effect without a value gets one first.
         _ => match unrecorded_effect(shop, &payment).await.ok()? {
@@ -73,12 +75,13 @@ async fn unrecorded_effect(
     let recorded = |name| payment.steps.iter().find(|step| step.name == name);
     let (step, effect) = match payment.resumes_as {
         Stage::Forward => ("charge", Effect::Charge),
-        Stage::Continuing => ("receipt", Effect::Receipt),
+        Stage::Continuing => ("then/receipt", Effect::Receipt),
         _ => return Ok(None),
     };
-    let (Some(order), None) = (recorded("order"), recorded(step)) else { return Ok(None) };
-    let (Ok(value) | Err(value)): Outcome =
-        serde_json::from_str(order.json.as_ref().unwrap()).unwrap();
+    if recorded("order").is_none() || recorded(step).is_some() {
+        return Ok(None);
+    }
+    let value = Value { execution: rand::random() };
     let has_happened = shop.provider.call(number_of(payment), Call::Find { effect, key: None });
     Ok(has_happened.await?.then_some((step, effect, value)))
 }

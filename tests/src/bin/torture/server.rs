@@ -17,15 +17,16 @@ use axum::{
 };
 use idem_runtime::{
     Attempt, Idempotency, KeyState, MemoryStore, RedisStore, Refusal, Store, idempotent,
+    operations::Stage,
 };
 use serde::{Deserialize, Serialize};
 use tokio::{net::TcpListener, time::sleep};
 
 use crate::{
-    ledger::{Run, Writer},
+    ledger::{Method, Run, Writer},
     now,
     observed::{self, Observed},
-    operator, provider, sql,
+    operator, provider, sagas, sql,
     steps::{self, NoTransactions, Script, Shop},
 };
 
@@ -75,7 +76,7 @@ async fn open(url: &str, ledger: &Arc<Writer>, shop: Option<&Shop>) -> Option<Op
 
 fn without_transactions(store: impl Store, ledger: &Arc<Writer>, shop: Option<&Shop>) -> Opened {
     let idempotency = Idempotency::new(Observed(store, Arc::clone(ledger)));
-    steps::add::<NoTransactions>((idempotency, Router::new()), shop)
+    sagas::add::<NoTransactions>((idempotency, Router::new()), shop)
 }
 
 /// A payment that the store lists as unfinished.
@@ -83,6 +84,7 @@ fn without_transactions(store: impl Store, ledger: &Arc<Writer>, shop: Option<&S
 pub struct Listed {
     pub number: u32,
     pub is_parked: bool,
+    pub method: Method,
     pub is_attended: bool,
 }
 
@@ -90,6 +92,11 @@ async fn unfinished(State(idempotency): State<Idempotency>) -> Result<Json<Vec<L
     let listed = idempotency.unfinished().await?.into_iter().map(|payment| Listed {
         number: steps::number_of(&payment),
         is_parked: payment.state == KeyState::Parked,
+        method: match payment.resumes_as {
+            Stage::Continuing => Method::Then,
+            Stage::Undoing => Method::Undo,
+            _ => Method::Run,
+        },
         is_attended: payment.labels["attended"] == "true",
     });
     Ok(Json(listed.collect()))

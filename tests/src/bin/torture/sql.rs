@@ -12,8 +12,9 @@ macro_rules! database {
             use crate::{
                 ledger::Writer,
                 observed::Observed,
+                sagas,
                 server::{Created, Opened, Order},
-                steps::{self, Database, Outcome, Shop},
+                steps::{Database, Outcome, Shop},
             };
 
             type Tx = $tx;
@@ -38,7 +39,7 @@ macro_rules! database {
                 store.migrate().await.ok()?;
                 let idempotency = Idempotency::new(Observed(store, Arc::clone(ledger)));
                 let routes = Router::new().route("/tx", post(transact));
-                Some(steps::add::<This>((idempotency, routes), shop))
+                Some(sagas::add::<This>((idempotency, routes), shop))
             }
 
             async fn mark(tx: &mut Tx, mark: i64) -> Result<(), StatusCode> {

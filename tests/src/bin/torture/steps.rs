@@ -1,26 +1,22 @@
-//! A payment in steps, with the functions that recover it and undo it.
+//! The steps of a payment, and what its code makes of their errors.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, panic::resume_unwind, sync::Arc, time::Duration};
 
-use axum::{
-    Extension, Router,
-    http::{Method, StatusCode},
-    response::{IntoResponse, Response},
-    routing::post,
-};
-use idem_runtime::{Attempt, Continue, Steps, Unfinished, idempotent};
+use axum::http::StatusCode;
+use idem_runtime::{Failure, Steps, Unfinished};
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::{
     LEASE,
     clients::Route,
-    ledger::{Event, PaymentEvent, Run, StepEvent, Writer},
+    ledger::{Event, Method, PaymentEvent, Run, StepEvent, Writer},
     now,
     provider::{self, Call, Effect},
-    server::{Opened, Order, created},
+    sagas::Checkout,
 };
 
+/// The steps of `run`, and then that of `then`.
 pub const FORWARD: [&str; 4] = ["order", "charge", "sale", "receipt"];
 pub const UNDO: [&str; 3] = ["lookup", "refund", "cancel"];
 /// These are transactions on a SQL store.
@@ -32,9 +28,16 @@ pub const DEADLINE: Duration = Duration::from_secs(2);
 /// that each owner's last write takes to reach the store.
 pub const MARGIN: Duration = Duration::from_secs(15);
 const A_DAY: Duration = Duration::from_hours(24);
+/// For so long, a payment with a habit loses many replies. The pauses between its tries double, so
+/// a longer time could outlast the test.
+const BAD_SPELL: Duration = Duration::from_secs(5);
 
 pub const DECLINED: StatusCode = StatusCode::PAYMENT_REQUIRED;
 pub const SOLD_OUT: StatusCode = StatusCode::PRECONDITION_FAILED;
+/// The code has refused while its charge had no value.
+pub const ABORTED: StatusCode = StatusCode::FORBIDDEN;
+/// The code has told of a success while its charge had no value.
+pub const PROMISED: StatusCode = StatusCode::OK;
 pub const CANCELLED: StatusCode = StatusCode::GONE;
 pub const NEVER_BEGAN: StatusCode = StatusCode::NOT_FOUND;
 const TRY_AGAIN: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
@@ -60,12 +63,38 @@ impl Fate {
     }
 }
 
+/// What a payment's code does about a call that fails, in whichever method.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Habit {
+    PassesOn,
+    Pauses,
+    Parks,
+    Panics,
+    /// The call hangs, until a timer drops its step.
+    Hangs,
+    /// It returns a success.
+    Swallows,
+    /// `run` refuses, and the other methods return a success.
+    Refuses,
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Script {
     pub route: Route,
     pub fate: Fate,
+    pub habit: Option<Habit>,
     /// Operators look after it. Otherwise it stays parked, if it comes to that.
     pub is_attended: bool,
+}
+
+/// All that a payment's code knows of its request.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Purchase {
+    pub run: Run,
+    pub script: Script,
+    pub work: Duration,
+    /// For half a lease, it fails between the charge and the sale.
+    pub fails_at_first: bool,
 }
 
 /// What each step records.
@@ -73,14 +102,12 @@ pub struct Script {
 pub struct Value {
     /// Tells one call of the step's closure from another.
     pub execution: i64,
-    pub run: Run,
-    script: Script,
 }
 
 /// The `Err` is a refusal that is recorded, or a lookup that found nothing.
 pub type Outcome = Result<Value, Value>;
 
-pub trait Database: Send + 'static {
+pub trait Database: Send + Sync + 'static {
     fn commit(
         steps: &mut Steps,
         name: &str,
@@ -117,121 +144,79 @@ pub fn number_of(payment: &Unfinished) -> u32 {
     payment.labels["number"].parse().unwrap()
 }
 
-pub fn add<D: Database>((idempotency, routes): Opened, shop: Option<&Shop>) -> Opened {
-    let Some(shop) = shop else { return (idempotency, routes) };
-    let own = shop.clone();
-    let mut idempotency =
-        idempotency.on_parked(move |it| own.note(number_of(&it), PaymentEvent::Alerted));
-    for route in [Route::Steps, Route::Brief, Route::Bare] {
-        let (path, own) = (route.path(), shop.clone());
-        let recovery = move |steps| recover::<D>(steps, own.clone());
-        idempotency = idempotency.recover(Method::POST, &path, LEASE, recovery);
-        if route != Route::Bare {
-            let own = shop.clone();
-            idempotency =
-                idempotency.undo(Method::POST, &path, move |steps| undo::<D>(steps, own.clone()));
-        }
-    }
-    let payments = Router::new()
-        .route(&Route::Steps.path(), post(pay_within_a_day::<D>))
-        .route(&Route::Brief.path(), post(pay_briefly::<D>))
-        .route(&Route::Bare.path(), post(pay_briefly::<D>));
-    (idempotency, routes.merge(payments.layer(Extension(shop.clone()))))
-}
-
-type Answer = Result<Response, StatusCode>;
-
-#[idempotent(scope = order.user(), lease = "1s")]
-async fn pay_within_a_day<D: Database>(
-    order: Order,
-    Extension(shop): Extension<Shop>,
-    attempt: Attempt,
-    steps: Steps,
-) -> Answer {
-    pay::<D>(order, shop, attempt, steps).await
-}
-
-#[idempotent(scope = order.user(), lease = "1s", deadline = "2s")]
-async fn pay_briefly<D: Database>(
-    order: Order,
-    Extension(shop): Extension<Shop>,
-    attempt: Attempt,
-    steps: Steps,
-) -> Answer {
-    pay::<D>(order, shop, attempt, steps).await
-}
-
-async fn pay<D: Database>(order: Order, shop: Shop, attempt: Attempt, mut steps: Steps) -> Answer {
-    // The last request only asks how the payment has ended.
-    if order.number("x-only-asks") == 1 {
-        return Err(NEVER_BEGAN);
-    }
-    let (run, script) = (order.start(&attempt), order.script());
-    steps.label("number", run.operation);
-    steps.label("attended", script.is_attended);
-    let mut owner = Owner { steps, pen: Pen { shop, since: run.started, run, script } };
-    let work = Duration::from_millis(order.number("x-work-ms").into());
-    owner.sell::<D>(work, order.number("x-fails") == 1).await
-}
-
-async fn recover<D: Database>(steps: Steps, shop: Shop) -> Answer {
-    let mut owner = Owner::of_order(steps, shop).await?;
-    let response = owner.sell::<D>(Duration::ZERO, false).await?;
-    if owner.steps.is_continuing() {
-        let _ = owner.act("receipt", Effect::Receipt, Duration::ZERO).await?;
-    }
-    Ok(response)
-}
-
-async fn undo<D: Database>(steps: Steps, shop: Shop) -> Answer {
-    let mut owner = Owner::of_order(steps, shop).await?;
-    let (mut saw, mut is_charged) = (Vec::new(), None);
-    for name in FORWARD {
-        if let Some(outcome) = owner.steps.recorded::<Outcome>(name).await {
-            owner.pen.returned(name, outcome);
-            saw.push(name.to_owned());
-            is_charged = is_charged.or((name == "charge").then_some(outcome.is_ok()));
-        }
-    }
-    let Pen { shop, since, run, .. } = &owner.pen;
-    shop.note(run.operation, PaymentEvent::UndoStarted { at: *since, saw });
-    let is_charged = match is_charged {
-        Some(is_charged) => is_charged,
-        None => owner.look_up_the_charge().await?.is_ok(),
-    };
-    if is_charged {
-        let _ = owner.act("refund", Effect::Refund, Duration::ZERO).await?;
-    }
-    let _ = owner.commit::<D>("cancel", false).await?;
-    Err(CANCELLED)
-}
-
-/// A handler, a recovery or an undo.
-struct Owner {
-    steps: Steps,
+/// One try of a saga's method, or of a handler in the simple form.
+pub struct Owner<'a> {
+    steps: &'a mut Steps,
     pen: Pen,
 }
 
-impl Owner {
-    async fn of_order(steps: Steps, shop: Shop) -> Result<Self, StatusCode> {
-        let since = now();
-        // Without an order, nothing has been charged.
-        let order = steps.recorded::<Outcome>("order").await.and_then(Result::ok);
-        let Value { run, script, .. } = order.ok_or(CANCELLED)?;
-        Ok(Self { steps, pen: Pen { shop, since, run, script } })
+impl<'a> Owner<'a> {
+    pub fn new(steps: &'a mut Steps, shop: &Shop, purchase: Purchase) -> Self {
+        Self { steps, pen: Pen { shop: shop.clone(), since: now(), purchase } }
     }
 
-    async fn sell<D: Database>(&mut self, work: Duration, fails: bool) -> Answer {
-        let fate = self.pen.script.fate;
+    pub async fn sell<D: Database>(&mut self) -> Result<Checkout, Failure> {
+        let Purchase { run, script, work, fails_at_first } = self.pen.purchase;
         let _ = self.commit::<D>("order", false).await?;
-        self.act("charge", Effect::Charge, work).await?.or(Err(DECLINED))?;
-        if fails {
-            return Err(TRY_AGAIN);
+        match self.act("charge", Effect::Charge, work).await {
+            Ok(Ok(_)) => {}
+            Ok(Err(_)) => return Ok(Checkout::Declined),
+            Err(error) => {
+                self.mishandle(Method::Run, error)?;
+                let refuses = script.habit == Some(Habit::Refuses);
+                return Ok(if refuses { Checkout::Aborted } else { Checkout::Promised });
+            }
         }
-        self.commit::<D>("sale", fate == Fate::Scarce && rand::random())
-            .await?
-            .or(Err(SOLD_OUT))?;
-        Ok((fate.has_receipt().then_some(Continue), created(self.pen.run, 0)).into_response())
+        if fails_at_first && self.pen.since < run.started + LEASE / 2 {
+            return Err(TRY_AGAIN.into());
+        }
+        let sale = self.commit::<D>("sale", script.fate == Fate::Scarce && rand::random()).await?;
+        Ok(if sale.is_ok() { Checkout::Sold(run) } else { Checkout::SoldOut })
+    }
+
+    pub async fn send_receipt(&mut self) -> Result<(), Failure> {
+        let sent = self.act("receipt", Effect::Receipt, Duration::ZERO).await;
+        sent.map(drop).or_else(|error| self.mishandle(Method::Then, error))
+    }
+
+    pub async fn undo<D: Database>(&mut self) -> Result<(), Failure> {
+        let (mut saw, mut is_charged) = (Vec::new(), None);
+        for name in FORWARD {
+            if let Some(outcome) = self.steps.recorded::<Outcome>(name).await {
+                self.pen.returned(name, outcome);
+                saw.push(name.to_owned());
+                is_charged = is_charged.or((name == "charge").then_some(outcome.is_ok()));
+            }
+        }
+        let has_order = !saw.is_empty();
+        self.pen.note(PaymentEvent::UndoStarted { at: self.pen.since, saw });
+        // Without an order, nothing has been charged.
+        if !has_order {
+            return Ok(());
+        }
+        let is_charged = match is_charged {
+            Some(is_charged) => is_charged,
+            None => self.look_up_the_charge().await?.is_ok(),
+        };
+        if is_charged && let Err(error) = self.act("refund", Effect::Refund, Duration::ZERO).await {
+            return self.mishandle(Method::Undo, error);
+        }
+        let _ = self.commit::<D>("cancel", false).await?;
+        Ok(())
+    }
+
+    /// `Ok` if the code swallows the error.
+    fn mishandle(&self, method: Method, error: StatusCode) -> Result<(), Failure> {
+        let habit = self.pen.purchase.script.habit.unwrap_or(Habit::PassesOn);
+        self.pen.note(PaymentEvent::Failed { method, habit });
+        match habit {
+            Habit::PassesOn | Habit::Hangs => Err(error.into()),
+            Habit::Pauses => Err(Failure::retry_after(LEASE / 3, error)),
+            Habit::Parks => Err(Failure::park(error)),
+            // Unlike `panic!`, this prints nothing.
+            Habit::Panics => resume_unwind(Box::new(error)),
+            Habit::Swallows | Habit::Refuses => Ok(()),
+        }
     }
 
     async fn commit<D: Database>(
@@ -241,7 +226,7 @@ impl Owner {
     ) -> Result<Outcome, StatusCode> {
         let (pen, reached) = (self.pen.clone(), now());
         let execute = move || outcome(pen.ran(name, None, reached), !refuses);
-        let outcome = D::commit(&mut self.steps, name, execute).await?;
+        let outcome = D::commit(self.steps, name, execute).await?;
         self.pen.returned(name, outcome);
         Ok(outcome)
     }
@@ -253,26 +238,34 @@ impl Owner {
         work: Duration,
     ) -> Result<Outcome, StatusCode> {
         let (pen, reached) = (self.pen.clone(), now());
+        let Purchase { run, script: Script { route, fate, habit, .. }, .. } = pen.purchase;
         let step = self.steps.run(name, async move |key| {
-            let (Script { route, fate, .. }, key) = (pen.script, key.to_string());
+            let key = key.to_string();
             let value = pen.ran(name, Some(key.clone()), reached);
             if fate == Fate::Declined {
                 return Ok(Err(value));
             }
-            // An undo has three hours more, whatever the deadline is.
+            // No operator looks for a refund before they resume its undo.
             let is_brief = route != Route::Steps && effect != Effect::Refund;
             let keeps_key_for = if is_brief { DEADLINE + MARGIN } else { A_DAY };
             let call = Call::Act { effect, key, reached, keeps_key_for };
-            let is_done = pen.shop.provider.call(pen.run.operation, call).await?;
+            let is_done = pen.shop.provider.call(run.operation, call).await?;
             sleep(work).await;
             let hangs = matches!(
                 (fate, effect),
                 (Fate::ChargeHangs, Effect::Charge) | (Fate::ReceiptHangs, Effect::Receipt)
             );
-            let loses_reply = hangs || rand::random_bool(0.03);
+            let is_unlucky = habit.is_some() && reached < run.started + BAD_SPELL;
+            let loses_reply = hangs || rand::random_bool(if is_unlucky { 0.4 } else { 0.03 });
+            if loses_reply && habit == Some(Habit::Hangs) {
+                pending::<()>().await;
+            }
             if is_done && !loses_reply { Ok(Ok(value)) } else { Err(TRY_AGAIN) }
         });
-        let outcome = step.await?;
+        let outcome = match habit {
+            Some(Habit::Hangs) => timeout(work + LEASE / 2, step).await.or(Err(TRY_AGAIN))??,
+            _ => step.await?,
+        };
         self.pen.returned(name, outcome);
         Ok(outcome)
     }
@@ -283,7 +276,11 @@ impl Owner {
             Call::Find { effect: Effect::Charge, key: Some(self.steps.key("charge").into()) };
         let step = self.steps.run("lookup", async move |key| {
             let value = pen.ran("lookup", Some(key.into()), reached);
-            pen.shop.provider.call(pen.run.operation, call).await.map(|it| outcome(value, it))
+            pen.shop
+                .provider
+                .call(pen.purchase.run.operation, call)
+                .await
+                .map(|it| outcome(value, it))
         });
         let outcome = step.await?;
         self.pen.returned("lookup", outcome);
@@ -300,26 +297,26 @@ fn outcome(value: Value, is_ok: bool) -> Outcome {
 struct Pen {
     shop: Shop,
     since: Duration,
-    run: Run,
-    script: Script,
+    purchase: Purchase,
 }
 
 impl Pen {
     fn ran(&self, name: &str, provider_key: Option<String>, reached: Duration) -> Value {
-        let execution = rand::random();
-        self.note(
-            name,
-            StepEvent::Ran { execution, provider_key, owner_since: self.since, reached },
-        );
-        Value { execution, run: self.run, script: self.script }
+        let (execution, owner_since, run) = (rand::random(), self.since, self.purchase.run.id);
+        self.note_step(name, StepEvent::Ran { execution, provider_key, owner_since, reached, run });
+        Value { execution }
     }
 
     fn returned(&self, name: &str, outcome: Outcome) {
-        let (Ok(Value { execution, .. }) | Err(Value { execution, .. })) = outcome;
-        self.note(name, StepEvent::Returned { execution, is_ok: outcome.is_ok(), at: now() });
+        let (Ok(Value { execution }) | Err(Value { execution })) = outcome;
+        self.note_step(name, StepEvent::Returned { execution, is_ok: outcome.is_ok(), at: now() });
     }
 
-    fn note(&self, name: &str, event: StepEvent) {
-        self.shop.note(self.run.operation, PaymentEvent::Step { name: name.into(), event });
+    fn note_step(&self, name: &str, event: StepEvent) {
+        self.note(PaymentEvent::Step { name: name.into(), event });
+    }
+
+    fn note(&self, event: PaymentEvent) {
+        self.shop.note(self.purchase.run.operation, event);
     }
 }
