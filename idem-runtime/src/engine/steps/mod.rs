@@ -26,6 +26,7 @@ pub(crate) mod saga;
 pub(crate) mod sagas;
 pub(crate) mod schedule;
 mod session;
+mod shape;
 pub(crate) mod slot;
 pub(crate) mod snapshot;
 mod transitions;

@@ -5,21 +5,38 @@ use std::any::type_name;
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::shape::Shape;
+
 pub(super) const MAX_VALUE_BYTES: usize = 4 << 20;
 
-/// The error ends a sentence about the step.
-pub(super) fn encode(value: &impl Serialize) -> Result<Bytes, String> {
-    match serde_json::to_vec(value) {
-        Ok(json) if json.len() <= MAX_VALUE_BYTES => Ok(json.into()),
-        Ok(json) => Err(format!("returned {} bytes of JSON, past the limit of 4 MiB", json.len())),
-        Err(error) => Err(format!("returned a value that is not JSON: {error}")),
-    }
+/// Refuses a value that would read back as another. One that does not read back at all is safe to
+/// store, and a deploy can mend its type. The error ends a sentence about the step.
+pub(super) fn encode<T: Serialize + DeserializeOwned>(value: &T) -> Result<Bytes, String> {
+    encode_and_read(value).map(|(json, _)| json)
 }
 
 /// As [`encode`], for a value that must not be stored unless it reads back.
 pub(super) fn encode_readable<T: Serialize + DeserializeOwned>(value: &T) -> Result<Bytes, String> {
-    let json = encode(value)?;
-    decode::<T>(&json).map(|_| json)
+    encode_and_read(value).and_then(|(json, read)| read.map(|()| json))
+}
+
+fn encode_and_read<T: Serialize + DeserializeOwned>(
+    value: &T,
+) -> Result<(Bytes, Result<(), String>), String> {
+    let json = serde_json::to_vec(value)
+        .map_err(|error| format!("returned a value that is not JSON: {error}"))?;
+    if json.len() > MAX_VALUE_BYTES {
+        return Err(format!("returned {} bytes of JSON, past the limit of 4 MiB", json.len()));
+    }
+    let read = decode::<T>(&json);
+    if read.as_ref().is_ok_and(|read| Shape::of(read) != Shape::of(value)) {
+        return Err(format!(
+            "returned a `{}` that JSON would turn into another, as it turns `Some(())` into `None`: \
+             use a `bool`, or an enum with a tag",
+            type_name::<T>()
+        ));
+    }
+    Ok((json.into(), read.map(drop)))
 }
 
 pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
@@ -46,5 +63,54 @@ fn without_value(error: &serde_json::Error) -> String {
             format!("{kind}, expected {expected}")
         }
         _ => format!("its type refuses it at column {}", error.column()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, HashSet};
+
+    use serde::Deserialize;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct Paid {
+        id: u8,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    struct Declined {
+        id: u8,
+    }
+
+    #[derive(Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Reply {
+        Paid(Paid),
+        Declined(Declined),
+    }
+
+    #[test]
+    fn a_value_that_would_read_back_as_another_is_refused() {
+        let faults = [
+            encode(&Some(())),
+            encode(&Some(None::<u8>)),
+            encode(&Some(f64::NAN)),
+            encode(&Some(Value::Null)),
+            encode(&vec![Ok::<_, ()>(Some(()))]),
+            encode(&Reply::Declined(Declined { id: 1 })),
+        ];
+        for (at, fault) in faults.into_iter().enumerate() {
+            assert!(fault.unwrap_err().contains("would turn into another"), "{at}");
+        }
+    }
+
+    #[test]
+    fn a_value_that_reads_back_in_another_order_is_accepted() {
+        let set: HashSet<_> = (0..100).map(|n| (n % 3 > 0).then_some(n)).collect();
+        let map: HashMap<_, _> = (0..100).map(|n| (n, Reply::Paid(Paid { id: n }))).collect();
+        encode_readable(&(set, map, None::<()>, json!({ "a": [null, 1.5, -1] }))).unwrap();
     }
 }
