@@ -325,8 +325,11 @@ impl Idempotency {
         self.with(|engine| engine.functions.on_parked = Some(Arc::new(alert)))
     }
 
-    /// How long a parked operation is kept: 90 days by default. Then it is dropped, an error is
-    /// logged, and its key is as new. Give every instance that shares the namespace the same value.
+    /// Limits how long a parked operation is kept. By default, it stays until it is settled.
+    ///
+    /// Past the limit it is dropped, an error is logged, and its key is as new. Give every instance
+    /// that shares the namespace the same value. One that was parked under a longer limit, or under
+    /// none, may stay for that long.
     ///
     /// # Panics
     ///
@@ -335,7 +338,7 @@ impl Idempotency {
     #[track_caller]
     pub fn keep_parked_for(self, time: Duration) -> Self {
         let time = policy::checked("keep_parked_for", time);
-        self.with(|engine| engine.functions.parked_for = time)
+        self.with(|engine| engine.functions.parked_for = Some(time))
     }
 
     /// All that is known of one unfinished operation. `None` if it has ended, or has begun no step.

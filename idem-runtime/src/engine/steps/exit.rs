@@ -63,6 +63,14 @@ pub(super) async fn hold_and_leave<T>(
     session: &Arc<Session>,
     turn: impl Future<Output = (Exit, T)>,
 ) -> (T, bool) {
+    let turn = async {
+        let (exit, value) = turn.await;
+        if let Exit::Release { .. } = exit {
+            // If this fails for an operation that has just been parked, recovery does it later.
+            let _ = session.outlast_its_needs().await;
+        }
+        (exit, value)
+    };
     let hanging = NoteHang(session);
     let turned = hold_while(&session.lease, turn).await;
     std::mem::forget(hanging);

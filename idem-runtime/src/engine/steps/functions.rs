@@ -14,8 +14,8 @@ pub(crate) type Alert = Arc<dyn Fn(&Snapshot, &Log) -> BoxFuture<'static, bool> 
 pub(crate) struct Functions {
     pub(crate) sagas: Sagas,
     pub(crate) on_parked: Option<Alert>,
-    /// How long a parked operation is kept.
-    pub(crate) parked_for: Duration,
+    /// How long a parked operation is kept, if the app has set a limit.
+    pub(crate) parked_for: Option<Duration>,
     pub(crate) settle_time: Duration,
     /// The deadline of an operation of format 1, which has none of its own.
     pub(crate) default_deadline: Duration,
@@ -26,7 +26,7 @@ impl Default for Functions {
         Self {
             sagas: Sagas::default(),
             on_parked: None,
-            parked_for: Duration::from_hours(90 * 24),
+            parked_for: None,
             settle_time: DEFAULT_SETTLE_TIME,
             default_deadline: Policy::DEFAULT.deadline,
         }

@@ -161,7 +161,6 @@ async fn apply(session: &Session, mut verb: Verb, note: Note) -> Result<Exit, Me
             session.change(|status| status.settles_at = Duration::ZERO);
         }
     }
-    session.outlast_its_needs().await?;
     Ok(Exit::RELEASE)
 }
 

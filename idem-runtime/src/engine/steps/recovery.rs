@@ -200,6 +200,8 @@ async fn carry_out(session: &Arc<Session>, duty: Duty) -> Result<Exit, Stop> {
         Duty::Try => method::try_alone(session).await,
         Duty::StartUndo | Duty::Park => Err(Stop::OutOfTime),
         Duty::Alert => Ok(alert(session, status).await?),
+        // Every release does that, if it is needed.
+        Duty::Extend => Ok(Exit::RELEASE),
         Duty::Drop => {
             telemetry::dropped(session.id(), &status.route);
             Ok(Exit::Drop)

@@ -11,6 +11,9 @@ use crate::record::status::{Parked, Phase, Status};
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_mins(15);
 const ALERT_PAUSE: Duration = Duration::from_secs(60);
+/// A parked operation's records get more time once they have this much left.
+const EXTENSION_LEAD: Duration = Duration::from_hours(60 * 24);
+const EXTENSION_PAUSE: Duration = Duration::from_hours(1);
 /// How long an entry stays due for the instances that can act on it.
 const GRACE: Duration = Duration::from_secs(60);
 /// How soon such an entry is due again, if it waits for its saga.
@@ -22,7 +25,7 @@ pub(crate) struct Abilities {
     /// It has the route's saga, or one that takes the route over.
     pub(super) has_saga: bool,
     pub(super) can_alert: bool,
-    pub(super) parked_for: Duration,
+    pub(super) parked_for: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +36,8 @@ pub(crate) enum Duty {
     StartUndo,
     Park,
     Alert,
+    /// Extend the lifetime of a parked operation's records.
+    Extend,
     /// Drop a parked operation whose time is up.
     Drop,
 }
@@ -60,10 +65,16 @@ impl Abilities {
     /// This instance's next duty to an operation of this `age`, and the age at which that is due.
     pub(super) fn next(self, status: &Status, age: Duration) -> (Duty, Duration) {
         if let Some(Parked { at, is_alerted }) = status.parked {
-            let pause = if status.is_urgent { Duration::ZERO } else { ALERT_PAUSE };
-            return match !is_alerted && self.can_alert && age < at + self.parked_for {
-                true => (Duty::Alert, status.touched + pause),
-                false => (Duty::Drop, at + self.parked_for),
+            let drop_at = self.parked_for.map_or(Duration::MAX, |limit| at + limit);
+            let alert_pause = if status.is_urgent { Duration::ZERO } else { ALERT_PAUSE };
+            let extend_at =
+                status.span.saturating_sub(EXTENSION_LEAD).max(status.touched + EXTENSION_PAUSE);
+            return if !is_alerted && self.can_alert && age < drop_at {
+                (Duty::Alert, status.touched + alert_pause)
+            } else if extend_at.max(age) < drop_at {
+                (Duty::Extend, extend_at)
+            } else {
+                (Duty::Drop, drop_at)
             };
         }
         let pause = if status.is_urgent { Duration::ZERO } else { back_off(status) };
@@ -117,7 +128,8 @@ mod tests {
     const PARKED_FOR: Duration = Duration::from_hours(1000);
     const PHASES: [Phase; 3] = [Phase::Forward, Phase::Continuing, Phase::Undoing];
 
-    const ALL: Abilities = Abilities { has_saga: true, can_alert: true, parked_for: PARKED_FOR };
+    const ALL: Abilities =
+        Abilities { has_saga: true, can_alert: true, parked_for: Some(PARKED_FOR) };
     const NONE: Abilities = Abilities { has_saga: false, can_alert: false, ..ALL };
 
     fn seed(byte: u8) -> Masked {
@@ -131,7 +143,7 @@ mod tests {
 
     fn parked(is_alerted: bool) -> Status {
         let parked = Some(Parked { at: DEADLINE, is_alerted });
-        Status { parked, touched: DEADLINE, ..Status::just_begun() }
+        Status { parked, touched: DEADLINE, span: 10 * PARKED_FOR, ..Status::just_begun() }
     }
 
     #[test]
@@ -205,6 +217,15 @@ mod tests {
         assert_eq!(ALL.next(&parked(false), end), (Duty::Drop, end));
         assert_eq!(ALL.next(&parked(true), DEADLINE), (Duty::Drop, end));
         assert_eq!(NONE.next(&parked(false), DEADLINE), (Duty::Drop, end));
+    }
+
+    #[test]
+    fn without_a_limit_a_parked_operation_is_extended_before_it_expires() {
+        let unlimited = Abilities { parked_for: None, ..ALL };
+        let extend_at = parked(true).span - EXTENSION_LEAD;
+        assert_eq!(unlimited.next(&parked(true), 2 * PARKED_FOR), (Duty::Extend, extend_at));
+        let has_failed = Status { touched: extend_at, ..parked(true) };
+        assert_eq!(unlimited.next(&has_failed, extend_at), (Duty::Extend, extend_at + HOUR));
     }
 
     #[test]

@@ -43,6 +43,8 @@ use crate::{
 const MARGIN: Duration = Duration::from_hours(24);
 /// A key gets this much more, so that its links seldom have to be rewritten.
 const SLACK: Duration = Duration::from_hours(30 * 24);
+/// An operation that is not parked outlives its deadlines by this much, in case no instance is up.
+const DOWNTIME: Duration = Duration::from_hours(90 * 24);
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 pub(super) struct Session {
@@ -275,7 +277,7 @@ impl Session {
         );
         self.lease.set_age(age);
         let mut status = self.first_status(old.first, generation, true)?;
-        status.span = self.span_for(status.deadline) + SLACK;
+        status.span = self.span_for(status.deadline, DOWNTIME) + SLACK;
         (status.began_at, status.tries, status.is_recovering, status.has_called) =
             (began_at, tries, tries > 0, true);
         old.extend(self.calls(), status.span.saturating_sub(age) + MARGIN).await?;
@@ -306,7 +308,7 @@ impl Session {
         is_inherited: bool,
     ) -> Result<Status, Refusal> {
         let (options, seed) = (self.options(), self.engine().secrets.mask(self.id(), self.seed()?));
-        let span = self.span_for(options.time_allowed) + SLACK;
+        let span = self.span_for(options.time_allowed, DOWNTIME) + SLACK;
         let state = &mut *self.state.lock();
         let route = state.unrecorded_saga.as_ref().map_or(&self.route, |(route, _)| route);
         Ok(Status {
@@ -342,20 +344,20 @@ impl Session {
         })
     }
 
-    /// The age up to which the key may be needed, if it comes to be parked.
-    fn span_for(&self, deadline: Duration) -> Duration {
+    /// The age up to which the key may be needed, if it waits for `wait` after its deadlines.
+    fn span_for(&self, deadline: Duration, wait: Duration) -> Duration {
         // The phase that follows the present one has a whole deadline too.
-        let (options, parked_for) = (self.options(), self.engine().functions.parked_for);
-        let next_phase = options.settle_time + options.time_allowed;
-        let needed = deadline.max(self.lease.age()) + next_phase + parked_for;
+        let Options { settle_time, time_allowed, .. } = self.options();
+        let needed = deadline.max(self.lease.age()) + settle_time + time_allowed + wait;
         (needed + MARGIN).min(self.lease.age() + 2 * LONGEST - SLACK - MARGIN)
     }
 
-    /// Makes the key and its links live longer, if a late takeover or a new deadline calls for it.
+    /// Makes the key and its links live longer, if it is parked, or if a late takeover or a new
+    /// deadline calls for it.
     pub(super) async fn outlast_its_needs(&self) -> Result<(), Refusal> {
         let Some(status) = self.status() else { return Ok(()) };
-        let needed = self.span_for(status.deadline);
-        if status.span < needed {
+        let needed = self.span_for(status.deadline, status.parked.map_or(DOWNTIME, |_| LONGEST));
+        if status.span < needed && !self.state.lock().is_log_unreadable {
             let lifetime = (needed + SLACK + MARGIN).saturating_sub(self.lease.age());
             self.log.lock().await.extend(self.calls(), lifetime).await?;
             self.change(|status| status.span = needed + SLACK);
