@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Generation, ending::Cause};
-use crate::identity::{Masked, RecordId};
+use crate::identity::{Caller, Fingerprint, Masked, RecordId};
 
 /// No method is written in lower case, so no request's route starts with this.
 pub(crate) const SAGA_ROUTE: &str = "saga ";
@@ -82,6 +82,29 @@ pub(crate) struct Status {
     /// It began as no saga, so the steps of this phase have their names and keys among those of `run`.
     #[serde(default)]
     pub(crate) shares_names: Option<Phase>,
+    #[serde(default)]
+    pub(crate) request: Option<Request>,
+}
+
+/// What a key's record says of its request. With this copy, the entry in the index can restore that
+/// record if the store loses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Request {
+    caller: u64,
+    fingerprint: u128,
+}
+
+impl Request {
+    pub(crate) fn new(caller: Caller, fingerprint: Fingerprint) -> Self {
+        Self {
+            caller: u64::from_be_bytes(caller.0),
+            fingerprint: u128::from_be_bytes(fingerprint.0),
+        }
+    }
+
+    pub(crate) fn parts(self) -> (Caller, Fingerprint) {
+        (Caller(self.caller.to_be_bytes()), Fingerprint(self.fingerprint.to_be_bytes()))
+    }
 }
 
 /// The calls that may have had an effect, and have no value.
@@ -257,6 +280,7 @@ impl Status {
             has_strayed: false,
             cause: None,
             shares_names: None,
+            request: None,
         }
     }
 }

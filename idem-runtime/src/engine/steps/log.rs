@@ -311,6 +311,11 @@ impl Log {
             .any(|it| matches!(&it.link.content, Content::Spent(name) if !name.is_empty()))
     }
 
+    /// Whether it has a step or a saga's value.
+    pub(super) fn has_values(&self) -> bool {
+        self.count_of_steps() > 0 || self.saga().is_some()
+    }
+
     /// Whether one of its steps has had an effect.
     pub(super) fn has_effects(&self) -> bool {
         self.steps().any(|step| step.origin != Origin::RolledBack)

@@ -10,28 +10,28 @@ use tracing::Instrument;
 use super::{
     exit::{Exit, hold_and_leave, within_detached_timeout},
     index::EntryKey,
-    log::Log,
     method,
     schedule::Duty,
-    session::{Session, lacks_secret, unix_millis},
+    session::{Session, lacks_secret},
     slot::{Saboteur, Stop},
     snapshot::{Loaded, Snapshot},
+    tidy::tidy_up,
 };
 use crate::{
     engine::{
         Engine, Task,
-        calls::{Calls, refusal},
+        calls::Calls,
         claim::{self, Vacant},
         policy::Policy,
     },
-    identity::{Caller, Fingerprint, Identity, RecordId},
+    identity::{Caller, Fingerprint, RecordId},
     record::{
-        self, Progress, State, Vacancy, Writer,
+        Vacancy,
         listing::{FirstListing, Listing},
         status::{Phase, Status},
     },
     refusal::Refusal,
-    store::{Condition, Priority, Put, Source, Write},
+    store::{Priority, Source},
     telemetry::{self, Observer},
 };
 
@@ -82,65 +82,6 @@ pub(super) async fn attend(
         return Ok(());
     }
     calls.list(id, &status, age, abilities.due_in(&status, age)).await
-}
-
-/// The key does not name the entry's log. So the operation is over, or its first owner has yet to
-/// write its status.
-async fn tidy_up(
-    calls: Calls<'_>,
-    id: RecordId,
-    listed: &Status,
-    found: Option<Loaded>,
-) -> Result<(), Refusal> {
-    let engine = calls.engine;
-    if let Some(found) = &found
-        && let (State::Running { owner, .. }, progress @ Progress::Unbegun { .. }) =
-            (&found.record.state, &found.record.progress)
-    {
-        if let Some(lease_left) = found.lease_left() {
-            return calls.list(id, listed, Duration::ZERO, lease_left).await;
-        }
-        // That write must not land once the entry has gone.
-        let identity = Identity::keyless(id, found.record.caller);
-        let writer = Writer {
-            codec: &engine.codec,
-            identity,
-            fingerprint: found.record.fingerprint,
-            limit: 0,
-            ended: None,
-        };
-        let crashed = writer.vacant(Vacancy::Crashed, *owner, progress);
-        let put =
-            Put::new(id, &crashed, found.remaining).condition(Condition::Prefix(&found.bytes));
-        if calls.write(put).await.map_err(|error| refusal(id, error))? != Write::Done {
-            return Ok(());
-        }
-    }
-    // The store may have failed to make the answer durable, and losing it would leave the operation
-    // unfinished, without its steps.
-    if let Some(found) = found.as_ref().filter(|found| record::is_finished(&found.bytes)) {
-        let answer = Arc::from(&*found.bytes);
-        let put = Put::new(id, &answer, found.remaining).condition(Condition::Prefix(&answer));
-        if calls.write(put).await.map_err(|error| refusal(id, error))? != Write::Done {
-            return Ok(());
-        }
-    }
-    let age = Duration::from_millis(unix_millis().saturating_sub(listed.began_at));
-    let was_dropped = found.is_none() && (listed.parked.is_some() || age >= listed.span);
-    if was_dropped {
-        telemetry::dropped(id, &listed.route);
-    }
-    let mut log = Log::new(id, listed.log);
-    log.read(calls, Source::Primary)
-        .await?
-        .map_err(|unreadable| telemetry::unavailable(id, unreadable))?;
-    // Had it ended, its answer would still be there, or `forget` would have spent its log.
-    if found.is_none() && !was_dropped && age < listed.options.ttl && !log.is_spent() {
-        let (route, steps) = (&listed.route, log.names());
-        tracing::error!(%id, route, ?steps, "the store has lost the key of an unfinished operation");
-    }
-    let key_left = found.map(|found| found.remaining.min(listed.options.ttl));
-    calls.clean_up(id, listed, &log, key_left, &[engine.entry_of(listed)]).await
 }
 
 /// Takes the key, and gives `turn` a session that has yet to take the log over.

@@ -31,7 +31,7 @@ use crate::{
     record::{
         Generation, Progress, Vacancy, Writer,
         link::Content,
-        status::{Doubt, FailedTry, Options, Phase, Status},
+        status::{Doubt, FailedTry, Options, Phase, Request, Status},
     },
     refusal::Refusal,
     store::{Condition, Priority, Source},
@@ -237,7 +237,7 @@ impl Session {
         let own = self.options();
         self.change(|status| {
             status.changes += 1;
-            status.is_urgent = false;
+            (status.is_urgent, status.request) = (false, Some(self.request()));
             status.seed = seed.map_or(status.seed, |seed| engine.secrets.mask(self.id(), seed));
             // A request has the route's present options. Others only add what they know.
             if has_client {
@@ -252,8 +252,7 @@ impl Session {
         });
         {
             let state = &mut *self.state.lock();
-            state.seed = seed;
-            state.may_have_steps = log.count_of_steps() > 0 || log.saga().is_some();
+            (state.seed, state.may_have_steps) = (seed, log.has_values());
         }
         drop(log);
         self.outlast_its_needs().await
@@ -287,6 +286,10 @@ impl Session {
         let state = &mut *self.state.lock();
         (state.status, state.is_unsaved) = (Some(status), true);
         Ok(())
+    }
+
+    fn request(&self) -> Request {
+        Request::new(self.lease.task.caller(), self.lease.task.fingerprint)
     }
 
     fn options(&self) -> Options {
@@ -341,6 +344,7 @@ impl Session {
             has_strayed: false,
             cause: None,
             shares_names: None,
+            request: Some(self.request()),
         })
     }
 
@@ -407,7 +411,7 @@ impl Session {
             self.change(|status| status.route = saga.route.to_string());
         }
         let state = &mut *self.state.lock();
-        if log.saga().is_none() && log.count_of_steps() == 0 {
+        if !log.has_values() {
             state.unrecorded_saga = Some((Arc::clone(&saga.route), value));
         }
         state.saga = SagaTry::Running;
