@@ -157,7 +157,7 @@ impl Fleet {
                     b"COMMIT AND CHAIN"
                 };
                 let markers = [CLAIM, ANSWER, ENDING, RELEASE, CHECKPOINT, b"COMMIT", commit];
-                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 6 } else { 4 }];
+                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 7 } else { 5 }];
                 link.iter().for_each(|link| link.lose_reply_to(marker));
             }
             _ => unreachable!("{fault:?} hits no single server"),
