@@ -96,7 +96,7 @@ pub use idem_macros::idempotent;
 #[cfg(feature = "encryption")]
 pub use crate::record::seal::Keyring;
 #[cfg(feature = "redis")]
-pub use crate::store::redis::RedisStore;
+pub use crate::store::redis::{RedisOptions, RedisStore};
 #[doc(inline)]
 pub use crate::store::{Store, StoreError, sql::driver::Isolation};
 pub use crate::{

@@ -7,7 +7,7 @@ use std::{
 
 use futures_util::future::join_all;
 use idem_runtime::{
-    Idempotency, RedisStore, Store, StoreError,
+    Idempotency, RedisOptions, RedisStore, Store, StoreError,
     store::{Put, RecordId},
     testing::check_store,
 };
@@ -148,7 +148,9 @@ async fn a_scan_skips_no_primary_while_slots_migrate() {
     let store = RedisStore::connect(&cluster.url()).await.unwrap();
     let ids: HashSet<_> = (0..100).map(|number| RecordId::from_bytes([number; 16])).collect();
     for id in &ids {
-        store.write(Put::new(*id, &b"x"[..].into(), Duration::from_secs(600))).await.unwrap();
+        let record = [1].into();
+        let put = Put::new(*id, &record, Duration::from_secs(600));
+        eventually("the record is written", async || store.write(put).await.ok()).await;
     }
     let midway = async { assert!(records_in(&store).await.ok().is_none_or(|it| it == ids)) };
     cluster.migrate_slots(midway).await;
@@ -197,11 +199,14 @@ async fn the_documented_rights_last_through_a_migration_and_a_cluster_failover()
 
     // The cluster client of redis-rs checks its connections with PING.
     let index = "+hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange";
-    let url = url_of_user(&cluster, &format!("{rights} +ping {index}")).await;
+    let url = url_of_user(&cluster, &format!("{rights} +ping +cluster|nodes {index}")).await;
     let seed = format!("redis://app:hunter2@{}", url.rsplit(',').next().unwrap());
     let client = redis::cluster::ClusterClient::new([seed]).unwrap();
     let connection = client.get_async_connection().await.unwrap();
-    check_store(RedisStore::from_connection(connection).await.unwrap()).await;
+    let refusal = RedisStore::from_connection(connection.clone()).await.unwrap_err().to_string();
+    assert!(refusal.contains("redis+cluster://") && refusal.contains("replicas(0)"), "{refusal}");
+    let options = RedisOptions::default().replicas(0);
+    check_store(RedisStore::from_connection_with(connection, options).await.unwrap()).await;
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! Redis and Valkey.
 
 mod batches;
+mod candidates;
 mod deployments;
 mod index;
 mod large;

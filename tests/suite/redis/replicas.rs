@@ -14,15 +14,15 @@ use super::{load::Load, server::failure};
 use crate::harness::{Logs, Shop};
 
 /// A primary, whose replica follows it over a link that the test can stall.
-struct Pair {
-    primary: Redis,
-    replica: Redis,
-    replication: Proxy,
-    url: String,
+pub struct Pair {
+    pub primary: Redis,
+    pub replica: Redis,
+    pub replication: Proxy,
+    pub url: String,
 }
 
 impl Pair {
-    async fn start() -> Self {
+    pub async fn start() -> Self {
         let primary = Redis::configured("repl-diskless-sync-delay 0").await;
         let replication = Proxy::to(primary.port).await;
         let replica = Redis::configured(&format!("replicaof 127.0.0.1 {}", replication.port)).await;
@@ -56,7 +56,7 @@ async fn a_stale_replica_refuses_what_only_the_primary_can_answer() {
         let demoted = RedisStore::connect(&(replica.url() + query)).await.unwrap();
         let () = replica.run(&format!("REPLICAOF 127.0.0.1 {}", replication.port)).await.unwrap();
         replica.until_it_says("INFO replication", "master_link_status:up").await;
-        let store = RedisStore::connect(&primary.url()).await.unwrap();
+        let store = RedisStore::connect(&(primary.url() + "?replicas=0")).await.unwrap();
         check_standby(store, demoted, async || replication.set(Link::Stalled)).await;
     }
 }

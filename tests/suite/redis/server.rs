@@ -149,9 +149,10 @@ async fn an_eviction_policy_without_a_limit_or_out_of_sight_does_not_stop_a_star
 async fn an_acl_user_needs_only_the_documented_rights() {
     let redis = Redis::configured(
         "user default on >hunter2 ~* +@all\n\
-         user app on >hunter2/@ ~idempotency:* +get +set +del +pttl +eval +evalsha +select\n\
+         user app on >hunter2/@ ~idempotency:* +get +set +del +pttl +eval +evalsha +select \
+         +wait +role\n\
          user steps on >hunter2 ~idempotency:* +get +set +del +pttl +eval +evalsha +select \
-         +hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange\n\
+         +wait +role +hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange\n\
          user reader on >hunter2 ~* +get",
     )
     .await;

@@ -2,6 +2,8 @@
 
 use percent_encoding::percent_decode_str;
 
+use super::{connection::Connection, options::RedisOptions};
+
 pub(super) struct Address {
     pub(super) topology: Topology,
     /// The server, the sentinels, or some of the cluster's nodes.
@@ -9,11 +11,9 @@ pub(super) struct Address {
     pub(super) login: Login,
     pub(super) database: u32,
     pub(super) tls: Option<Tls>,
-    /// How many replicas must have a write before it counts. Without it, the sentinels or the
-    /// cluster say how many.
-    pub(super) replicas: Option<u16>,
-    /// The user accepts a server that may evict records.
-    pub(super) allows_eviction: bool,
+    pub(super) options: RedisOptions,
+    /// The app's own connection, which stands in for `nodes`. It routes and reconnects by itself.
+    pub(super) lent: Option<Connection>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -95,8 +95,8 @@ impl Address {
         };
 
         let default_port = if let Topology::Sentinel { .. } = topology { 26379 } else { 6379 };
-        let (nodes, replicas, allows_eviction) = (Vec::new(), None, false);
-        let mut address = Self { topology, nodes, login, database, tls, replicas, allows_eviction };
+        let (nodes, options) = Default::default();
+        let mut address = Self { topology, nodes, login, database, tls, options, lent: None };
         // A ? in a password spoils the hosts too, and the query's error says what to do about it.
         address.read_query(query)?;
 
@@ -109,9 +109,24 @@ impl Address {
         Ok(address)
     }
 
-    /// Whether writes wait for replicas, whenever there are some.
-    pub(super) fn waits_for_replicas(&self) -> bool {
-        self.replicas.map_or(self.topology != Topology::Single, |count| count > 0)
+    pub(super) fn of_connection(connection: Connection, options: RedisOptions) -> Self {
+        Self {
+            topology: Topology::Single,
+            nodes: vec![Endpoint::default()],
+            login: Login::default(),
+            database: 0,
+            tls: None,
+            options,
+            lent: Some(connection),
+        }
+    }
+
+    /// How the app gives the number of replicas, for a message.
+    pub(super) fn replicas_setting(&self, count: &str) -> String {
+        match self.lent {
+            None => format!("replicas={count} in the URL's query"),
+            Some(_) => format!("`RedisOptions::replicas({count})`"),
+        }
     }
 
     fn read_query(&mut self, query: &str) -> Result<(), &'static str> {
@@ -125,12 +140,13 @@ impl Address {
                 ("key", _, Some(tls)) => &mut tls.key,
                 ("replicas", ..) => {
                     let count = value.trim().parse().map(Some);
-                    self.replicas = count.map_err(|_| "replicas must be a number, such as 1")?;
+                    self.options.replicas =
+                        count.map_err(|_| "replicas must be a number, such as 1")?;
                     continue;
                 }
                 ("allow_eviction", ..) => {
                     let allows = value.trim().to_ascii_lowercase().parse();
-                    self.allows_eviction =
+                    self.options.allows_eviction =
                         allows.map_err(|_| "allow_eviction must be true or false")?;
                     continue;
                 }
@@ -191,7 +207,8 @@ mod tests {
     #[test]
     fn every_form_of_url_takes_replicas() {
         for url in ["redis://a", "redis+sentinel://a,b/shop/1", "redis+cluster://a,b"] {
-            let replicas = |query| Address::parse(&format!("{url}{query}")).map(|it| it.replicas);
+            let replicas =
+                |query| Address::parse(&format!("{url}{query}")).map(|it| it.options.replicas);
             assert_eq!((replicas(""), replicas("?Replicas=2")), (Ok(None), Ok(Some(2))));
             for wrong in ["?replicas", "?replicas=-1", "?replicas=all"] {
                 assert!(replicas(wrong).unwrap_err().contains("replicas must be a number"));

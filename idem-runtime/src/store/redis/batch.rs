@@ -20,6 +20,8 @@ const COMMANDS_AFTER_STALL: usize = 2;
 const MOST_BYTES: usize = 256 << 10;
 /// How long `WAIT` gives the replicas.
 pub(super) const REPLICA_TIMEOUT: Duration = Duration::from_millis(500);
+/// The same where a longer wait would hold up something else, such as the app's own commands.
+pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(100);
 
 pub(super) struct Reply {
     pub(super) value: Value,
@@ -97,7 +99,11 @@ impl Queue {
 
     /// Takes the next batch, without the commands whose callers have left. It ends in one `WAIT`
     /// unless `replicas` is zero.
-    pub(super) fn take_batch(&mut self, replicas: u16) -> Option<(Pipeline, Batch)> {
+    pub(super) fn take_batch(
+        &mut self,
+        replicas: u16,
+        wait: Duration,
+    ) -> Option<(Pipeline, Batch)> {
         let count = self.most_commands.min(self.rest.len() + 1);
         let mut pipeline = Pipeline::with_capacity(count + 1);
         let callers = Vec::with_capacity(count);
@@ -122,7 +128,7 @@ impl Queue {
             pipeline.add_command(merged);
         }
         if replicas > 0 {
-            pipeline.add_command(wait_for(replicas));
+            pipeline.add_command(wait_for(replicas, wait));
         }
         (!batch.callers.is_empty()).then_some((pipeline, batch))
     }
@@ -179,6 +185,6 @@ impl Batch {
 
 /// Blocks its connection until this many replicas have all that was written on it, and returns how
 /// many do.
-pub(super) fn wait_for(replicas: u16) -> Cmd {
-    redis::cmd("WAIT").arg(replicas).arg(REPLICA_TIMEOUT.as_millis()).take()
+pub(super) fn wait_for(replicas: u16, timeout: Duration) -> Cmd {
+    redis::cmd("WAIT").arg(replicas).arg(timeout.as_millis()).take()
 }

@@ -7,13 +7,14 @@ use redis::Value;
 use tokio::time::timeout;
 
 use super::{
-    RedisStore, Transport,
+    RedisStore,
+    address::Topology,
     batch::{self, Reply},
     errors::{self, Failure},
     key,
     merge::merge,
-    node::Lane,
-    router::Router,
+    node::{Lane, Node},
+    options::RedisOptions,
     scripts::{READ, REMOVE, WRITE},
 };
 use crate::{
@@ -39,17 +40,12 @@ enum Problem {
 
 impl RedisStore {
     /// Checks every primary, since each has its own settings and its own users.
-    pub(super) async fn checked(self, allows_eviction: bool) -> Result<Self, ConnectError> {
-        let ids = match &self.transport {
-            Transport::Routed(router) => {
-                router.one_for_each_primary(std::iter::repeat_with(draw).take(DRAWS), |id| key(*id))
-            }
-            Transport::Direct(_) => vec![draw()],
-        };
+    pub(super) async fn checked(self) -> Result<Self, ConnectError> {
+        let draws = std::iter::repeat_with(draw).take(DRAWS);
+        let ids = self.router.one_for_each_primary(draws, |id| key(*id));
         let patience = if ids.len() > 1 { PATIENCE } else { Duration::MAX };
         let check = async {
-            let checks =
-                ids.iter().map(|id| timeout(patience, self.check_primary(*id, allows_eviction)));
+            let checks = ids.iter().map(|id| timeout(patience, self.check_primary(*id)));
             let mut verdict = Err("no primary answered".to_owned());
             for checked in join_all(checks).await.into_iter().flatten() {
                 verdict = match checked {
@@ -66,22 +62,22 @@ impl RedisStore {
         Ok(self)
     }
 
-    async fn check_primary(&self, id: RecordId, allows_eviction: bool) -> Result<(), Problem> {
-        self.check_settings(id, allows_eviction).await.map_err(Problem::Unfit)?;
+    async fn check_primary(&self, id: RecordId) -> Result<(), Problem> {
+        self.check_settings(id).await.map_err(Problem::Unfit)?;
         self.try_a_record(id).await.map_err(explain)?;
         self.check_replicas(id).await.map_err(Problem::Unfit)
     }
 
     /// Uses `INFO`, which hosted services keep where they take `CONFIG` away. It too may be hidden.
-    async fn check_settings(&self, id: RecordId, allows_eviction: bool) -> Result<(), String> {
-        let is_single = match &self.transport {
-            Transport::Routed(router) => matches!(**router, Router::Fixed(_)),
-            Transport::Direct(_) => false,
-        };
+    async fn check_settings(&self, id: RecordId) -> Result<(), String> {
+        let address = self.router.address();
+        let RedisOptions { replicas, allows_eviction } = address.options;
         let reports = match self.ask(&key(id), redis::cmd("INFO")).await.map(|reply| reply.value) {
             // The cluster client of redis-rs answers for each primary.
             Ok(Value::Map(nodes)) => nodes.into_iter().map(|(_, report)| report).collect(),
-            report => Vec::from_iter(report),
+            Ok(report) => vec![report],
+            Err(refusal) if refusal.code().is_some() => vec![Value::Nil],
+            Err(_) => Vec::new(),
         };
         for report in reports {
             let report: String = redis::from_redis_value(report).unwrap_or_default();
@@ -94,21 +90,27 @@ impl RedisStore {
             if field("redis_mode:").or(field("server_mode:")) == Some("sentinel") {
                 return Err("the server is a sentinel; use redis+sentinel://host/service".into());
             }
-            if field("cluster_enabled:") == Some("1") && is_single {
-                return Err("the server is part of a cluster; use redis+cluster://".into());
+            if field("cluster_enabled:") == Some("1") && address.topology == Topology::Single {
+                if address.lent.is_none() {
+                    return Err("the server is part of a cluster; use redis+cluster://".into());
+                }
+                if replicas != Some(0) {
+                    return Err(self.needs_cluster_url());
+                }
             }
             if field("slave_read_only:") == Some("0") {
                 return Err("the server is a writable replica, which loses its records when it \
                             syncs; connect to the primary"
                     .into());
             }
-            if let Some(policy) = field("maxmemory_policy:").filter(|name| *name != "noeviction") {
+            let accept = match address.lent {
+                None => "allow_eviction=true in the URL's query",
+                Some(_) => "`from_connection_allowing_eviction`",
+            };
+            let policy = field("maxmemory_policy:");
+            if let Some(policy) = policy.filter(|name| *name != "noeviction") {
                 // A service that shows a policy and hides its limit still has one.
                 if field("maxmemory:") != Some("0") && !allows_eviction {
-                    let accept = match self.transport {
-                        Transport::Routed(_) => "allow_eviction=true in the URL's query",
-                        Transport::Direct(_) => "`from_connection_allowing_eviction`",
-                    };
                     return Err(format!(
                         "the server's maxmemory-policy is {policy}, so it can evict a record, and \
                          that handler would run again; set maxmemory-policy to noeviction, or \
@@ -127,11 +129,25 @@ impl RedisStore {
 
     /// Too few replicas are no reason to stop, since the store can still replay.
     async fn check_replicas(&self, id: RecordId) -> Result<(), String> {
-        let wanted = match &self.transport {
-            Transport::Routed(router) if self.waits_for_replicas => router.replicas_of(&key(id)),
-            _ => return Ok(()),
-        };
-        match self.ask(&key(id), batch::wait_for(wanted)).await.map(|reply| reply.value) {
+        let address = self.router.address();
+        if address.options.replicas == Some(0) {
+            return Ok(());
+        }
+        // A cluster's client whose user may not run `INFO` has got this far.
+        if address.lent.is_some() && matches!(self.layout().await, Ok((_, true))) {
+            return Err(self.needs_cluster_url());
+        }
+        let accept = address.replicas_setting("0");
+        if let Ok(false) = self.router.knows_replicas().await {
+            return Err(format!(
+                "the server does not show its replicas, so a failover could lose records; allow INFO \
+                 or ROLE, give their number with {}, or accept the loss with {accept}",
+                address.replicas_setting("N")
+            ));
+        }
+        let wanted = self.router.of_primary(&key(id), Node::replicas);
+        let wait = batch::wait_for(wanted, self.router.of_primary(&key(id), Node::longest_wait));
+        match self.ask(&key(id), wait).await.map(|reply| reply.value) {
             Ok(Value::Int(found)) if found < wanted.into() => tracing::warn!(
                 wanted,
                 found,
@@ -140,7 +156,7 @@ impl RedisStore {
             Err(refusal) if refusal.code().is_some() => {
                 return Err(format!(
                     "keeping records through a failover needs the WAIT command; allow it, or accept \
-                     their loss with replicas=0 in the URL's query ({refusal})"
+                     their loss with {accept} ({refusal})"
                 ));
             }
             _ => {}
@@ -148,10 +164,18 @@ impl RedisStore {
         Ok(())
     }
 
+    fn needs_cluster_url(&self) -> String {
+        format!(
+            "writes cannot wait for replicas through a cluster's client, so a failover could lose \
+             records; connect with redis+cluster://, or accept the loss with {}",
+            self.router.address().replicas_setting("0")
+        )
+    }
+
     /// Whether one script can write to several keys. A proxy in front of shards may refuse that, or
     /// run it on the shard of the first key, so each key is then looked for on its own.
     async fn may_merge(&self) -> bool {
-        if !matches!(&self.transport, Transport::Routed(router) if !router.is_cluster()) {
+        if self.router.is_cluster() || self.router.address().lent.is_some() {
             return false;
         }
         let keys: [_; 32] = std::array::from_fn(|_| key(draw()));

@@ -1,4 +1,4 @@
-//! Learns from a cluster which node serves each slot, and how many replicas it has.
+//! Learns from a cluster which node serves each slot, and which replicas it has.
 
 use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
@@ -23,9 +23,16 @@ pub(super) struct Layout {
     pub(super) ranges: Vec<(RangeInclusive<u16>, Endpoint)>,
     /// A replica is listed until most primaries agree that it has failed. So a primary that is cut
     /// off from the cluster never gets to do without its replicas.
-    replicas: BTreeMap<Endpoint, u16>,
+    replicas: BTreeMap<Endpoint, Vec<Listed>>,
     /// The primaries and the replicas, any of which can be asked next time.
     members: Vec<Endpoint>,
+}
+
+/// A replica, as the cluster lists it.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Listed {
+    pub(super) id: String,
+    pub(super) endpoint: Option<Endpoint>,
 }
 
 impl Layout {
@@ -46,8 +53,8 @@ impl Layout {
         keys.into_values().flatten().collect()
     }
 
-    pub(super) fn replicas_of(&self, primary: &Endpoint) -> u16 {
-        self.replicas.get(primary).copied().unwrap_or_default()
+    pub(super) fn replicas_of(&self, primary: &Endpoint) -> &[Listed] {
+        self.replicas.get(primary).map_or(&[], Vec::as_slice)
     }
 
     pub(super) fn is_primary(&self, endpoint: &Endpoint) -> bool {
@@ -125,13 +132,19 @@ pub(super) fn parse(reply: Vec<Value>, asked: &Endpoint) -> RedisResult<Layout> 
         let host: Option<String> = redis::from_redis_value_ref(host).ok()?;
         endpoint(&host.unwrap_or_default(), (*port).try_into().ok()?, asked)
     };
+    let listed = |value: &Value| {
+        let id = value.as_sequence().and_then(|parts| parts.get(2));
+        let id = id.and_then(|id| redis::from_redis_value_ref(id).ok());
+        Listed { id: id.unwrap_or_else(|| format!("{value:?}")), endpoint: member(value) }
+    };
     let mut layout = Layout::default();
     for range in reply.iter().filter_map(Value::as_sequence) {
         if let [Value::Int(first), Value::Int(last), members @ ..] = range
             && let (Ok(first), Ok(last)) = (u16::try_from(*first), u16::try_from(*last))
             && let Some(primary) = members.first().and_then(member)
         {
-            let replicas = u16::try_from(members.len() - 1).unwrap_or(u16::MAX);
+            let mut replicas: Vec<_> = members[1..].iter().map(listed).collect();
+            replicas.sort_by(|one, other| one.id.cmp(&other.id));
             layout.replicas.insert(primary.clone(), replicas);
             layout.ranges.push((first..=last, primary));
             layout.members.extend(members.iter().filter_map(member));

@@ -13,17 +13,14 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU16, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use parking_lot::Mutex;
-use redis::{
-    Cmd, Pipeline, RedisResult, Value,
-    aio::{ConnectionLike, MultiplexedConnection},
-};
+use redis::{Cmd, RedisResult, Value};
 use tokio::{
     sync::{Notify, Semaphore, mpsc, oneshot},
     task::yield_now,
@@ -33,7 +30,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     address::{Address, Endpoint},
-    batch::{self, Batch, Caller, Job, Packing, Queue, REPLICA_TIMEOUT, Reply},
+    batch::{self, BRIEF_WAIT, Batch, Caller, Job, Packing, Queue, REPLICA_TIMEOUT, Reply},
+    connection::Connection,
     dial,
     errors::Failure,
 };
@@ -53,12 +51,14 @@ const REDIAL: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_m
 pub(super) struct Server {
     pub(super) address: Arc<Address>,
     pub(super) endpoint: Endpoint,
-    /// How many of its replicas could be promoted, by the last poll of the topology.
-    pub(super) live_replicas: AtomicU16,
+    /// How many of its replicas must have a write, by the last count.
+    pub(super) counted_replicas: AtomicU16,
+    /// Set when too few of them confirm a write.
+    pub(super) is_short: AtomicBool,
     /// Cancelled when another server has taken its place.
     pub(super) retired: CancellationToken,
-    /// Counts the batches that it refused as a replica. Each makes all its links connect again,
-    /// since after a failover the same name may lead to the new primary.
+    /// Counts the signs of a failover, such as a batch that it refused as a replica. Each makes all
+    /// its links connect again, since the same name may now lead to the new primary.
     pub(super) demotions: AtomicUsize,
     /// Asks the router to look at the topology again.
     pub(super) trouble: Arc<Notify>,
@@ -67,7 +67,22 @@ pub(super) struct Server {
 impl Server {
     /// How many replicas must have a write now.
     pub(super) fn replicas(&self) -> u16 {
-        self.address.replicas.unwrap_or_else(|| self.live_replicas.load(Relaxed))
+        self.address.options.replicas.unwrap_or_else(|| self.counted_replicas.load(Relaxed))
+    }
+
+    /// How long one `WAIT` may block a connection.
+    pub(super) fn longest_wait(&self) -> Duration {
+        if self.address.lent.is_some() { BRIEF_WAIT } else { REPLICA_TIMEOUT }
+    }
+
+    async fn connect(&self) -> RedisResult<Connection> {
+        let Self { address, endpoint, .. } = self;
+        Ok(match &address.lent {
+            Some(connection) => Arc::clone(connection),
+            None => {
+                Arc::new(dial::open(address, endpoint, &address.login, address.database).await?)
+            }
+        })
     }
 }
 
@@ -88,6 +103,7 @@ pub(super) struct Link {
     window: Arc<Semaphore>,
     queue: Mutex<mpsc::UnboundedSender<Job>>,
     task: Singleton,
+    connections: Arc<AtomicUsize>,
 }
 
 impl Link {
@@ -98,7 +114,13 @@ impl Link {
             window: Arc::new(Semaphore::new(WINDOW as usize)),
             queue: Mutex::new(mpsc::unbounded_channel().0),
             task: Singleton::new("redis_connection"),
+            connections: Arc::default(),
         }
+    }
+
+    /// How many connections it has opened so far.
+    pub(super) fn connections(&self) -> usize {
+        self.connections.load(Relaxed)
     }
 
     /// Sends a command of about `size` bytes.
@@ -127,7 +149,8 @@ impl Link {
                 let (sender, receiver) = mpsc::unbounded_channel();
                 *queue = sender;
                 let (server, replication) = (Arc::clone(&self.server), self.replication);
-                Driver { server, replication, queue: Queue::new(receiver), silence: SILENCE }.run()
+                let (queue, connections) = (Queue::new(receiver), Arc::clone(&self.connections));
+                Driver { server, replication, queue, silence: SILENCE, connections }.run()
             });
         }
         queue.send(job).is_ok()
@@ -140,6 +163,7 @@ struct Driver {
     replication: Replication,
     queue: Queue,
     silence: Backoff,
+    connections: Arc<AtomicUsize>,
 }
 
 impl Driver {
@@ -152,9 +176,9 @@ impl Driver {
     async fn connect_and_serve(&mut self) {
         let mut redial = REDIAL;
         while self.queue.ready().await {
-            let Server { address, endpoint, .. } = &*self.server;
-            match dial::open(address, endpoint, &address.login, address.database).await {
+            match self.server.connect().await {
                 Ok(connection) => {
+                    self.connections.fetch_add(1, Relaxed);
                     redial = REDIAL;
                     self.serve(connection).await;
                     self.server.trouble.notify_one();
@@ -169,7 +193,7 @@ impl Driver {
     }
 
     /// Returns when the connection has gone bad, or the link was dropped.
-    async fn serve(&mut self, connection: MultiplexedConnection) {
+    async fn serve(&mut self, connection: Connection) {
         let demotions = self.server.demotions.load(Relaxed);
         let (mut sent, mut answers) = (VecDeque::<Batch>::new(), FuturesOrdered::new());
         let (mut oldest_since, mut silence) = (Instant::now(), self.silence.pause());
@@ -197,11 +221,13 @@ impl Driver {
                     if values.iter().any(is_from_replica) {
                         self.server.demotions.fetch_add(1, Relaxed);
                     }
-                    if !batch.answer(values)
-                        && self.replication == Replication::WaitOrRefuse
-                        && !self.refuse_until_replicated(connection.clone(), silence).await
-                    {
-                        return;
+                    if !batch.answer(values) {
+                        self.server.is_short.store(true, Relaxed);
+                        if self.replication == Replication::WaitOrRefuse
+                            && !self.refuse_until_replicated(&connection, demotions, silence).await
+                        {
+                            return;
+                        }
                     }
                 }
                 () = stalled(sent.front_mut(), oldest_since, silence) => {
@@ -213,14 +239,15 @@ impl Driver {
                     }
                     // Requests that are ready to run get to add their commands. No timer is involved.
                     yield_now().await;
+                    let (replicas, wait) = (self.replicas(), self.server.longest_wait());
                     if self.server.demotions.load(Relaxed) == demotions
-                        && let Some((pipeline, batch)) = self.queue.take_batch(self.replicas())
+                        && let Some((pipeline, batch)) = self.queue.take_batch(replicas, wait)
                     {
                         if sent.is_empty() {
                             oldest_since = Instant::now();
                         }
                         sent.push_back(batch);
-                        answers.push_back(exchange(connection.clone(), pipeline));
+                        answers.push_back(connection.pipeline(pipeline));
                     }
                 }
             }
@@ -235,18 +262,23 @@ impl Driver {
     /// once in the meantime. Says whether the connection is still of use.
     async fn refuse_until_replicated(
         &mut self,
-        mut connection: MultiplexedConnection,
+        connection: &Connection,
+        demotions: usize,
         silence: Duration,
     ) -> bool {
         let server = Arc::clone(&self.server);
         let mut replicated = pin!(async {
-            loop {
-                let wait = batch::wait_for(server.replicas());
-                match timeout(silence, wait.query_async::<u64>(&mut connection)).await {
-                    Ok(Ok(count)) if count < server.replicas().into() => {}
-                    answer => return matches!(answer, Ok(Ok(_))),
+            while server.demotions.load(Relaxed) == demotions {
+                let wait = batch::wait_for(server.replicas(), server.longest_wait());
+                match timeout(silence, connection.command(wait)).await {
+                    Ok(Ok(Value::Int(count))) if count < server.replicas().into() => {}
+                    answer => return matches!(answer, Ok(Ok(Value::Int(_)))),
                 }
+                server.is_short.store(true, Relaxed);
+                // This leaves a lent connection to the app for most of the time.
+                sleep(REPLICA_TIMEOUT - server.longest_wait()).await;
             }
+            false
         });
         loop {
             tokio::select! {
@@ -259,13 +291,6 @@ impl Driver {
             }
         }
     }
-}
-
-async fn exchange(
-    mut connection: MultiplexedConnection,
-    pipeline: Pipeline,
-) -> RedisResult<Vec<Value>> {
-    connection.req_packed_commands(&pipeline, 0, pipeline.len()).await
 }
 
 /// Returns once `batch`, the oldest in flight `since` then, shows the connection to be dead.

@@ -1,22 +1,27 @@
 //! The Redis store: one key for each record, so every call is atomic and needs only one node.
 //!
 //! A command passes from the `router`, which knows the primary of each key, through that `node` to
-//! one of its `link`s, which sends it in a `batch`.
+//! one of its `link`s, which sends it in a `batch`. A batch of writes then waits for the `replicas`.
 
 mod address;
 mod batch;
+mod census;
 mod checks;
 mod cluster;
+mod connection;
 mod dial;
 mod errors;
 mod index;
 mod link;
 mod merge;
 mod node;
+mod options;
+mod replicas;
 mod router;
 mod scan;
 mod scripts;
 mod sentinel;
+mod shard;
 
 use std::{
     fmt,
@@ -28,11 +33,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
-use redis::{
-    Cmd, FromRedisValue, RedisError, RedisResult, ToRedisArgs, Value, aio::ConnectionLike,
-};
+use redis::{Cmd, FromRedisValue, RedisError, ToRedisArgs, Value, aio::ConnectionLike};
 
+pub use self::options::RedisOptions;
 use self::{
     address::Address,
     batch::Reply,
@@ -56,22 +59,13 @@ const COMMAND_BYTES: usize = 128;
 
 /// A store in Redis 7 or later, or in Valkey. Clones share their connections.
 ///
-/// A first request costs two round trips and a replay one. Under Sentinel and Cluster each write
-/// also waits for the primary's replicas, so that a failover loses no record.
+/// A first request costs two round trips and a replay one. Each write also waits for the replicas
+/// that could take over from the primary, so that a failover loses no record.
 #[derive(Clone)]
 pub struct RedisStore {
-    transport: Transport,
-    waits_for_replicas: bool,
+    router: Arc<Router>,
     /// One script may write to several keys. The checks at start-up find out.
     merges: Arc<AtomicBool>,
-}
-
-#[derive(Clone)]
-enum Transport {
-    /// Connections that the store opens, batches on and replaces.
-    Routed(Arc<Router>),
-    /// The app's own connection, which routes and reconnects by itself.
-    Direct(Arc<dyn Fn(Cmd) -> BoxFuture<'static, RedisResult<Value>> + Send + Sync>),
 }
 
 impl RedisStore {
@@ -83,9 +77,9 @@ impl RedisStore {
     /// | Sentinel | `redis+sentinel://[user:password@]host[:port],host[:port]/service[/db]` |
     /// | Cluster | `redis+cluster://[user:password@]host[:port],host[:port]` |
     ///
-    /// Under Sentinel and Cluster, a handler starts, and its response leaves, only once every live
-    /// replica has its record. `?replicas=N` waits for that many instead, on one server too, and
-    /// `0` for none. The query also takes `sentinel_username` and `sentinel_password`.
+    /// A handler starts, and its response leaves, only once every replica that could take over has
+    /// its record. `?replicas=N` waits for that many instead, and `0` for none. The query also takes
+    /// `sentinel_username` and `sentinel_password`.
     ///
     /// With the `tls` or `tls-ring` feature, `rediss` in place of `redis` uses TLS. The query may
     /// give PEM files as `cacert`, `cert` and `key`, and `#insecure` at the end skips verifying the
@@ -102,24 +96,28 @@ impl RedisStore {
                  give its authority as cacert instead"
             );
         }
-        let (waits_for_replicas, allows_eviction) =
-            (address.waits_for_replicas(), address.allows_eviction);
-        let router = connect_error::in_time("Redis", Router::connect(address)).await?;
-        let transport = Transport::Routed(Arc::new(router));
-        Self { transport, waits_for_replicas, merges: Arc::default() }
-            .checked(allows_eviction)
-            .await
+        Self::open(address).await
     }
 
     /// Uses a connection that the app already has, after the checks of [`connect`](Self::connect).
     ///
     /// Reconnecting is then up to that connection, and lease renewals share it with large
-    /// responses. No write waits for replicas, and redis-rs's `ConnectionManager` stays on a primary
-    /// that was demoted, so use `connect` where failovers happen.
+    /// responses. Writes wait for the replicas on it too, which holds up the app's own commands. It
+    /// fails for a cluster's client, unless [`RedisOptions::replicas`] turns that wait off. The
+    /// `ConnectionManager` of redis-rs stays on a primary that was demoted, so prefer `connect`
+    /// where failovers happen.
     pub async fn from_connection(
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
     ) -> Result<Self, ConnectError> {
-        Self::direct(connection).checked(false).await
+        Self::from_connection_with(connection, RedisOptions::default()).await
+    }
+
+    /// As [`from_connection`](Self::from_connection), with the settings that a URL has in its query.
+    pub async fn from_connection_with(
+        connection: impl ConnectionLike + Clone + Send + Sync + 'static,
+        options: RedisOptions,
+    ) -> Result<Self, ConnectError> {
+        Self::open(Address::of_connection(Arc::new(connection), options)).await
     }
 
     /// As [`from_connection`](Self::from_connection), on a server that may evict records. A handler
@@ -127,28 +125,17 @@ impl RedisStore {
     pub async fn from_connection_allowing_eviction(
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
     ) -> Result<Self, ConnectError> {
-        Self::direct(connection).checked(true).await
+        Self::from_connection_with(connection, RedisOptions::default().allow_eviction()).await
     }
 
-    fn direct(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> Self {
-        let transport = Transport::Direct(Arc::new(move |command| {
-            let mut connection = connection.clone();
-            Box::pin(async move { connection.req_packed_command(&command).await })
-        }));
-        Self { transport, waits_for_replicas: false, merges: Arc::default() }
+    async fn open(address: Address) -> Result<Self, ConnectError> {
+        let router = connect_error::in_time("Redis", Router::connect(address)).await?;
+        Self { router: Arc::new(router), merges: Arc::default() }.checked().await
     }
 
     async fn send(&self, key: &[u8], request: Request<'_>) -> Result<Reply, Failure> {
-        match &self.transport {
-            Transport::Routed(router) => {
-                let reply = router.send(key, &request).await?;
-                Ok(Reply { value: reply.value.extract_error()?, ..reply })
-            }
-            Transport::Direct(send) => {
-                let value = send((request.command)()).await.and_then(Value::extract_error);
-                Ok(Reply { value: value?, confirmed: true })
-            }
-        }
+        let reply = self.router.send(key, &request).await?;
+        Ok(Reply { value: reply.value.extract_error()?, ..reply })
     }
 
     /// Sends a small command that waits for no replica to the primary of `key`.
@@ -261,7 +248,7 @@ impl Store for RedisStore {
             Err(failure) => return Err(failure.into()),
         };
         // The engine takes its own bytes for success.
-        if self.waits_for_replicas && found.as_deref() == Some(&**put.record) {
+        if self.router.waits_for_replicas() && found.as_deref() == Some(&**put.record) {
             Box::pin(self.confirm(put.id, lane, put.record)).await?;
         }
         Ok(found.map_or(Write::Missing, Write::Blocked))
@@ -286,7 +273,7 @@ impl Store for RedisStore {
     }
 
     fn withholds_unstored_responses(&self) -> bool {
-        self.waits_for_replicas
+        self.router.waits_for_replicas()
     }
 
     fn index(&self) -> Option<&dyn Index> {

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::join_all;
 use parking_lot::RwLock;
 use redis::{RedisResult, Value, cluster_routing::Slot};
 use tokio::{
@@ -16,10 +17,12 @@ use tokio::{
 use super::{
     address::{Address, Endpoint, Topology},
     batch::Reply,
+    census::Census,
     cluster::{self, Layout},
     errors::Failure,
-    node::{Node, Request},
+    node::{Lane, Node, Request},
     sentinel::{self, Primary},
+    shard,
 };
 use crate::background::Singleton;
 
@@ -30,8 +33,9 @@ const CLUSTER_POLL: Duration = Duration::from_secs(1);
 const SHORTEST_POLL: Duration = Duration::from_millis(100);
 
 pub(super) enum Router {
-    /// One server, at the address in the URL.
-    Fixed(Box<Node>),
+    /// One server, at the address in the URL or behind the app's connection. It has no census if
+    /// the app has given the number of replicas.
+    Fixed { node: Box<Node>, census: Option<Box<Census>> },
     /// The servers that the sentinels or the cluster name.
     Discovered { directory: Arc<Directory>, watcher: Singleton },
 }
@@ -78,7 +82,9 @@ impl Router {
         let (address, trouble) = (Arc::new(address), Arc::default());
         if address.topology == Topology::Single {
             let endpoint = address.nodes[0].clone();
-            return Ok(Self::Fixed(Box::new(Node::new(address, endpoint, 0, trouble))));
+            let census = address.options.replicas.is_none().then(Box::default);
+            let node = Box::new(Node::new(address, endpoint, 0, trouble));
+            return Ok(Self::Fixed { node, census });
         }
         let directory = Arc::new(Directory { address, trouble, routes: RwLock::default() });
         directory.poll(&mut Sources::default(), false).await?;
@@ -87,7 +93,8 @@ impl Router {
 
     pub(super) async fn send(&self, key: &[u8], request: &Request<'_>) -> Result<Reply, Failure> {
         match self {
-            Self::Fixed(node) => node.send(request, false).await,
+            Self::Fixed { node, census: Some(census) } => census.send(node, request).await,
+            Self::Fixed { node, census: None } => node.send(request, false).await,
             Self::Discovered { directory, watcher } => {
                 watcher.ensure(|| watch(Arc::downgrade(directory)));
                 Box::pin(directory.send(key, request)).await
@@ -95,16 +102,39 @@ impl Router {
         }
     }
 
-    pub(super) fn is_cluster(&self) -> bool {
-        matches!(self, Self::Discovered { directory, .. } if directory.address.topology == Topology::Cluster)
+    pub(super) fn address(&self) -> &Address {
+        match self {
+            Self::Fixed { node, .. } => node.address(),
+            Self::Discovered { directory, .. } => &directory.address,
+        }
     }
 
-    /// How many replicas must have a write of `key` now.
-    pub(super) fn replicas_of(&self, key: &[u8]) -> u16 {
+    pub(super) fn is_cluster(&self) -> bool {
+        self.address().topology == Topology::Cluster
+    }
+
+    /// Whether a write may have replicas to wait for now.
+    pub(super) fn waits_for_replicas(&self) -> bool {
         match self {
-            Self::Fixed(node) => node.replicas(),
+            Self::Fixed { node, .. } => node.replicas() > 0,
+            Self::Discovered { .. } => self.address().options.replicas != Some(0),
+        }
+    }
+
+    /// Whether the number of replicas has been given, or can be learnt.
+    pub(super) async fn knows_replicas(&self) -> Result<bool, Failure> {
+        match self {
+            Self::Fixed { node, census: Some(census) } => census.take(node, Lane::Plain).await,
+            _ => Ok(true),
+        }
+    }
+
+    /// Reads something of the primary of `key`, or gives the default if it has none.
+    pub(super) fn of_primary<T: Default>(&self, key: &[u8], read: impl FnOnce(&Node) -> T) -> T {
+        match self {
+            Self::Fixed { node, .. } => read(node),
             Self::Discovered { directory, .. } => {
-                directory.primary_of(key).map_or(0, |node| node.replicas())
+                directory.primary_of(key).map(|node| read(&node)).unwrap_or_default()
             }
         }
     }
@@ -112,7 +142,7 @@ impl Router {
     /// Which server has which keys, as far as is known.
     pub(super) fn layout(&self) -> Layout {
         match self {
-            Self::Fixed(node) => Layout::of_one(node.endpoint().clone()),
+            Self::Fixed { node, .. } => Layout::of_one(node.endpoint().clone()),
             Self::Discovered { directory, .. } => match &directory.routes.read().view {
                 Some(View::Sentinel(primary)) => Layout::of_one(primary.endpoint.clone()),
                 Some(View::Cluster(layout)) => layout.clone(),
@@ -197,8 +227,23 @@ impl Directory {
             }
             _ => View::Cluster(sources.cluster.ask(address, layout, troubled).await?),
         };
-        self.adopt(view);
+        self.adopt(view.clone());
+        if let (View::Cluster(layout), None) = (view, address.options.replicas) {
+            let nodes: Vec<_> = self.routes.read().nodes.values().cloned().collect();
+            join_all(nodes.iter().map(|node| self.examine(node, &layout))).await;
+        }
         Ok(())
+    }
+
+    /// Counts the replicas of a cluster's primary afresh, if one of them has been missed.
+    async fn examine(&self, node: &Node, layout: &Layout) {
+        let listed = layout.replicas_of(node.endpoint());
+        if node.take_doubt() && !listed.is_empty() {
+            match shard::examine(&self.address, node.endpoint(), listed).await {
+                Ok(replicas) => node.count_replicas(&replicas),
+                Err(_) => node.doubt(),
+            }
+        }
     }
 
     fn adopt(&self, view: View) {
@@ -214,15 +259,18 @@ impl Directory {
         });
         match &view {
             _ if known.as_ref() == Some(&view) => {}
-            View::Sentinel(primary) => self
-                .node(nodes, &primary.endpoint, primary.replicas)
-                .set_live_replicas(primary.replicas),
+            View::Sentinel(primary) => {
+                self.node(nodes, &primary.endpoint, primary.replicas).set_replicas(primary.replicas)
+            }
             View::Cluster(layout) => {
                 slots.clear();
                 for (range, owner) in &layout.ranges {
-                    let replicas = layout.replicas_of(owner);
-                    let node = self.node(nodes, owner, replicas);
-                    node.set_live_replicas(replicas);
+                    let (listed, node) = (layout.replicas_of(owner), self.node(nodes, owner, 0));
+                    if !matches!(known, Some(View::Cluster(known))
+                        if known.is_primary(owner) && known.replicas_of(owner) == listed)
+                    {
+                        node.count_replicas(&shard::presumed(listed));
+                    }
                     let owned = range.clone().filter_map(Slot::new);
                     slots.extend(owned.map(|slot| (slot, Arc::clone(&node))));
                 }

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes};
 use futures_util::future::try_join_all;
 
 use super::{
-    PREFIX, RedisStore, Transport,
+    PREFIX, RedisStore,
     cluster::{self, Layout},
     errors::Failure,
     node::Lane,
@@ -85,9 +85,9 @@ impl RedisStore {
     }
 
     /// Which server has which keys, and whether they are a cluster.
-    async fn layout(&self) -> Result<(Layout, bool), Failure> {
-        if let Transport::Routed(router) = &self.transport {
-            return Ok((router.layout(), router.is_cluster()));
+    pub(super) async fn layout(&self) -> Result<(Layout, bool), Failure> {
+        if self.router.address().lent.is_none() {
+            return Ok((self.router.layout(), self.router.is_cluster()));
         }
         let unknown = (String::new(), 0);
         match self.ask(PREFIX, redis::cmd("CLUSTER").arg("SLOTS").take()).await {

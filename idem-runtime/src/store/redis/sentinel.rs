@@ -3,7 +3,11 @@
 //! Any one sentinel may have missed a failover, so all are asked. Each failover raises the
 //! service's configuration epoch, and the highest epoch wins.
 
-use std::{cmp::Reverse, collections::HashMap, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use redis::{
@@ -15,6 +19,7 @@ use tokio::time::timeout;
 use super::{
     address::{Address, Endpoint, Login},
     dial, errors,
+    replicas::{Replica, Roster, Standing},
 };
 
 /// How long the other sentinels have to answer, once half have named a primary that they can reach.
@@ -22,6 +27,8 @@ const GRACE: Duration = Duration::from_millis(250);
 
 /// A sentinel promotes no replica that it has not heard from for this many milliseconds.
 const LONGEST_SILENCE: i64 = 5000;
+/// Nor one that lost its link more than this many `down-after-milliseconds` before the primary failed.
+const VALIDITY_FACTOR: u32 = 10;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Primary {
@@ -40,9 +47,12 @@ pub(super) struct Report {
     known_replicas: u16,
 }
 
-/// The connections to the sentinels that answered last time.
 #[derive(Default)]
-pub(super) struct Sentinels(HashMap<Endpoint, MultiplexedConnection>);
+pub(super) struct Sentinels {
+    /// To those that answered last time.
+    connections: HashMap<Endpoint, MultiplexedConnection>,
+    rosters: HashMap<Endpoint, Roster>,
+}
 
 impl Sentinels {
     /// Returns at least one report.
@@ -54,7 +64,7 @@ impl Sentinels {
     ) -> RedisResult<Vec<Report>> {
         let mut questions = FuturesUnordered::new();
         for endpoint in &address.nodes {
-            let open = self.0.remove(endpoint);
+            let open = self.connections.remove(endpoint);
             questions.push(async move {
                 let mut connection = match open {
                     Some(connection) => connection,
@@ -72,9 +82,11 @@ impl Sentinels {
                 false => questions.next().await,
             };
             match next {
-                Some(Ok((report, endpoint, connection))) => {
+                Some(Ok(((mut report, replicas), endpoint, connection))) => {
+                    let roster = self.rosters.entry(endpoint.clone()).or_default();
+                    report.primary.replicas = roster.count(&replicas);
                     reports.push(report);
-                    self.0.insert(endpoint, connection);
+                    self.connections.insert(endpoint, connection);
                 }
                 // A sentinel's refusal says more about the cause than another's silence.
                 Some(Err(error)) => {
@@ -92,11 +104,11 @@ async fn report(
     sentinel: &mut MultiplexedConnection,
     address: &Address,
     service: &str,
-) -> RedisResult<Report> {
+) -> RedisResult<(Report, Vec<Replica>)> {
     let mut questions = redis::pipe();
     questions.cmd("SENTINEL").arg("MASTER").arg(service);
     questions.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(service);
-    if address.replicas.is_none() {
+    if address.options.replicas.is_none() {
         questions.cmd("SENTINEL").arg("REPLICAS").arg(service);
     }
     let mut replies =
@@ -122,10 +134,13 @@ async fn report(
     let is_down = (state.text("ip"), state.number("port")) == (&endpoint.0, endpoint.1.into())
         && state.is_down();
     let epoch = state.text("config-epoch").parse().unwrap_or_default();
-    let count = |count| u16::try_from(count).unwrap_or(u16::MAX);
-    let live = count(replicas.iter().filter(|replica| replica.is_awaited()).count());
-    let primary = Primary { endpoint, epoch, replicas: live };
-    Ok(Report { primary, is_down, known_replicas: count(replicas.len()) })
+    // Under a second address, the primary can be listed among its own replicas.
+    let replicas = replicas.iter().map(|row| row.as_replica_of(&state));
+    let replicas: Vec<_> = replicas.filter(|row| row.server != state.text("runid")).collect();
+    let servers: HashSet<_> = replicas.iter().map(|row| &row.server).collect();
+    let known_replicas = u16::try_from(servers.len()).unwrap_or(u16::MAX);
+    let primary = Primary { endpoint, epoch, replicas: known_replicas };
+    Ok((Report { primary, is_down, known_replicas }, replicas))
 }
 
 /// What a sentinel knows of one server.
@@ -149,16 +164,33 @@ impl State {
         self.text("flags").split(',').any(|flag| matches!(flag, "s_down" | "o_down"))
     }
 
-    /// Whether writes wait for this replica. They do unless it can neither confirm them nor be
-    /// promoted: `WAIT` takes the word of any replica, so one that is only the latter counts too.
+    /// `None` if the sentinel does not know, which it shows as a negative time.
+    fn duration(&self, field: &str) -> Option<Duration> {
+        self.text(field).parse().ok().map(Duration::from_millis)
+    }
+
+    /// Follows the rule by which a sentinel selects a replica.
     ///
-    /// Its role and the flag `disconnected` are no reason to leave it out. A replica that is being
+    /// The role `master` and the flag `disconnected` do not put it out. A replica that is being
     /// promoted shows both, and it is the wait for it that stops writes to the old primary.
-    fn is_awaited(&self) -> bool {
-        let is_dead = self.is_down() || self.number("last-ok-ping-reply") > LONGEST_SILENCE;
-        let is_idle_and_barred =
-            self.text("master-link-status") == "err" && self.text("slave-priority") == "0";
-        !is_dead && !is_idle_and_barred
+    fn as_replica_of(&self, primary: &Self) -> Replica {
+        let limit = self.duration("down-after-milliseconds").unwrap_or_default();
+        let limit = (limit.saturating_mul(VALIDITY_FACTOR))
+            .saturating_add(primary.duration("s-down-time").unwrap_or_default());
+        let standing = if self.is_down() || self.number("last-ok-ping-reply") > LONGEST_SILENCE {
+            Standing::Out
+        } else if self.text("master-link-status") == "ok" && self.text("role-reported") != "master"
+        {
+            Standing::Following
+        } else {
+            let age = self.duration("master-link-down-time").filter(|age| !age.is_zero());
+            Standing::CutOff { age, limit }
+        };
+        let server = match self.text("runid") {
+            "" => self.text("name"),
+            id => id,
+        };
+        Replica { server: server.into(), is_eligible: self.text("slave-priority") != "0", standing }
     }
 }
 
