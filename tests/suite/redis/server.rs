@@ -146,6 +146,17 @@ async fn an_eviction_policy_without_a_limit_or_out_of_sight_does_not_stop_a_star
 }
 
 #[tokio::test]
+async fn a_hidden_eviction_policy_gets_a_warning_that_names_it() {
+    for hidden in ["rename-command INFO \"\"", "user default on nopass ~* +@all -info"] {
+        let (redis, logs) = (Redis::configured(hidden).await, Logs::capture());
+        RedisStore::connect(&(redis.url() + "?allow_eviction=true")).await.unwrap();
+        assert_eq!(logs.text(), "");
+        RedisStore::connect(&redis.url()).await.unwrap();
+        logs.have(&["WARN", "maxmemory-policy", "noeviction"]);
+    }
+}
+
+#[tokio::test]
 async fn an_acl_user_needs_only_the_documented_rights() {
     let redis = Redis::configured(
         "user default on >hunter2 ~* +@all\n\

@@ -108,6 +108,12 @@ impl RedisStore {
                 Some(_) => "`from_connection_allowing_eviction`",
             };
             let policy = field("maxmemory_policy:");
+            if policy.is_none() && !allows_eviction {
+                tracing::warn!(
+                    "Redis does not show its maxmemory-policy; make sure that it is noeviction, or \
+                     records can be evicted and their handlers run again; {accept} silences this"
+                );
+            }
             if let Some(policy) = policy.filter(|name| *name != "noeviction") {
                 // A service that shows a policy and hides its limit still has one.
                 if field("maxmemory:") != Some("0") && !allows_eviction {
