@@ -3,6 +3,7 @@
 mod batches;
 mod candidates;
 mod deployments;
+mod erasure;
 mod index;
 mod large;
 mod load;

@@ -21,6 +21,9 @@ pub(super) enum Failure {
     TooFewReplicas,
     #[error("the primary has the write, but too few replicas confirmed it")]
     Unconfirmed,
+    /// A scan cannot tell that it has seen every record.
+    #[error("the records cannot all be listed, since {0}")]
+    Incomplete(&'static str),
 }
 
 impl Failure {
@@ -36,7 +39,7 @@ impl Failure {
     pub(super) fn code(&self) -> Option<&str> {
         match self {
             Self::NotSent(error) | Self::Sent(error) => error.code(),
-            Self::TooFewReplicas | Self::Unconfirmed => None,
+            Self::TooFewReplicas | Self::Unconfirmed | Self::Incomplete(_) => None,
         }
     }
 }
@@ -63,7 +66,7 @@ impl From<Failure> for StoreError {
     fn from(failure: Failure) -> Self {
         let variant = match &failure {
             Failure::TooFewReplicas => Self::ReadOnly,
-            Failure::Unconfirmed => Self::Failed,
+            Failure::Unconfirmed | Failure::Incomplete(_) => Self::Failed,
             Failure::NotSent(error) if is_link_failure(error) => Self::Unreachable,
             Failure::NotSent(_) => Self::Denied,
             Failure::Sent(error) if is_link_failure(error) => Self::Interrupted,

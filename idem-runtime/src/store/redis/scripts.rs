@@ -125,3 +125,19 @@ pub(super) static ENTRIES_BY_TIME: LazyLock<Lua> = LazyLock::new(|| {
 /// `SCAN` has no key by which a cluster could route it, and this script has.
 pub(super) static SCAN_AT_KEY: LazyLock<Lua> =
     LazyLock::new(|| Lua::new("no-writes", "return redis.call('SCAN', unpack(ARGV))"));
+
+/// Takes 1 in a cluster. Replies with the ids of this run of the server and of its replication
+/// history, unless it hides them, and with its own line of `CLUSTER NODES`. Only a primary runs it.
+pub(super) static DESCRIBE: LazyLock<Lua> = LazyLock::new(|| {
+    Lua::new(
+        "allow-oom",
+        r"local function id(section, pattern)
+            local report = redis.pcall('INFO', section)
+            return type(report) == 'string' and report:match(pattern) or ''
+        end
+        local nodes = ARGV[1] == '1' and redis.call('CLUSTER', 'NODES') or ''
+        return {
+            id('server', 'run_id:(%w+)') .. id('replication', 'master_replid:(%w+)'),
+            nodes:match('%x+ %S+ myself[^\n]*') or ''}",
+    )
+});
