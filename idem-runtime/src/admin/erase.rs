@@ -1,12 +1,17 @@
 //! Erases what is stored of one caller.
 
+use std::time::Duration;
+
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::time::sleep;
 
 use super::unfinished::AT_ONCE;
 use crate::{
+    background::Backoff,
     engine::calls::refusal,
     identity::{Caller, Identity, RecordId, Scope},
-    record::{self, State, Writer},
+    record::{self, State, Unreadable, Writer},
     refusal::Refusal,
     store::{Condition, Priority, Put, Source, Write},
     web::idempotency::Idempotency,
@@ -14,6 +19,9 @@ use crate::{
 
 /// So much of a finished record's start tells it from any other under its key.
 const UNIQUE_PREFIX: usize = 64;
+/// How often one erasure tries a page again, so that it outlasts a failover or a short migration.
+const MOST_RETRIES: u32 = 4;
+const PAUSES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(2));
 
 /// What [`Idempotency::erase`] has done.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,15 +29,27 @@ const UNIQUE_PREFIX: usize = 64;
 pub struct Erasure {
     /// How many finished keys have lost what was stored with them.
     pub erased: u64,
-    /// The operations that are running or unfinished, and were left alone. Erase again once they
-    /// have ended. A record that this instance cannot open is here too.
+    /// The operations that are running or unfinished. Each is erased by itself soon after it has
+    /// ended, by any instance. A record that this instance cannot open is here too, and is erased by
+    /// one that can.
     pub left: Vec<RecordId>,
 }
 
-enum Fate {
+pub(super) enum Fate {
     Erased,
-    Left(RecordId),
+    /// It is running or unfinished.
+    Left,
+    /// It holds nothing yet. But a transaction may be running under it, or a retry may take it up.
+    Unanswered,
+    Unreadable(Unreadable),
     HadNothing,
+}
+
+impl Fate {
+    /// Whether nothing more can come to be stored for the key's operation.
+    pub(super) fn is_settled(&self) -> bool {
+        matches!(self, Self::Erased | Self::HadNothing)
+    }
 }
 
 impl Idempotency {
@@ -37,60 +57,81 @@ impl Idempotency {
     ///
     /// An erased key is still known to have run, so its retry gets 410 and never runs the handler.
     /// This reads the start of every record in the store, a thousand at a time, behind the calls of
-    /// requests. It is safe to call again after an error.
+    /// requests. It succeeds only if it has seen them all, and is safe to call again after an error.
     ///
     /// ```
     /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), idem_runtime::Refusal> {
     /// let erasure = idempotency.erase(idem_runtime::Scope::user("ada")).await?;
-    /// assert!(erasure.left.is_empty(), "a payment of hers is still under way");
+    /// println!("{} erased, and {} to follow", erasure.erased, erasure.left.len());
     /// # Ok(()) }
     /// ```
     pub async fn erase(&self, scope: Scope) -> Result<Erasure, Refusal> {
-        let (index, caller) = (self.engine.index()?, Caller::new(&self.engine.namespace, &scope)?);
-        let (calls, mut erasure, mut cursor) =
-            (self.engine.calls(Priority::Recovery, caller), Erasure::default(), None);
+        let caller = Caller::new(&self.engine.namespace, &scope)?;
+        self.engine.follow_up_erasures();
+        let (mut erasure, mut cursor) = (Erasure::default(), None);
+        let (mut retries, mut backoff) = (0, PAUSES);
         loop {
-            let page = calls.send("index", || index.records(cursor.clone())).await;
-            let page = page.map_err(|error| refusal("index", error))?;
-            let own = page.heads.iter().filter(|(_, head)| record::caller_of(head) == Some(caller));
-            let own: Vec<_> = own.map(|(id, _)| *id).collect();
-            let fates: Vec<_> = stream::iter(own)
-                .map(|id| self.erase_key(id))
-                .buffer_unordered(AT_ONCE)
-                .try_collect()
-                .await?;
-            for fate in fates {
-                match fate {
-                    Fate::Erased => erasure.erased += 1,
-                    Fate::Left(id) if !erasure.left.contains(&id) => erasure.left.push(id),
-                    Fate::Left(_) | Fate::HadNothing => {}
+            match self.erase_page(caller, cursor.clone(), &mut erasure).await {
+                Ok(None) => break,
+                Ok(next) => cursor = next,
+                Err(Refusal::StoreUnavailable) if retries < MOST_RETRIES => {
+                    retries += 1;
+                    sleep(backoff.pause()).await;
                 }
-            }
-            cursor = page.next;
-            if cursor.is_none() {
-                tracing::info!(
-                    erasure.erased,
-                    left = erasure.left.len(),
-                    "erased a caller's records"
-                );
-                return Ok(erasure);
+                Err(refusal) => return Err(refusal),
             }
         }
+        tracing::info!(erasure.erased, left = erasure.left.len(), "erased a caller's records");
+        Ok(erasure)
     }
 
-    async fn erase_key(&self, id: RecordId) -> Result<Fate, Refusal> {
+    /// Returns the cursor of the next page, unless this is the last.
+    async fn erase_page(
+        &self,
+        caller: Caller,
+        cursor: Option<Bytes>,
+        erasure: &mut Erasure,
+    ) -> Result<Option<Bytes>, Refusal> {
+        let (index, calls) = (self.engine.index()?, self.engine.calls(Priority::Recovery, caller));
+        let page = calls.send("index", || index.records(cursor.clone())).await;
+        let page = page.map_err(|error| refusal("index", error))?;
+        let own = page.heads.iter().filter(|(_, head)| record::caller_of(head) == Some(caller));
+        let own: Vec<_> = own.map(|(id, _)| *id).collect();
+        let mut fates = stream::iter(own)
+            .map(|id| async move {
+                let fate = self.erase_key(id).await?;
+                if !fate.is_settled() {
+                    self.erase_later(id).await?;
+                }
+                Ok::<_, Refusal>((id, fate))
+            })
+            .buffer_unordered(AT_ONCE);
+        while let Some((id, fate)) = fates.try_next().await? {
+            // A scan may return a record twice, and its operation may have ended in between.
+            erasure.left.retain(|left| *left != id);
+            match fate {
+                Fate::Erased => erasure.erased += 1,
+                Fate::Left => erasure.left.push(id),
+                Fate::Unreadable(unreadable) => {
+                    tracing::warn!(%id, %unreadable, "a record was not erased");
+                    erasure.left.push(id);
+                }
+                Fate::Unanswered | Fate::HadNothing => {}
+            }
+        }
+        Ok(page.next)
+    }
+
+    pub(super) async fn erase_key(&self, id: RecordId) -> Result<Fate, Refusal> {
         let found = match self.calls().try_load(id, Source::Primary).await? {
             None => return Ok(Fate::HadNothing),
             Some(Ok(found)) => found,
-            Some(Err((unreadable, _))) => {
-                tracing::warn!(%id, %unreadable, "a record was not erased");
-                return Ok(Fate::Left(id));
-            }
+            Some(Err((unreadable, _))) => return Ok(Fate::Unreadable(unreadable)),
         };
         let (State::Answered(answer) | State::Unstored(answer)) = &found.record.state else {
             let is_under_way =
                 found.lease_left().is_some() || found.record.progress.status().is_some();
-            return Ok(if is_under_way { Fate::Left(id) } else { Fate::HadNothing });
+            return Ok(if is_under_way { Fate::Left } else { Fate::Unanswered });
         };
         self.spend_log(id, found.remaining).await?;
         if matches!(found.record.state, State::Unstored(_)) && answer.headers.is_empty() {
@@ -109,7 +150,7 @@ impl Idempotency {
             .write(Put::new(id, &note, found.remaining).condition(Condition::Prefix(prefix)))
             .await;
         Ok(match written.map_err(|error| refusal(id, error))? {
-            Write::Blocked(other) if *other != *note => Fate::Left(id),
+            Write::Blocked(other) if *other != *note => Fate::Left,
             _ => Fate::Erased,
         })
     }

@@ -1,6 +1,7 @@
 //! Lets support staff look at a key and settle it.
 
 mod erase;
+mod erase_later;
 mod listing;
 mod operator;
 pub(crate) mod unfinished;

@@ -40,6 +40,7 @@ use self::{
     transaction::slot::TransactionSlot,
 };
 use crate::{
+    background::Singleton,
     identity::{Caller, Fingerprint, Identity, RecordId, Secrets},
     record::{Answer, Writer, envelope::Codec},
     refusal::Refusal,
@@ -63,6 +64,8 @@ pub(crate) struct Engine {
     pub(crate) functions: Functions,
     /// Looks after unfinished operations, with the settings of this very value.
     watch: Arc<Watch>,
+    /// Finishes erasures, likewise.
+    pub(crate) eraser: Arc<Singleton>,
 }
 
 impl Engine {
@@ -80,6 +83,7 @@ impl Engine {
             lines: Arc::default(),
             functions: Functions::default(),
             watch: Arc::default(),
+            eraser: Arc::new(Singleton::new("eraser")),
         }
     }
 
@@ -87,6 +91,7 @@ impl Engine {
     pub(crate) fn change(self: &mut Arc<Self>, change: impl FnOnce(&mut Self)) {
         let engine = Arc::make_mut(self);
         engine.watch = Arc::default();
+        engine.eraser = Arc::new(Singleton::new("eraser"));
         change(engine);
     }
 

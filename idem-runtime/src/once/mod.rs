@@ -192,6 +192,7 @@ impl Once {
         work: impl Work<Output = Value<T, E>>,
     ) -> Result<T, OnceError<E>> {
         self.engine.watch();
+        self.engine.follow_up_erasures();
         let observer = Observer::new(|| self.name);
         let task = self.task().inspect_err(|refusal| observer.refused(refusal))?;
         match engine::execute(&self.engine, &task, work, &observer).await {

@@ -15,6 +15,7 @@ use crate::identity::{Caller, Digest, Masked, RecordId};
 
 const LISTING: u8 = b'i';
 const ROUTE: u8 = b't';
+const ERASURE: u8 = b'e';
 
 /// An entry is bound to no id. Nothing acts on it without reading the key that it names.
 const NO_ID: RecordId = RecordId::from_bytes([0; 16]);
@@ -62,6 +63,27 @@ impl RouteEntry {
 
     pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
         String::from_utf8(bytes.strip_prefix(&[VERSION, ROUTE])?.into()).ok().map(Self)
+    }
+}
+
+/// A key that is to be erased once its operation has ended.
+pub(crate) struct ErasureEntry(pub(crate) RecordId);
+
+impl ErasureEntry {
+    pub(crate) fn list(namespace: &str) -> u64 {
+        hash(&["erasures", namespace])
+    }
+
+    pub(crate) fn key(&self) -> u64 {
+        (u128::from_be_bytes(*self.0.as_bytes()) >> 64) as u64
+    }
+
+    pub(crate) fn encode(&self) -> Arc<[u8]> {
+        join(&[VERSION, ERASURE], &[self.0.as_bytes()])
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        Some(Self(RecordId::from_bytes(bytes.strip_prefix(&[VERSION, ERASURE])?.try_into().ok()?)))
     }
 }
 

@@ -31,7 +31,13 @@ pub struct Idempotency {
 impl Idempotency {
     /// Keeps records in `store`.
     pub fn new(store: impl Store) -> Self {
-        Self { engine: Arc::new(Engine::new(store)), settings: None }
+        let idempotency = Self::of_engine(Arc::new(Engine::new(store)));
+        idempotency.engine.follow_up_erasures();
+        idempotency
+    }
+
+    pub(crate) fn of_engine(engine: Arc<Engine>) -> Self {
+        Self { engine, settings: None }
     }
 
     /// Keeps apps that share a store apart. It is empty by default.
@@ -153,6 +159,7 @@ impl Idempotency {
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Engine)) -> Self {
         self.engine.change(change);
+        self.engine.follow_up_erasures();
         // A worker that only recovers may never serve a request.
         if !self.engine.functions.is_empty() {
             self.engine.watch();

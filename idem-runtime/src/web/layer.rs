@@ -36,6 +36,7 @@ impl<S: Service<Request<B>, Future: Send + 'static>, B> Service<Request<B>>
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         // The value may have been built outside a runtime.
         self.idempotency.engine.watch();
+        self.idempotency.engine.follow_up_erasures();
         request.extensions_mut().insert(Exchange::new(self.idempotency.clone()));
         KeepRunning::new(self.inner.call(request))
     }

@@ -1,22 +1,29 @@
 //! Erasing what is stored of one user.
 
+use std::time::Duration;
+
 use futures_util::{StreamExt, stream};
-use idem_runtime::{Idempotency, KeyState, Keyring, OnceError, Refusal, Scope};
+use idem_runtime::{Idempotency, KeyState, Keyring, MemoryStore, OnceError, Refusal, Scope};
 use idem_tests::eventually;
+use tokio::sync::oneshot;
 
 use super::app::{App, Mood, PAY, RENT, operation};
-use crate::harness::{Backend, Kind};
+use crate::{
+    harness::{Backend, Call, Kind},
+    transactions::bank::Bank,
+};
 
 on_every_store!(
     an_erased_key_loses_its_data_and_never_runs_again,
     running_and_unfinished_operations_are_left_and_returned,
+    what_was_left_is_erased_by_another_instance_once_it_ends,
     erasure_goes_through_every_page_of_the_store,
 );
 
 async fn erase_ada(idempotency: &Idempotency) -> Result<u64, Refusal> {
     let erasure = idempotency.erase(Scope::user("ada")).await?;
     for id in erasure.left {
-        tracing::warn!(%id, "erase this user again once the operation has ended");
+        tracing::info!(%id, "this operation will be erased once it has ended");
     }
     Ok(erasure.erased)
 }
@@ -70,7 +77,75 @@ async fn running_and_unfinished_operations_are_left_and_returned(backend: Backen
     assert_eq!(reply.await.unwrap().ran(200).body, "charge-1 for response-of-ada");
     assert_eq!(app.order(PAY, "1").await.ran(200).body, "charge-1 for response-of-ada");
     let erasure = app.idempotency.erase(Scope::user("ada")).await.unwrap();
-    assert_eq!((erasure.erased, erasure.left), (2, vec![parked.id]));
+    assert_eq!(erasure.left, [parked.id]);
+    for order in ["1", "3"] {
+        app.order(PAY, order).await.refused(410, "response_not_stored");
+    }
+}
+
+async fn until_erased(retry: Call) {
+    let is_gone = async || {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        Some(retry.clone().await).filter(|reply| !reply.is_replay())
+    };
+    eventually("the response is erased", is_gone).await.refused(410, "response_not_stored");
+}
+
+async fn what_was_left_is_erased_by_another_instance_once_it_ends(backend: Backend) {
+    let (app, shop) = (App::on(&backend).await, backend.serve().await);
+    app.stuck(PAY, "1").await;
+    let plain = shop.post("/orders").act("hold").spawn();
+    backend.shop.started(1).await;
+    let erasure = backend.idempotency().await.erase(Scope::user("ada")).await.unwrap();
+    assert_eq!((erasure.erased, erasure.left.len()), (0, 2));
+
+    let later = shop.post("/refunds").await.ran(201);
+    backend.shop.open_gate();
+    plain.await.unwrap().ran(201);
+    app.provider.set(Mood::Up);
+    app.order(PAY, "1").await.ran(200);
+    until_erased(shop.post("/orders")).await;
+    until_erased(app.order(PAY, "1")).await;
+    assert!(!backend.holds("of-ada").await);
+    shop.post("/refunds").await.replays(&later);
+}
+
+#[tokio::test]
+async fn a_transaction_that_has_bound_its_key_is_erased_once_it_commits() {
+    let bank = Bank::open(None).await;
+    let server = bank.serve().await;
+    let first = server.post("/orders").act("hold").spawn();
+    bank.shop.started(1).await;
+    assert_eq!(erase_ada(&bank.instance(&bank.url)).await, Ok(0));
+    bank.shop.open_gate();
+    first.await.unwrap().ran(201);
+    until_erased(server.post("/orders")).await;
+    assert_eq!(bank.entries().await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_that_starts_later_erases_what_was_left_and_has_served_no_request() {
+    let store = MemoryStore::new();
+    let (first, (finish, finished)) = (Idempotency::new(store.clone()), oneshot::channel());
+    let running = tokio::spawn(first.once("note", 1).scope(Scope::user("ada")).run(finished));
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    assert_eq!(first.erase(Scope::user("ada")).await.unwrap().left.len(), 1);
+    tokio::time::sleep(Duration::from_secs(60)).await;
+    finish.send(1_u32).unwrap();
+    running.await.unwrap().unwrap();
+    drop(first);
+
+    let second = Idempotency::new(store);
+    tokio::time::sleep(Duration::from_secs(11)).await;
+    let erased = note(&second, Scope::user("ada"), 1).await;
+    assert!(matches!(erased, Err(OnceError::Refused(Refusal::ResponseNotStored { .. }))));
+
+    // The key's next operation is none of that erasure's business.
+    tokio::time::sleep(Duration::from_hours(25)).await;
+    for _ in 0..2 {
+        assert_eq!(note(&second, Scope::user("ada"), 1).await, Ok(1));
+        tokio::time::sleep(Duration::from_secs(60)).await;
+    }
 }
 
 async fn note(idempotency: &Idempotency, scope: Scope, key: u32) -> Result<u32, OnceError<()>> {
