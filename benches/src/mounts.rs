@@ -33,7 +33,7 @@ pub enum Mount {
     IdemTx,
     /// With three `run` steps.
     IdemSteps,
-    /// With `replicas=1`.
+    /// Without its URL's `replicas=0`, so that it waits for the replica.
     IdemReplicated,
     Dbos,
     Idempotent,
@@ -68,7 +68,7 @@ impl Mount {
             (Self::Idem, _) => post(protected).layer(idem().await),
             (Self::IdemBrief, _) => post(protected_briefly).layer(idem().await),
             (Self::IdemReplicated, url) => post(protected)
-                .layer(Idempotency::connect(&format!("{url}?replicas=1")).await.unwrap()),
+                .layer(Idempotency::connect(url.trim_end_matches("?replicas=0")).await.unwrap()),
             (Self::IdemSteps, _) => post(steps::with_idem).layer(idem().await),
             (Self::Dbos, url) => steps::with_dbos(url).await,
             (Self::IdemTx, url) if url.starts_with("mysql") => {

@@ -64,7 +64,8 @@ pub async fn replicas(pace: Pace) {
     primary.until_it_says("INFO replication", "state=online").await;
     let (mounts, bases) = (&[Idem, IdemReplicated], &[Idem]);
     let race = Race { mounts, bases, traffic: Traffic::First, pace };
-    race.run(&primary.url(), async || primary.run("FLUSHALL").await.unwrap()).await;
+    let url = primary.url() + "?replicas=0";
+    race.run(&url, async || primary.run("FLUSHALL").await.unwrap()).await;
 }
 
 pub async fn mysql(pace: Pace) {
