@@ -1,7 +1,9 @@
 //! Redis and Valkey.
 
 mod batches;
+mod candidates;
 mod deployments;
+mod erasure;
 mod index;
 mod large;
 mod load;
