@@ -11,7 +11,7 @@ use crate::{
     background::Backoff,
     engine::calls::refusal,
     identity::{Caller, Identity, RecordId, Scope},
-    record::{self, State, Unreadable, Writer},
+    record::{self, Record, State, Unreadable, Writer},
     refusal::Refusal,
     store::{Condition, Priority, Put, Source, Write},
     web::idempotency::Idempotency,
@@ -128,20 +128,22 @@ impl Idempotency {
             Some(Ok(found)) => found,
             Some(Err((unreadable, _))) => return Ok(Fate::Unreadable(unreadable)),
         };
-        let (State::Answered(answer) | State::Unstored(answer)) = &found.record.state else {
-            let is_under_way =
-                found.lease_left().is_some() || found.record.progress.status().is_some();
-            return Ok(if is_under_way { Fate::Left } else { Fate::Unanswered });
+        let Record { caller, fingerprint, ref state, ref progress, ended } = found.record;
+        let status = match state {
+            State::Answered(answer) | State::Unstored(answer) => answer.status,
+            State::Unrendered(answer) => answer.ended.status(),
+            State::Running { .. } | State::Vacant { .. } => {
+                let is_under_way = found.lease_left().is_some() || progress.status().is_some();
+                return Ok(if is_under_way { Fate::Left } else { Fate::Unanswered });
+            }
         };
         self.spend_log(id, found.remaining).await?;
-        if matches!(found.record.state, State::Unstored(_)) && answer.headers.is_empty() {
+        if matches!(state, State::Unstored(answer) if answer.headers.is_empty()) {
             return Ok(Fate::HadNothing);
         }
-        let (identity, fingerprint) =
-            (Identity::keyless(id, found.record.caller), found.record.fingerprint);
-        let note =
-            Writer { codec: &self.engine.codec, identity, fingerprint, limit: 0, ended: None }
-                .finished(answer.status, std::iter::empty(), None);
+        let (codec, identity) = (&self.engine.codec, Identity::keyless(id, caller));
+        let writer = Writer { codec, identity, fingerprint, limit: 0, ended };
+        let note = writer.finished(status, std::iter::empty(), None);
         let prefix = &found.bytes[..found.bytes.len().min(UNIQUE_PREFIX)];
         let written = self
             .calls()
