@@ -13,6 +13,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use axum::{Json, http::Method};
 use idem_runtime::{Idempotency, MySqlStore, PostgresStore, SqliteStore};
 use idem_tests::{MySql, Postgres, Redis, eventually};
 use serde_json::{Value, json};
@@ -20,7 +21,7 @@ use sqlx::{MySqlPool, SqlitePool};
 
 use crate::{
     app::Case,
-    payments::{Fate, Kind, Setup, Shop},
+    payments::{Build, Fate, Kind, Payment, RECOVERYS_STEPS, Setup, Shop},
     writing::{Row, fill, journal, lines, postgres_rows, redis_keys, redis_rows},
 };
 
@@ -49,9 +50,19 @@ async fn run(kind: Kind, url: &str, more: &[Case]) -> Value {
     json!({ "responses": responses, "shops": shops, "written_at": now })
 }
 
+/// Every route has a recovery function. It starts after an hour, or at once for one payment.
+fn register(idempotency: Idempotency, payment: Payment) -> Idempotency {
+    let fate = payment.fate;
+    let after = Duration::from_millis(if fate == Fate::Recovering { 200 } else { 3_600_000 });
+    idempotency.recover(Method::POST, &fate.path(), after, move |mut steps| {
+        let payment = payment.clone();
+        async move { payment.take(&mut steps, &RECOVERYS_STEPS, true).await.map(Json) }
+    })
+}
+
 async fn pay(kind: Kind, setup: Setup, idempotency: Idempotency) -> Value {
-    let is_due = |fate| fate == Fate::Recovering;
-    let shop = Shop::new(idempotency, kind, setup, payments::RELEASE, is_due);
+    let build = Build { name: payments::RELEASE, register, handle: Payment::handle };
+    let shop = Shop::new(idempotency, kind, setup, build);
     let (status, _, receipt) = shop.send(Fate::Finished).await;
     assert_eq!(status, 200);
     assert_eq!(shop.correct("wrong").await.0, 422);

@@ -6,16 +6,16 @@
 use std::{
     future::pending,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use axum::{
     Json, Router,
     body::{Body, to_bytes},
     extract::State,
-    http::{Method, Request, StatusCode},
+    http::{Request, StatusCode},
     routing::post,
 };
+use futures_util::future::BoxFuture;
 use idem_runtime::{Idempotency, Keyring, Steps, Tx, idempotent, mysql, sqlite};
 use serde_json::Value;
 use tower::ServiceExt;
@@ -98,34 +98,44 @@ impl Fate {
 pub type Call = (&'static str, String);
 
 /// The value of each step, which says who ran it and with which key.
-type Receipt = Result<Json<Vec<(String, String)>>, StatusCode>;
+pub type Values = Vec<(String, String)>;
+pub type Receipt = Result<Json<Values>, StatusCode>;
+
+/// What differs between the release and a deploy of today's library.
+#[derive(Clone, Copy)]
+pub struct Build {
+    /// [`RELEASE`] or [`TODAY`].
+    pub name: &'static str,
+    /// Adds what goes on with the payment when it has no client.
+    pub register: fn(Idempotency, Payment) -> Idempotency,
+    pub handle: fn(Payment, Steps) -> BoxFuture<'static, Receipt>,
+}
 
 #[derive(Clone)]
-struct Payment {
+pub struct Payment {
     kind: Kind,
-    fate: Fate,
-    build: &'static str,
+    pub fate: Fate,
+    build: Build,
     calls: Arc<Mutex<Vec<(Fate, Call)>>>,
 }
 
 impl Payment {
-    async fn handle(&self, mut steps: Steps) -> Receipt {
-        let mut values = Vec::new();
-        for name in HANDLERS_STEPS {
-            values.push(self.step(&mut steps, name, false).await?);
-        }
-        Ok(Json(values))
+    /// The handler that calls its steps itself.
+    pub fn handle(self, mut steps: Steps) -> BoxFuture<'static, Receipt> {
+        Box::pin(async move { self.take(&mut steps, &HANDLERS_STEPS, false).await.map(Json) })
     }
 
-    async fn recover(self, mut steps: Steps) -> Receipt {
+    pub async fn take(
+        &self,
+        steps: &mut Steps,
+        names: &[&'static str],
+        is_recovery: bool,
+    ) -> Result<Values, StatusCode> {
         let mut values = Vec::new();
-        for name in RECOVERYS_STEPS {
-            values.push(match steps.recorded(name).await {
-                Some(value) => value,
-                None => self.step(&mut steps, name, true).await?,
-            });
+        for name in names {
+            values.push(self.step(steps, name, is_recovery).await?);
         }
-        Ok(Json(values))
+        Ok(values)
     }
 
     async fn step(
@@ -150,14 +160,14 @@ impl Payment {
         }
     }
 
-    async fn call(
+    pub async fn call(
         &self,
         name: &'static str,
         key: String,
         is_recovery: bool,
     ) -> Result<(String, String), StatusCode> {
         self.calls.lock().unwrap().push((self.fate, (name, key.clone())));
-        if self.build == RELEASE {
+        if self.build.name == RELEASE {
             match (self.fate, name) {
                 (Fate::Released | Fate::Recovering, "ship") if !is_recovery => {
                     return Err(StatusCode::BAD_GATEWAY);
@@ -167,18 +177,18 @@ impl Payment {
                 _ => {}
             }
         }
-        Ok((self.build.to_owned(), key))
+        Ok((self.build.name.to_owned(), key))
     }
 }
 
 #[idempotent(scope = ("user", "ada"), lease = "10m")]
-async fn with_key(payment: State<Payment>, steps: Steps, _: Json<Value>) -> Receipt {
-    payment.handle(steps).await
+async fn with_key(State(payment): State<Payment>, steps: Steps, _: Json<Value>) -> Receipt {
+    (payment.build.handle)(payment, steps).await
 }
 
 #[idempotent(scope = ("user", "ada"), lease = "10m", key = "derived", window = "1h", wait = "0s")]
-async fn derived(payment: State<Payment>, steps: Steps, _: Json<Value>) -> Receipt {
-    payment.handle(steps).await
+async fn derived(State(payment): State<Payment>, steps: Steps, _: Json<Value>) -> Receipt {
+    (payment.build.handle)(payment, steps).await
 }
 
 #[idempotent(scope = ("user", "ada"), correction = "allow")]
@@ -197,15 +207,7 @@ pub struct Shop {
 }
 
 impl Shop {
-    /// Every route has a recovery function. It starts at once where `is_due`, and elsewhere after
-    /// an hour.
-    pub fn new(
-        idempotency: Idempotency,
-        kind: Kind,
-        setup: Setup,
-        build: &'static str,
-        is_due: impl Fn(Fate) -> bool,
-    ) -> Self {
+    pub fn new(idempotency: Idempotency, kind: Kind, setup: Setup, build: Build) -> Self {
         let idempotency = idempotency.namespace(setup.name());
         let mut idempotency = match setup {
             Setup::Encryption => idempotency.encryption(Keyring::new(ENCRYPTION_KEY)),
@@ -218,9 +220,7 @@ impl Shop {
             let payment = Payment { kind, fate, build, calls: Arc::clone(&calls) };
             let handler = if setup == Setup::DerivedKey { post(derived) } else { post(with_key) };
             router = router.route(&fate.path(), handler.with_state(payment.clone()));
-            let after = Duration::from_millis(if is_due(fate) { 200 } else { 3_600_000 });
-            let recover = move |steps| payment.clone().recover(steps);
-            idempotency = idempotency.recover(Method::POST, &fate.path(), after, recover);
+            idempotency = (build.register)(idempotency, payment);
         }
         Self { router: router.layer(idempotency.clone()), idempotency, setup, calls }
     }

@@ -1,21 +1,21 @@
-//! A shop whose handler, recovery function and undo function each follow a plan of words.
+//! A shop that follows a plan of words: in its handler, or in a [saga](super::sagas) if it has one.
 //!
 //! | Word | What it does |
 //! |---|---|
 //! | `charge` | Runs that step, and returns its error. |
 //! | `+order` | The same as a `commit` that writes a row, if the store has transactions. |
+//! | `~charge` | Runs that step, and swallows its error. |
 //! | `ship/refund` | On an `Err` from `ship`, runs `refund` and answers 502, as a careless handler does. |
 //! | `+stock!refund` | The same done right: `try_commit` records the failure, and the answer is 409. |
 //! | `charge?refund` | Runs `refund` if the provider knows the key of `charge`. |
 //! | `old>new` | Says that a step was renamed. |
 //! | `=order`, `"order` | Reads a recorded value: as the number that it is, or as text. |
-//! | `403`, `continue` | Answers with that status, or with 202 and `Continue`. |
+//! | `403`, `continue` | Answers with that status, or with 202. A saga's `then` follows the latter. |
 //! | `always`, `never` | Puts that `Keep` on the answer. |
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use axum::{
@@ -28,16 +28,21 @@ use axum::{
 };
 use futures_util::future::BoxFuture;
 use idem_runtime::{
-    Continue, Idempotency, Keep, Operation, Scope, Steps, Tx, Unfinished, idempotent, mysql,
-    operations::Stage, sqlite,
+    Idempotency, Keep, Operation, Scope, Steps, Tx, Unfinished, idempotent, mysql,
+    operations::{MendError, Stage},
+    sqlite,
 };
 use idem_tests::eventually;
+use serde::{Deserialize, Serialize};
 use sqlx::{MySql, Postgres, Sqlite};
 use tokio::{sync::watch, time::Instant};
 use tower::ServiceExt;
 use uuid::Uuid;
 
-use super::DAY;
+use super::{
+    HOUR,
+    sagas::{self, Booking, Order, Plans},
+};
 use crate::harness::{Backend, Reply, User, pool_of};
 
 /// The value of every step.
@@ -59,24 +64,41 @@ pub enum Act {
     GivesNan,
 }
 
+/// What a plan answers with.
+#[derive(Serialize, Deserialize)]
+pub struct Planned {
+    pub status: u16,
+    /// `true` for `Keep::Always`, and `false` for `Keep::Never`.
+    keeps: Option<bool>,
+}
+
+impl IntoResponse for Planned {
+    fn into_response(self) -> Response {
+        let keep = self.keeps.map(|keeps| if keeps { Keep::Always } else { Keep::Never });
+        (StatusCode::from_u16(self.status).unwrap(), keep, "planned").into_response()
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct App {
+    starts_sagas: bool,
     url: Arc<str>,
     acts: Arc<watch::Sender<HashMap<String, Act>>>,
     books: Arc<Mutex<Books>>,
 }
 
-/// The provider's. It forgets a key after a day.
+/// The provider's. It forgets a key after six hours.
 #[derive(Default)]
 struct Books {
     calls: Vec<String>,
     effects: Vec<(String, Uuid, Instant)>,
     alerts: Vec<Unfinished>,
+    seen: HashSet<Uuid>,
 }
 
 impl Books {
     fn knows(&self, key: Uuid) -> bool {
-        self.effects.iter().any(|(_, known, at)| *known == key && at.elapsed() < DAY)
+        self.effects.iter().any(|(_, known, at)| *known == key && at.elapsed() < 6 * HOUR)
     }
 }
 
@@ -167,6 +189,15 @@ impl App {
         self.books.lock().unwrap().alerts.clone()
     }
 
+    pub fn is_first_with(&self, key: Uuid) -> bool {
+        self.books.lock().unwrap().seen.insert(key)
+    }
+
+    /// The same shop, whose handler starts a saga and calls no step itself.
+    pub fn with_sagas(&self) -> Self {
+        Self { starts_sagas: true, ..self.clone() }
+    }
+
     /// A `commit` step has no key, and no effect at the provider.
     async fn call(&self, name: &str, key: Option<Uuid>) -> Result<f64, StatusCode> {
         let mut acts = self.acts.subscribe();
@@ -229,20 +260,27 @@ impl App {
         Ok(taken?.is_ok())
     }
 
-    pub fn follow(&self, steps: Steps, plan: &str) -> BoxFuture<'static, Response> {
+    pub fn follow(&self, mut steps: Steps, plan: &str) -> BoxFuture<'static, Response> {
         let (app, plan) = (self.clone(), plan.to_owned());
-        Box::pin(async move { app.each_word(steps, &plan).await.into_response() })
+        Box::pin(async move {
+            match app.starts_sagas {
+                true => sagas::start(steps, &plan).await.into_response(),
+                false => app.each_word(&mut steps, &plan).await.into_response(),
+            }
+        })
     }
 
-    async fn each_word(&self, mut steps: Steps, plan: &str) -> Result<Response, StatusCode> {
-        let mut keep = None;
-        for word in plan.split_whitespace() {
+    pub async fn each_word(&self, steps: &mut Steps, plan: &str) -> Result<Planned, StatusCode> {
+        let mut keeps = None;
+        for word in plan.split_whitespace().filter(|word| !["stumble", "pause"].contains(word)) {
             if let Ok(status) = word.parse::<u16>() {
-                return Ok((StatusCode::from_u16(status).unwrap(), keep, "planned").into_response());
+                return Ok(Planned { status, keeps });
             } else if word == "continue" {
-                return Ok((StatusCode::ACCEPTED, Continue, "accepted").into_response());
+                return Ok(Planned { status: 202, keeps });
             } else if let "always" | "never" = word {
-                keep = Some(if word == "always" { Keep::Always } else { Keep::Never });
+                keeps = Some(word == "always");
+            } else if let Some(name) = word.strip_prefix('~') {
+                let _ = self.step(steps, name).await;
             } else if let Some(name) = word.strip_prefix('=') {
                 steps.recorded::<f64>(name).await.ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
             } else if let Some(name) = word.strip_prefix('"') {
@@ -250,29 +288,29 @@ impl App {
             } else if let Some((former, name)) = word.split_once('>') {
                 steps.renamed(former, name);
             } else if let Some((first, fallback)) = word.split_once('/') {
-                if self.step(&mut steps, first).await.is_err() {
-                    self.step(&mut steps, fallback).await?;
+                if self.step(steps, first).await.is_err() {
+                    self.step(steps, fallback).await?;
                     return Err(StatusCode::BAD_GATEWAY);
                 }
             } else if let Some((first, fallback)) = word.split_once('!') {
-                if !self.take(&mut steps, &first[1..]).await? {
-                    self.step(&mut steps, fallback).await?;
-                    return Err(StatusCode::CONFLICT);
+                if !self.take(steps, &first[1..]).await? {
+                    self.step(steps, fallback).await?;
+                    return Ok(Planned { status: 409, keeps });
                 }
             } else if let Some((call, remedy)) = word.split_once('?') {
                 if self.books.lock().unwrap().knows(steps.key(call)) {
-                    self.step(&mut steps, remedy).await?;
+                    self.step(steps, remedy).await?;
                 }
             } else {
-                self.step(&mut steps, word).await?;
+                self.step(steps, word).await?;
             }
         }
-        Ok("done".into_response())
+        Ok(Planned { status: 200, keeps })
     }
 
-    /// Starts to set up an instance, whose functions are for `/orders`.
+    /// Starts to set up an instance, whose handler calls its steps itself unless it gets a saga.
     pub fn instance(&self, idempotency: Idempotency) -> Setup {
-        Setup { app: self.clone(), idempotency, route: "/orders" }
+        Setup { app: self.clone(), idempotency, route: "/orders", plans: None }
     }
 }
 
@@ -281,30 +319,45 @@ pub struct Setup {
     app: App,
     idempotency: Idempotency,
     route: &'static str,
+    plans: Option<Plans>,
 }
 
 impl Setup {
-    /// The route of the functions that follow.
+    /// The route that [`Instance::send`] uses.
     pub fn route(self, route: &'static str) -> Self {
         Self { route, ..self }
     }
 
-    pub fn recover(self, after: Duration, plan: &'static str) -> Self {
-        let app = self.app.clone();
-        let function = move |steps| app.follow(steps, plan);
-        let idempotency = self.idempotency.recover(Method::POST, self.route, after, function);
-        Self { idempotency, ..self }
+    /// Its handler starts a saga, whose `run` follows the plan of the first request.
+    pub fn saga(self) -> Self {
+        self.with_plans(|_| {})
+    }
+
+    /// As after a deploy, `run` follows this plan whatever the request's was.
+    pub fn run(self, plan: &'static str) -> Self {
+        self.with_plans(|plans| plans.run = Some(plan))
+    }
+
+    pub fn then(self, plan: &'static str) -> Self {
+        self.with_plans(|plans| plans.then = plan)
     }
 
     pub fn undo(self, plan: &'static str) -> Self {
-        let app = self.app.clone();
-        let function = move |steps| app.follow(steps, plan);
-        Self { idempotency: self.idempotency.undo(Method::POST, self.route, function), ..self }
+        self.with_plans(|plans| plans.undo = plan)
+    }
+
+    fn with_plans(mut self, change: impl FnOnce(&mut Plans)) -> Self {
+        change(self.plans.get_or_insert(Plans { app: self.app.clone(), ..Plans::default() }));
+        self
     }
 
     /// Its `on_parked` acts as the step `alert` does.
     pub fn start(self) -> Instance {
-        let Self { app, idempotency, route } = self;
+        let Self { mut app, mut idempotency, route, plans } = self;
+        if let Some(plans) = plans {
+            app = app.with_sagas();
+            idempotency = idempotency.saga::<Order>(plans.clone()).saga::<Booking>(plans);
+        }
         let router = routes().with_state(app.clone());
         let idempotency = idempotency.on_parked(move |operation| {
             let app = app.clone();
@@ -323,8 +376,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// Sends the request of `ada` to the last route that was set up. It is the same request
-    /// whatever the plan is.
+    /// Sends the request of `ada` to its route. It is the same request whatever the plan is.
     pub fn send(&self, plan: &str) -> BoxFuture<'static, Reply> {
         self.send_as("ada", self.route, plan)
     }
@@ -340,6 +392,16 @@ impl Instance {
     /// The stage of the operation of `ada`, unless that has ended.
     pub async fn stage(&self) -> Option<Stage> {
         Some(self.idempotency.examine(&self.operation()).await.unwrap()?.stage)
+    }
+
+    /// An operator undoes the operation of `ada`, between two of its tries.
+    pub async fn undo(&self) {
+        let undo = async || {
+            let seen = self.idempotency.examine(&self.operation()).await.unwrap().unwrap().seen;
+            let undone = self.idempotency.operator("eve", "asked to").undo(seen).await;
+            Some(undone).filter(|it| !matches!(it, Err(MendError::Changed | MendError::Running)))
+        };
+        eventually("the key is free", undo).await.unwrap();
     }
 
     /// Waits until every operation has ended.
@@ -384,6 +446,7 @@ routes! {
     moved(path = "/orders");
     brief(ttl = "1s");
     hasty(deadline = "1s");
+    timely(deadline = "5s");
     success(keep = "success");
     only_2xx(keep = "2xx");
     all(keep = "all");

@@ -1,12 +1,12 @@
 //! An `Err` ends the try and a refusal is final, so no operation takes two branches.
 
-use std::{convert::Infallible, future::pending, io};
+use std::{future::pending, io};
 
 use axum::{
     Router,
     body::Body,
     extract::State,
-    http::StatusCode,
+    http::{HeaderMap, StatusCode},
     response::{IntoResponse, Response},
     routing::post,
 };
@@ -20,7 +20,7 @@ use tower::ServiceExt;
 use super::{
     HOUR, MINUTE, SECOND, SOON,
     app::{Act, App, request, send},
-    on_sql_stores,
+    on_sql_stores, sagas,
 };
 use crate::harness::{Backend, Logs, User};
 
@@ -95,19 +95,18 @@ async fn a_recorded_failure_takes_the_same_branch_after_each_crash(backend: Back
 
 async fn recovery_never_goes_on_after_a_refusal(backend: Backend) {
     let app = App::on(&backend).await;
-    let setup = app.instance(backend.idempotency().await).recover(SOON, "=order charge");
-    let shop = setup.route("/form").recover(SOON, "=order charge").start();
+    let before = app.instance(backend.idempotency().await).saga().start();
+    // It leaves all that follows a response to the next deploy, whose `run` would charge.
+    before.idempotency.drain().await;
     let mut refusals = Vec::new();
     for (path, plan) in [("/orders", "+order 403"), ("/form", "+order 409")] {
-        refusals.push((path, shop.send_as("ada", path, plan).await));
-        shop.send_as("told to wait", path, "+order 429").await.ran(429);
+        refusals.push((path, before.send_as("ada", path, plan).await));
     }
-    // These two fail last, so recovery has passed over the others by the time that it has them.
     for path in ["/orders", "/form"] {
-        shop.send_as("failed", path, "+order 502").await.ran(502);
+        before.send_as("failed", path, "+order 502").await.refused(503, "try_again");
     }
-    app.called("charge", 2).await;
-    shop.idempotency.drain().await;
+    let shop = app.instance(backend.idempotency().await).run("=order charge").start();
+    shop.settles().await;
     for (path, refusal) in refusals {
         shop.send_as("ada", path, "+order charge").await.replays(&refusal);
     }
@@ -128,25 +127,26 @@ async fn a_commit_whose_value_does_not_read_back_is_rolled_back(backend: Backend
 const ROUTES: [&str; 6] = ["/orders", "/success", "/only_2xx", "/all", "/form", "/hook"];
 
 #[tokio::test(start_paused = true)]
-async fn each_4xx_is_final_or_waits_for_the_client_whatever_keep_says() {
-    for (route, has_undo) in ROUTES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+async fn a_sagas_refusal_is_final_and_a_handlers_4xx_is_unless_its_client_comes_back() {
+    for (route, is_saga) in ROUTES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
         let app = App::default();
-        let setup = app.instance(Idempotency::default()).route(route).recover(MINUTE, "charge");
-        let shop = if has_undo { setup.undo("=order cancel") } else { setup }.start();
+        let setup = app.instance(Idempotency::default()).route(route);
+        let shop = if is_saga { setup.undo("=order cancel") } else { setup }.start();
         for status in [400, 401, 402, 403, 404, 408, 409, 410, 422, 423, 424, 425, 429, 451] {
             for keep in ["", "always", "never"] {
-                let user = format!("{route} {has_undo} {status} {keep}.");
+                let user = format!("{route} {is_saga} {status} {keep}.");
                 let plan = format!("order {keep} {status}");
                 let first = shop.send_as(&user, route, &plan).await.ran(status);
                 sleep(2 * MINUTE).await;
-                assert_eq!(app.calls("charge"), 0, "{user}");
                 let retry = shop.send_as(&user, route, "order ship").await;
-                let effects = if [408, 425, 429].contains(&status) {
+                let is_failure = ["/only_2xx", "/hook"].contains(&route) && keep != "always";
+                let comes_back = is_failure || [408, 425, 429].contains(&status);
+                let effects = if comes_back && !is_saga {
                     retry.ran(200);
                     "order ship"
                 } else {
                     retry.replays(&first);
-                    if has_undo { "order cancel" } else { "order" }
+                    if is_saga { "order cancel" } else { "order" }
                 };
                 assert_eq!(app.take_effects(), effects, "{user}");
             }
@@ -158,10 +158,14 @@ async fn each_4xx_is_final_or_waits_for_the_client_whatever_keep_says() {
 #[tokio::test(start_paused = true)]
 async fn a_4xx_before_any_step_is_left_to_keep_and_undoes_nothing() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).undo("cancel").start();
+    let shop = app.instance(Idempotency::default()).start();
     shop.send("403").await.ran(403);
     let invalid = shop.send("400").await.ran(400);
     shop.send("order").await.replays(&invalid);
+
+    let shop = app.instance(Idempotency::default()).undo("cancel").start();
+    let forbidden = shop.send("403").await.ran(403);
+    shop.send("order").await.replays(&forbidden);
     sleep(HOUR).await;
     assert_eq!(app.effects(), "");
 }
@@ -187,27 +191,31 @@ async fn a_step_may_be_called_again_after_its_err_and_no_other_after_its_timeout
 #[tokio::test(start_paused = true)]
 async fn a_streamed_refusal_is_recorded_before_its_status_leaves() {
     #[idempotent(stream = "60s")]
-    async fn streamed(_: User, mut steps: Steps) -> impl IntoResponse {
-        let _ = steps.run("order", async |_| Ok::<_, Infallible>(())).await;
+    async fn streamed(_: User, steps: Steps, headers: HeaderMap) -> impl IntoResponse {
+        let planned = sagas::start(steps, headers["x-plan"].to_str().unwrap()).await.unwrap();
         let slowly = stream::once(sleep(SOON)).map(|()| io::Result::Ok("no"));
-        (StatusCode::FORBIDDEN, Body::from_stream(slowly))
+        (StatusCode::from_u16(planned.status).unwrap(), Body::from_stream(slowly))
     }
 
-    let app = App::default();
-    app.set("cancel", Act::Hangs);
-    let shop = app.instance(Idempotency::default()).route("/streamed").undo("cancel").start();
-    let router = Router::new().route("/streamed", post(streamed)).layer(shop.idempotency.clone());
-    let head = router.oneshot(request("ada", "/streamed", "")).await.unwrap();
-    assert_eq!((head.status().as_u16(), shop.stage().await), (403, Some(Stage::Undoing)));
+    for status in [403, 409] {
+        let app = App::default();
+        app.set("cancel", Act::Hangs);
+        let shop = app.instance(Idempotency::default()).route("/streamed").undo("cancel").start();
+        let router = Router::new().route("/streamed", post(streamed));
+        let order = request("ada", "/streamed", &format!("order {status}"));
+        let head = router.layer(shop.idempotency.clone()).oneshot(order).await.unwrap();
+        assert_eq!((head.status().as_u16(), shop.stage().await), (status, Some(Stage::Undoing)));
+    }
 }
 
 #[tokio::test(start_paused = true)]
-async fn recovery_goes_on_once_the_retry_that_a_429_asked_for_has_crashed() {
+async fn recovery_goes_on_once_the_clients_retry_has_crashed() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).recover(MINUTE, "ship").start();
-    shop.send("order 429").await.ran(429);
+    let shop = app.instance(Idempotency::default()).saga().start();
+    shop.send("order stumble charge ship").await.refused(503, "try_again");
     app.set("charge", Act::Panics);
     tokio::spawn(shop.send("order charge")).await.unwrap_err();
+    app.set("charge", Act::Works);
     sleep(2 * MINUTE).await;
     assert_eq!(app.effects(), "order charge ship");
 }

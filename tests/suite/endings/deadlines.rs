@@ -13,15 +13,15 @@ use super::{
 use crate::harness::{Backend, Logs};
 
 on_every_store! {
-    a_deadline_of_a_second_parks_an_operation_that_has_no_undo,
+    a_deadline_of_a_second_parks_an_operation_that_is_no_saga,
     a_key_that_has_expired_or_was_forgotten_gets_new_provider_keys,
     an_unfinished_operation_outlasts_its_ttl,
 }
 
-async fn a_deadline_of_a_second_parks_an_operation_that_has_no_undo(backend: Backend) {
+async fn a_deadline_of_a_second_parks_an_operation_that_is_no_saga(backend: Backend) {
     let (app, logs) = (App::on(&backend).await, Logs::capture());
     let setup = app.instance(backend.idempotency().await).route("/hasty");
-    let shop = setup.recover(SOON, "charge +paid").start();
+    let shop = setup.start();
     app.set("charge", Act::TimesOut);
     shop.send("charge +paid").await;
     app.called("alert", 1).await;
@@ -66,20 +66,19 @@ async fn an_unfinished_operation_outlasts_its_ttl(backend: Backend) {
 #[tokio::test(start_paused = true)]
 async fn the_deadline_comes_before_the_provider_forgets_a_key() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).recover(MINUTE, "=order charge").start();
+    let shop = app.instance(Idempotency::default()).undo("charge?refund").start();
     app.set("charge", Act::TimesOut);
-    shop.send("order charge").await.ran(504);
-    sleep(20 * HOUR - MINUTE).await;
+    shop.send("order charge").await.refused(503, "try_again");
+    sleep(3 * HOUR - SECOND).await;
     assert_eq!(shop.stage().await, Some(Stage::Forward));
     let tries = app.calls("charge");
-    assert!((20..30).contains(&tries), "the pause doubles up to an hour: {tries}");
-    sleep(2 * MINUTE).await;
-    assert_eq!(shop.stage().await, Some(Stage::Parked));
+    assert!((18..27).contains(&tries), "the pause doubles up to a quarter of an hour: {tries}");
+    sleep(2 * SECOND).await;
+    let tries = app.calls("charge");
     app.set("charge", Act::Works);
     sleep(5 * HOUR).await;
-    shop.send("order charge").await.refused(424, "parked");
-    assert_eq!((app.calls("charge"), &*app.effects()), (tries, "order charge"));
-    assert_eq!(app.alerts().len(), 1);
+    shop.send("order charge").await.refused(410, "undone");
+    assert_eq!((app.calls("charge"), &*app.effects()), (tries, "order charge refund"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -97,7 +96,7 @@ async fn the_deadline_counts_from_the_first_step_and_stops_a_running_handler() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_short_deadline_is_kept_on_a_route_without_recovery() {
+async fn a_short_deadline_is_kept_without_a_saga() {
     let app = App::default();
     let shop = app.instance(Idempotency::default()).route("/hasty").start();
     sleep(2 * SECOND).await;
@@ -109,11 +108,14 @@ async fn a_short_deadline_is_kept_on_a_route_without_recovery() {
 #[tokio::test(start_paused = true)]
 async fn a_step_that_never_returns_does_not_hold_its_operation_for_ever() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).route("/hasty").undo("charge?refund").start();
+    let shop = app.instance(Idempotency::default()).route("/timely").undo("charge?refund").start();
     app.set("charge", Act::Hangs);
     let patient_client = tokio::spawn(shop.send("charge ship"));
     sleep(4 * MINUTE).await;
     assert_eq!(app.effects(), "charge", "the call gets `detached_timeout` to come back");
+    assert_eq!(shop.stage().await, Some(Stage::Forward));
+    sleep(2 * MINUTE).await;
+    assert_eq!((shop.stage().await, &*app.effects()), (Some(Stage::Undoing), "charge"));
     sleep(2 * MINUTE).await;
     assert_eq!((shop.stage().await, &*app.effects()), (None, "charge refund"));
     patient_client.await.unwrap().refused(409, "in_progress");
@@ -121,29 +123,39 @@ async fn a_step_that_never_returns_does_not_hold_its_operation_for_ever() {
 
 #[tokio::test(start_paused = true)]
 async fn an_operation_that_nothing_can_finish_is_parked_with_its_values() {
-    for (case, down_for) in [("no function", 0), ("moved", 0), ("down", 25), ("down", 89 * 24)] {
+    for (is_saga, down_for) in [(false, 0), (false, 25), (false, 89 * 24), (true, 0), (true, 25)] {
         let (app, store, logs) = (App::default(), MemoryStore::new(), Logs::capture());
         let setup = || app.instance(Idempotency::new(store.clone()));
-        let with_functions = |route| setup().route(route).recover(HOUR, "ship").undo("refund");
-        let before = if case == "no function" { setup() } else { with_functions("/orders") };
-        before.start().send("order charge 502").await.ran(502);
+        let before = if is_saga { setup().undo("refund") } else { setup() };
+        before.start().send("order charge 502").await;
         sleep(down_for * HOUR).await;
 
-        let shop = match case {
-            "no function" => setup(),
-            "moved" => with_functions("/all").route("/orders"),
-            _ => with_functions("/orders"),
-        };
-        let shop = shop.start();
-        sleep(if down_for == 0 { 23 * HOUR } else { MINUTE } + MINUTE).await;
+        // This deploy lacks the saga, whose `run` and `undo` each wait three hours for it.
+        let (shop, case) = (setup().start(), format!("{is_saga} {down_for}"));
+        let phases = u32::from(down_for == 0) + u32::from(is_saga);
+        sleep(phases * 3 * HOUR + 2 * MINUTE).await;
         shop.send("order charge ship").await.refused(424, "parked");
-        logs.have(&["ERROR", "parked", "POST /orders"]);
+        logs.have(&["ERROR", "parked", if is_saga { "saga order" } else { "POST /orders" }]);
         for listed in [shop.idempotency.unfinished().await.unwrap(), app.alerts()] {
             let [parked] = &listed[..] else { panic!("{case}: {listed:?}") };
             assert_eq!((parked.state, parked.steps.len()), (KeyState::Parked, 2), "{case}");
             assert_eq!(parked.steps[1].json, Some(VALUE.to_string()));
         }
         assert_eq!(app.effects(), "order charge", "{case}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_saga_whose_app_was_down_past_its_deadline_is_undone_and_goes_no_further() {
+    for down_for in [25 * HOUR, 89 * DAY] {
+        let (app, store) = (App::default(), MemoryStore::new());
+        let start = || app.instance(Idempotency::new(store.clone())).undo("=charge refund").start();
+        start().send("order charge stumble ship").await.refused(503, "try_again");
+        sleep(down_for).await;
+        let shop = start();
+        sleep(MINUTE).await;
+        shop.send("order charge ship").await.refused(410, "undone");
+        assert_eq!(app.effects(), "order charge refund");
     }
 }
 
@@ -218,11 +230,11 @@ async fn on_parked_is_called_until_it_has_worked() {
 
 #[tokio::test(start_paused = true)]
 async fn an_operation_whose_log_is_damaged_is_parked_without_a_busy_loop() {
-    for has_undo in [false, true] {
+    for is_saga in [false, true] {
         let (app, store) = (App::default(), Spy::default());
         let setup = app.instance(store.idempotency()).route("/hasty");
-        let shop = if has_undo { setup.undo("refund") } else { setup }.start();
-        shop.send("charge 502").await.ran(502);
+        let shop = if is_saga { setup.undo("refund") } else { setup }.start();
+        shop.send("charge 502").await;
         store.damage(store.holding("4242.5").await[0]).await;
         sleep(4 * HOUR).await;
         assert_eq!((shop.stage().await, app.alerts().len()), (Some(Stage::Parked), 1));
@@ -263,11 +275,11 @@ async fn a_request_just_after_ttl_gets_new_provider_keys_on_a_slow_store() {
 #[tokio::test(start_paused = true)]
 async fn an_operation_that_the_store_has_lost_is_reported() {
     let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
-    let shop = app.instance(store.idempotency()).recover(MINUTE, "ship").start();
-    shop.send("charge 502").await.ran(502);
+    let shop = app.instance(store.idempotency()).saga().start();
+    shop.send("charge pause ship").await.refused(503, "try_again");
     store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
     sleep(2 * MINUTE).await;
-    logs.have(&["ERROR", "has lost", "POST /orders", "charge"]);
+    logs.have(&["ERROR", "has lost", "saga order", "charge"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -283,25 +295,28 @@ async fn a_parked_operation_whose_key_has_expired_is_reported_as_dropped_and_not
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_missing_recovery_function_is_logged_only_for_an_operation_that_needs_one() {
+async fn a_missing_saga_is_logged_only_for_an_operation_that_needs_one() {
     let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
-    let shop = app.instance(store.idempotency()).undo("refund").start();
-    app.set("refund", Act::Fails);
-    shop.send("charge 409").await.ran(409);
-    drop(shop);
-    let without_functions = app.instance(store.idempotency()).start();
-    without_functions.send_as("bob", "/orders", "order").await.ran(200);
+    let without_saga = app.instance(store.idempotency()).start();
+    without_saga.send_as("bob", "/orders", "order 502").await.ran(502);
     sleep(HOUR).await;
-    assert_eq!(without_functions.stage().await, Some(Stage::Undoing));
-    assert!(!logs.text().contains("no recovery function"), "{}", logs.text());
+    assert!(!logs.text().contains("this instance lacks"), "{}", logs.text());
+
+    app.set("refund", Act::Fails);
+    app.instance(store.idempotency()).undo("refund").start().send("charge 409").await.ran(409);
+    sleep(HOUR).await;
+    assert_eq!(without_saga.stage().await, Some(Stage::Undoing));
+    logs.have(&["WARN", "this instance lacks", "saga order"]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn step_values_go_no_later_than_their_key() {
+async fn step_values_and_a_sagas_own_go_no_later_than_their_key() {
     let (app, store) = (App::default(), Spy::default());
-    let shop = app.instance(store.idempotency()).route("/brief").recover(MINUTE, "ship").start();
+    let shop = app.instance(store.idempotency()).route("/brief").saga().start();
     shop.send("order charge").await.ran(200);
     sleep(SECOND).await;
-    assert!(store.has_seen("4242.5"));
-    assert_eq!(store.holding("4242.5").await, []);
+    for value in ["4242.5", "order charge"] {
+        assert!(store.has_seen(value));
+        assert_eq!(store.holding(value).await, []);
+    }
 }

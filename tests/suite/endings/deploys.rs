@@ -5,7 +5,7 @@ use idem_tests::eventually;
 use tokio::time::sleep;
 
 use super::{
-    HOUR, MINUTE, SECOND, SOON,
+    HOUR, MINUTE, SECOND,
     app::{Act, App},
     spy::Spy,
 };
@@ -14,7 +14,7 @@ use crate::harness::{Backend, Logs};
 on_every_store! {
     a_renamed_step_keeps_its_value_and_its_key,
     a_changed_type_is_logged_without_its_value_and_cannot_be_forgotten,
-    a_retry_runs_the_handler_until_recovery_has_begun_a_step,
+    a_retry_goes_on_after_a_recovery_has_failed,
 }
 
 async fn a_renamed_step_keeps_its_value_and_its_key(backend: Backend) {
@@ -38,8 +38,11 @@ async fn a_renamed_step_keeps_its_value_and_its_key(backend: Backend) {
 
     app.set("charge", Act::Works);
     shop.send("charge 502").await.ran(502);
-    shop.send("pay").await.ran(200);
-    logs.have(&["ERROR", "without reading", "charge", "Steps::renamed"]);
+    shop.send("pay").await.refused(500, "misconfigured");
+    assert_eq!((app.calls("pay"), &*app.effects()), (0, "charge"));
+    logs.have(&["ERROR", r#""pay""#, r#""charge""#, "Steps::renamed"]);
+    shop.send("charge>pay pay").await.ran(200);
+    assert_eq!(app.effects(), "charge");
 }
 
 async fn a_changed_type_is_logged_without_its_value_and_cannot_be_forgotten(backend: Backend) {
@@ -56,32 +59,32 @@ async fn a_changed_type_is_logged_without_its_value_and_cannot_be_forgotten(back
     assert_eq!((app.calls("order"), &*app.effects()), (1, "ship"));
 }
 
-async fn a_retry_runs_the_handler_until_recovery_has_begun_a_step(backend: Backend) {
+async fn a_retry_goes_on_after_a_recovery_has_failed(backend: Backend) {
     let app = App::on(&backend).await;
-    let shop = app.instance(backend.idempotency().await).recover(SOON, "=order charge").start();
+    let shop = app.instance(backend.idempotency().await).saga().start();
     app.set("quote", Act::Fails);
-    shop.send("quote +order charge").await.ran(502);
+    shop.send("quote +order charge").await.refused(503, "try_again");
     let has_tried = async || {
         shop.idempotency.examine(&shop.operation()).await.unwrap().filter(|it| it.recoveries > 0)
     };
     eventually("recovery has had a try", has_tried).await;
     app.set("quote", Act::Works);
     let retry = async || Some(shop.send("quote +order charge").await).filter(|it| it.status != 409);
-    eventually("the key is free", retry).await.ran(200);
+    assert_eq!(eventually("the key is free", retry).await.status, 200);
     assert_eq!(app.effects(), "quote charge");
 }
 
 #[tokio::test(start_paused = true)]
 async fn rolling_back_a_deploy_that_cannot_read_a_value_mends_the_operation() {
     let (app, store) = (App::default(), MemoryStore::new());
-    let deploy = |plan| app.instance(Idempotency::new(store.clone())).recover(MINUTE, plan).start();
+    let deploy = |plan| app.instance(Idempotency::new(store.clone())).run(plan).start();
+    deploy("order 502").send("").await.refused(503, "try_again");
     let bad = deploy("\"order ship");
-    bad.send("order 502").await.ran(502);
-    sleep(10 * HOUR).await;
+    sleep(2 * HOUR).await;
     assert_eq!(bad.stage().await, Some(Stage::Forward));
     drop(bad);
     let good = deploy("=order ship");
-    sleep(HOUR + MINUTE).await;
+    sleep(20 * MINUTE).await;
     assert_eq!((good.stage().await, &*app.effects()), (None, "order ship"));
 }
 
@@ -108,11 +111,11 @@ async fn an_undo_goes_on_under_a_new_encryption_key_and_a_new_secret() {
 async fn an_operation_whose_encryption_key_was_dropped_too_soon_is_reported() {
     let (app, store, logs) = (App::default(), MemoryStore::new(), Logs::capture());
     let sealed = |key| Idempotency::new(store.clone()).encryption(Keyring::new([key; 32]));
-    app.instance(sealed(1)).start().send("charge 502").await.ran(502);
-    let shop = app.instance(sealed(2)).recover(MINUTE, "ship").start();
+    app.instance(sealed(1)).saga().start().send("charge 502").await.refused(503, "try_again");
+    let shop = app.instance(sealed(2)).saga().start();
     sleep(2 * HOUR).await;
     shop.send("charge ship").await.refused(503, "store_unavailable");
-    logs.have(&["ERROR", "POST /orders", "also_open"]);
+    logs.have(&["ERROR", "saga order", "also_open"]);
     assert!(logs.text().matches("also_open").count() <= 3);
 }
 

@@ -55,13 +55,13 @@ async fn an_operation_whose_answer_is_lost_after_its_end_does_not_run_again() {
 #[tokio::test(start_paused = true)]
 async fn a_status_that_lands_while_its_entry_is_being_tidied_up_keeps_that_entry() {
     let (app, store) = (App::default(), Spy::default());
-    let shop = app.instance(store.idempotency()).recover(MINUTE, "=charge ship").start();
+    let shop = app.instance(store.idempotency()).saga().start();
     let id = shop.idempotency.record_id(&shop.operation()).unwrap();
     let replace_key = async |record: &[u8], lifetime| {
         let record = Arc::from(record);
         store.write(Put::new(id, &record, lifetime).condition(Condition::Prefix(&[]))).await
     };
-    shop.send("charge 502").await.ran(502);
+    shop.send("charge pause ship").await.refused(503, "try_again");
     let with_status = store.read(id, Source::Primary).await.unwrap().unwrap();
     let first_claim = store.written().remove(0);
     replace_key(&first_claim, HOUR).await.unwrap();

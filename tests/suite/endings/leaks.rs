@@ -8,13 +8,14 @@ use axum::{
     response::{AppendHeaders, IntoResponse, Response},
     routing::post,
 };
-use idem_runtime::{Attempt, Continue, Idempotency, Operation, Scope, Steps, idempotent};
+use idem_runtime::{Attempt, Idempotency, Operation, Scope, Steps, idempotent};
 use sha2::{Digest, Sha256};
 use tokio::time::sleep;
 
 use super::{
     MINUTE,
     app::{App, request, send},
+    sagas,
     spy::Spy,
 };
 use crate::harness::{Backend, User};
@@ -28,8 +29,11 @@ const COOKIE: &str = "session=0123456789abcdef";
 
 /// For the user `continues`, the response first goes into the operation's log.
 #[idempotent(preset = "form", key = String::from("K"))]
-async fn login(user: User, _: Steps) -> impl IntoResponse {
-    ((user.0 == "continues").then_some(Continue), [("set-cookie", COOKIE)], "welcome")
+async fn login(user: User, steps: Steps) -> impl IntoResponse {
+    if user.0 == "continues" {
+        sagas::start(steps, "continue").await.unwrap();
+    }
+    ([("set-cookie", COOKIE)], "welcome")
 }
 
 #[idempotent]
@@ -60,7 +64,8 @@ async fn a_replayed_cookie_is_sealed_in_the_store(backend: Backend) {
 #[tokio::test]
 async fn a_cookie_is_sealed_in_the_log_of_work_that_goes_on() {
     let store = Spy::default();
-    let router = routes(&store.idempotency());
+    let shop = App::default().instance(store.idempotency()).then("502").start();
+    let router = routes(&shop.idempotency);
     let log_in = || send(&router, request("continues", "/login", ""));
     let first = log_in().await.ran(200);
     assert_eq!(log_in().await.replays(&first).headers["set-cookie"], COOKIE);
@@ -98,9 +103,12 @@ async fn no_record_status_or_entry_lets_a_guess_at_a_password_be_tested() {
     }
 
     let (app, store) = (App::default(), Spy::default());
-    let shop = app.instance(store.idempotency()).start();
-    let router = Router::new().route("/plain", post(plain)).route("/stepped", post(stepped));
-    let router = router.with_state(app.clone()).layer(shop.idempotency.clone());
+    let shop = app.instance(store.idempotency()).then("502").start();
+    let router = Router::new()
+        .route("/plain", post(plain))
+        .route("/stepped", post(stepped).with_state(app.clone()))
+        .route("/saga", post(stepped).with_state(app.with_sagas()))
+        .layer(shop.idempotency.clone());
     let post = |path, key: &str, plan| {
         let request = Request::post(path).header("x-user", "ada").header("x-plan", plan);
         send(&router, request.header("idempotency-key", key).body(Body::empty()).unwrap())
@@ -119,11 +127,14 @@ async fn no_record_status_or_entry_lets_a_guess_at_a_password_be_tested() {
     assert!(downstream.starts_with(hex::encode(&expected[..6]).as_bytes()));
 
     let mut derived = vec![guess, with_id(id("/plain", "the first key"))];
-    for plan in ["charge", "charge 502", "charge 429", "charge continue", "502"] {
+    let by_handler = ["charge", "charge 502", "charge 429", "502"].map(|plan| ("/stepped", plan));
+    let by_saga =
+        ["charge", "charge 502", "charge 403", "charge continue"].map(|plan| ("/saga", plan));
+    for (path, plan) in by_handler.into_iter().chain(by_saga) {
         let key = format!("a key for {plan}");
-        post("/stepped", &key, plan).await;
-        post("/stepped", &key, plan).await;
-        derived.push(with_id(id("/stepped", &key)));
+        post(path, &key, plan).await;
+        post(path, &key, plan).await;
+        derived.push(with_id(id(path, &key)));
     }
     sleep(MINUTE).await;
     assert_eq!(app.alerts().len(), 3);

@@ -28,12 +28,17 @@ on_sql_stores!(operations_end_in_each_way_through_a_pool_of_two);
 
 async fn operations_end_in_each_way_through_a_pool_of_two(backend: Backend) {
     let app = App::on(&backend).await;
-    let setup = app.instance(backend.idempotency().await).recover(SOON, "=order charge +paid");
+    let setup = app.instance(backend.idempotency().await).then("=order +paid");
     let shop = setup.undo("charge?refund +cancel").start();
-    let endings = [("+paid", 200), ("409", 409), ("502", 502), ("continue", 202)];
+    let endings = [("+paid", 200), ("409", 409), ("stumble +paid", 503), ("continue", 202)];
     let clients = endings.iter().cycle().take(40).enumerate().map(async |(user, (end, status))| {
         let plan = format!("+order charge {end}");
-        shop.send_as(&user.to_string(), "/orders", &plan).await.ran(*status);
+        let reply = shop.send_as(&user.to_string(), "/orders", &plan).await;
+        if *status == 503 {
+            reply.refused(503, "try_again")
+        } else {
+            reply.ran(*status)
+        };
     });
     join_all(clients).await;
     shop.settles().await;
@@ -41,18 +46,21 @@ async fn operations_end_in_each_way_through_a_pool_of_two(backend: Backend) {
     app.has_rows(80).await;
 }
 
-async fn leave_unfinished(shop: &Instance, path: &str, users: std::ops::Range<usize>) {
+const PAUSING: &str = "order pause ship notify";
+
+/// Each of them has its first try without a client in a minute.
+async fn leave_unfinished(shop: &Instance, users: std::ops::Range<usize>) {
     for user in users {
-        shop.send_as(&user.to_string(), path, "order 502").await.ran(502);
+        shop.send_as(&user.to_string(), "/orders", PAUSING).await.refused(503, "try_again");
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn drain_starts_no_recovery_and_waits_for_those_that_run() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).recover(MINUTE, "ship notify").start();
+    let shop = app.instance(Idempotency::default()).saga().start();
     app.set("ship", Act::Hangs);
-    leave_unfinished(&shop, "/orders", 0..320).await;
+    leave_unfinished(&shop, 0..320).await;
     sleep(2 * MINUTE).await;
     let release = async {
         sleep(MINUTE).await;
@@ -70,14 +78,14 @@ async fn drain_starts_no_recovery_and_waits_for_those_that_run() {
 #[tokio::test(start_paused = true)]
 async fn keys_that_cannot_be_read_hold_up_no_other() {
     let (app, store) = (App::default(), Spy::default());
-    let shop = app.instance(store.idempotency()).recover(MINUTE, "ship").start();
-    leave_unfinished(&shop, "/orders", 0..300).await;
+    let shop = app.instance(store.idempotency()).saga().start();
+    leave_unfinished(&shop, 0..300).await;
     for user in 0..300 {
         let it = Operation::request(Scope::user(user.to_string()), Method::POST, "/orders", "K");
         store.cut_off(shop.idempotency.record_id(&it).unwrap());
     }
     sleep(20 * SECOND).await;
-    leave_unfinished(&shop, "/orders", 300..320).await;
+    leave_unfinished(&shop, 300..320).await;
     sleep(3 * MINUTE).await;
     assert_eq!(app.calls("ship"), 20);
     let listed = shop.idempotency.list(&Filter::default().limit(5)).await.unwrap();
@@ -89,7 +97,7 @@ async fn a_list_that_cannot_be_read_holds_up_no_other() {
     let (app, store) = (App::default(), Spy::default());
     let shop = app.instance(store.idempotency()).route("/hasty").start();
     for user in 0..2 {
-        leave_unfinished(&shop, "/hasty", user..user + 1).await;
+        shop.send_as(&user.to_string(), "/hasty", "order 502").await.ran(502);
         sleep(MINUTE).await;
         store.cut_off_last_list();
     }
@@ -98,20 +106,19 @@ async fn a_list_that_cannot_be_read_holds_up_no_other() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn recoveries_that_hang_hold_up_neither_another_route_nor_a_first_try() {
+async fn recoveries_that_hang_hold_up_neither_another_saga_nor_a_first_try() {
     let app = App::default();
-    let setup = app.instance(Idempotency::default()).route("/all").recover(MINUTE, "other");
-    let shop = setup.route("/orders").recover(MINUTE, "=order ship").start();
+    let shop = app.instance(Idempotency::default()).saga().start();
     app.set("ship", Act::Hangs);
-    leave_unfinished(&shop, "/orders", 0..40).await;
+    leave_unfinished(&shop, 0..40).await;
     sleep(2 * MINUTE).await;
-    shop.send_as("ada", "/all", "order never 502").await.ran(502);
+    shop.send_as("ada", "/all", "order pause other continue").await.refused(503, "try_again");
     sleep(MINUTE + 15 * SECOND).await;
     assert_eq!((app.calls("ship"), app.calls("other")), (16, 1));
 
     // By now each of the forty has been tried, and they are always waiting for another turn.
     sleep(HOUR / 2).await;
-    shop.send("order 502").await.ran(502);
+    shop.send(PAUSING).await.refused(503, "try_again");
     sleep(MINUTE + 15 * SECOND).await;
     assert_eq!(shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().recoveries, 1);
 }
@@ -119,8 +126,8 @@ async fn recoveries_that_hang_hold_up_neither_another_route_nor_a_first_try() {
 /// Each recovery keeps its turn for a minute, so a thousand of them are an hour's work.
 fn shop_with_slow_recovery(app: &App) -> Instance {
     app.set("ship", Act::Hangs);
-    let setup = app.instance(Idempotency::default().detached_timeout(MINUTE));
-    setup.recover(MINUTE, "=order ship").undo("refund").start()
+    let setup = app.instance(Idempotency::default().detached_timeout(MINUTE).settle_time(SOON));
+    setup.undo("refund").start()
 }
 
 #[tokio::test(start_paused = true)]
@@ -129,7 +136,7 @@ async fn a_backlog_of_first_tries_does_not_starve_a_repeat() {
     let shop = shop_with_slow_recovery(&app);
     app.set("refund", Act::Fails);
     shop.send("charge 409").await.ran(409);
-    leave_unfinished(&shop, "/orders", 0..1000).await;
+    leave_unfinished(&shop, 0..1000).await;
     sleep(2 * MINUTE).await;
     app.set("refund", Act::Works);
     sleep(3 * MINUTE).await;
@@ -142,11 +149,13 @@ async fn a_recovery_does_not_wait_for_undos_that_fell_due_after_it() {
     let shop = shop_with_slow_recovery(&app);
     let refuse = async |users: std::ops::Range<usize>| {
         for user in users {
-            shop.send_as(&user.to_string(), "/orders", "charge 409").await.ran(409);
+            shop.send_as(&user.to_string(), "/orders", "~charge 409").await.ran(409);
         }
     };
+    // With a call in doubt, an undo does not start at once, and so it needs a turn.
+    app.set("charge", Act::TimesOut);
     app.set("refund", Act::Hangs);
-    shop.send("order 502").await.ran(502);
+    shop.send(PAUSING).await.refused(503, "try_again");
     sleep(30 * SECOND).await;
     refuse(0..16).await;
     sleep(40 * SECOND).await;

@@ -13,6 +13,7 @@ mod load;
 mod mending;
 mod once;
 mod released;
+mod sagas;
 mod spy;
 mod undo;
 
@@ -22,7 +23,7 @@ const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_mins(1);
 const HOUR: Duration = Duration::from_hours(1);
 const DAY: Duration = Duration::from_hours(24);
-/// The `after` of a recovery function that a test on a real clock waits for.
+/// A time that a test on a real clock can wait for.
 const SOON: Duration = Duration::from_millis(100);
 
 macro_rules! on_sql_stores {

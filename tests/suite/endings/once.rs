@@ -2,15 +2,15 @@
 
 use std::{future::ready, time::Duration};
 
-use futures_util::future::BoxFuture;
 use idem_runtime::{Idempotency, OnceError, Refusal, Steps, Tx, sqlite};
 use idem_tests::eventually;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    DAY, HOUR, MINUTE, SECOND, SOON,
+    DAY, HOUR, MINUTE, SECOND,
     app::{Act, App},
+    sagas,
 };
 use crate::harness::{Backend, Logs};
 
@@ -28,23 +28,21 @@ async fn run(idempotency: &Idempotency, key: &str, value: Value) -> Outcome {
     idempotency.once("job", key).run(ready(Ok(value))).await
 }
 
-/// Follows `plan`. A last word `refuse` makes its value a final refusal.
-fn pay(app: &App, mut steps: Steps, plan: &'static str) -> BoxFuture<'static, Result<u16, String>> {
-    let plan = plan.strip_suffix("refuse").inspect(|_| steps.refuse()).unwrap_or(plan);
-    let response = app.follow(steps, plan);
-    Box::pin(async {
-        let status = response.await.status();
-        if status.is_success() { Ok(status.as_u16()) } else { Err(status.to_string()) }
-    })
-}
-
+/// Follows `plan` in a saga, unless the job is `retried`, `stuck` or `slow`.
 async fn deliver(
     (app, idempotency): (&App, &Idempotency),
     (name, deadline): (&'static str, Duration),
     plan: &'static str,
 ) -> Result<u16, OnceError<String>> {
     let (app, once) = (app.clone(), idempotency.once(name, "message").deadline(deadline));
-    once.run_with_steps(move |steps| pay(&app, steps, plan)).await
+    once.run_with_steps(move |steps| async move {
+        if !["retried", "stuck", "slow"].contains(&name) {
+            return Ok(sagas::start(steps, plan).await.map_err(|it| it.to_string())?.status);
+        }
+        let status = app.follow(steps, plan).await.status();
+        if status.is_success() { Ok(status.as_u16()) } else { Err(status.to_string()) }
+    })
+    .await
 }
 
 async fn numbers_come_back_the_same_under_a_long_key(backend: Backend) {
@@ -69,23 +67,14 @@ async fn finished_work_whose_value_is_lost_says_that_it_is_done(backend: Backend
 
 async fn work_with_steps_is_finished_undone_or_parked(backend: Backend) {
     let app = App::on(&backend).await;
-    let mut idempotency = backend.idempotency().await;
-    let recovering = app.clone();
-    idempotency = idempotency
-        .recover_once("recovered", SOON, move |steps| pay(&recovering, steps, "=charge +paid 201"));
-    for name in ["refused", "late"] {
-        let app = app.clone();
-        idempotency = idempotency.undo_once(name, move |steps| {
-            let refund = pay(&app, steps, "charge?refund");
-            async { refund.await.map(drop) }
-        });
-    }
+    let idempotency =
+        app.instance(backend.idempotency().await).undo("charge?refund").start().idempotency;
     let refused = |refusal| Err(OnceError::Refused(refusal));
     let cases = [
         (("retried", DAY), "charge 502", Ok(200), "charge ship"),
-        (("recovered", DAY), "charge 502", Ok(201), "charge"),
-        (("refused", DAY), "charge 204 refuse", Ok(204), "charge refund"),
-        (("late", SECOND), "charge 502", refused(Refusal::Undone), "charge refund"),
+        (("recovered", DAY), "charge stumble +paid 201", Ok(201), "charge"),
+        (("refused", DAY), "charge 409", Ok(409), "charge refund"),
+        (("late", 5 * SECOND), "charge 502", refused(Refusal::Undone), "charge refund"),
         (("stuck", SECOND), "charge 502", refused(Refusal::Parked), "charge"),
     ];
     for (job, plan, outcome, effects) in cases {
@@ -137,7 +126,7 @@ async fn work_outlasts_detached_timeout_after_its_caller_has_left() {
     });
     timeout(SECOND, slow).await.unwrap_err();
     app.set("charge", Act::Hangs);
-    timeout(SECOND, deliver((&app, &idempotency), ("pay", DAY), "charge ship")).await.unwrap_err();
+    timeout(SECOND, deliver((&app, &idempotency), ("slow", DAY), "charge ship")).await.unwrap_err();
     sleep(HOUR).await;
     app.set("charge", Act::Works);
     app.called("ship", 1).await;

@@ -1,58 +1,59 @@
-//! The operations that the last release left unfinished get the default deadline.
+//! The operations that 4a2913d left unfinished get the default deadline.
 
 use std::time::Duration;
 
-use axum::http::{Method, StatusCode};
-use idem_runtime::{KeyState, Operation, Steps, operations::Stage};
+use idem_runtime::{KeyState, Operation, Unfinished, operations::Stage};
 use idem_tests::eventually;
-use serde_json::json;
 
 use super::{HOUR, MINUTE};
 use crate::released::{
-    SECOND as LAST_RELEASE,
-    payments::{Fate, Kind, Setup, Shop, TODAY},
+    SECOND as RELEASE,
+    payments::{Fate, Kind, Setup, Shop},
+    sagas::{WITH_SAGAS, WITHOUT_SAGAS},
     site::Site,
 };
 
-/// Answers with the provider's key for each step, as a refund would need it.
-async fn undo(steps: Steps) -> (StatusCode, String) {
-    let keys =
-        ["order", "charge", "ship", "notify"].map(|name| (name, steps.key(name).to_string()));
-    (StatusCode::GONE, json!(std::collections::BTreeMap::from(keys)).to_string())
-}
-
 async fn they_are_finished_undone_or_parked(kind: Kind) {
-    let site = Site::new(LAST_RELEASE, kind).await;
+    let site = Site::new(RELEASE, kind).await;
     let cases: [(Duration, _, _); 4] = [
-        (19 * HOUR, true, 200),
-        (20 * HOUR + MINUTE, true, 410),
-        (20 * HOUR + MINUTE, false, 424),
-        (23 * HOUR + MINUTE, true, 424),
+        (2 * HOUR, WITH_SAGAS, 200),
+        (3 * HOUR + MINUTE, WITH_SAGAS, 410),
+        (3 * HOUR + MINUTE, WITHOUT_SAGAS, 424),
+        (23 * HOUR + MINUTE, WITH_SAGAS, 410),
     ];
-    for (age, has_undo, status) in cases {
+    for (age, build, status) in cases {
         site.plant(age).await;
-        let mut idempotency = site.connect().await;
-        for fate in Fate::UNFINISHED.into_iter().filter(|_| has_undo) {
-            idempotency = idempotency.undo(Method::POST, &fate.path(), undo);
-        }
-        let shops =
-            Setup::ALL.map(|it| (it, Shop::new(idempotency.clone(), kind, it, TODAY, |_| true)));
+        let idempotency = site.connect().await.settle_time(Duration::ZERO);
+        let shops = Setup::ALL.map(|it| (it, Shop::new(idempotency.clone(), kind, it, build)));
+        // A saga has no value if its first step has none. So that payment takes its client's retry to
+        // finish it, and a person to undo it.
+        let left = if status == 424 { Fate::UNFINISHED.len() } else { 1 };
         for (setup, shop) in &shops {
             let has_ended = async || {
                 let unfinished = shop.idempotency.unfinished().await.unwrap();
-                unfinished.iter().all(|it| it.stage == Stage::Parked).then_some(unfinished.len())
+                let waits = |it: &Unfinished| {
+                    it.stage == Stage::Parked
+                        || it.last_failure.as_ref().is_some_and(|it| it.status.is_some())
+                };
+                (unfinished.len() == left && unfinished.iter().all(waits)).then_some(())
             };
-            let parked = eventually("every payment has ended", has_ended).await;
-            assert_eq!(parked, if status == 424 { Fate::UNFINISHED.len() } else { 0 }, "{setup:?}");
+            eventually("every payment has ended", has_ended).await;
             for fate in Fate::UNFINISHED {
-                let (got, _, body) = shop.send(fate).await;
-                let case = format!("{age:?} {setup:?} {fate:?}: {body}");
-                assert_eq!((got, shop.calls(fate).is_empty()), (status, status != 200), "{case}");
+                if (status, fate) == (410, Fate::Begun) {
+                    let is_parked = async || (shop.send(fate).await.0 == 424).then_some(());
+                    eventually("it is parked", is_parked).await;
+                    assert_eq!(shop.calls(fate), [], "{age:?} {setup:?}");
+                    continue;
+                }
+                let retry = async || Some(shop.send(fate).await).filter(|reply| reply.0 != 409);
+                let (got, _, body) = eventually("the key is free", retry).await;
+                let (case, calls) =
+                    (format!("{age:?} {setup:?} {fate:?}: {body}"), shop.calls(fate));
+                assert_eq!((got, calls.is_empty()), (status, status == 424), "{case}");
                 if status == 410 {
-                    let (seen, step) =
-                        (&site.written["shops"][setup.name()], fate.unfinished_step());
-                    let step = step.unwrap();
-                    assert_eq!(body[step], seen["keys"][fate.name()][step], "{case}");
+                    let keys = &site.written["shops"][setup.name()]["keys"][fate.name()];
+                    let key = keys[fate.unfinished_step().unwrap()].as_str().unwrap();
+                    assert_eq!(calls, [("undo", key.to_owned())], "{case}");
                 }
             }
         }
@@ -63,10 +64,10 @@ async fn they_are_finished_undone_or_parked(kind: Kind) {
 
 #[tokio::test]
 async fn they_get_the_default_deadline_that_the_app_has_set() {
-    let site = Site::new(LAST_RELEASE, Kind::Sqlite).await;
+    let site = Site::new(RELEASE, Kind::Sqlite).await;
     site.plant(2 * HOUR).await;
     let idempotency = site.connect().await.default_deadline(HOUR);
-    let shop = Shop::new(idempotency, Kind::Sqlite, Setup::ALL[0], TODAY, |_| true);
+    let shop = Shop::new(idempotency, Kind::Sqlite, Setup::ALL[0], WITHOUT_SAGAS);
     let parked = async || {
         let unfinished = shop.idempotency.unfinished().await.unwrap();
         unfinished.iter().all(|it| it.stage == Stage::Parked).then_some(unfinished.len())
@@ -76,9 +77,9 @@ async fn they_get_the_default_deadline_that_the_app_has_set() {
 
 #[tokio::test]
 async fn they_keep_their_state_and_their_ttl() {
-    let site = Site::new(LAST_RELEASE, Kind::Sqlite).await;
+    let site = Site::new(RELEASE, Kind::Sqlite).await;
     site.plant(15 * MINUTE).await;
-    let shop = Shop::new(site.connect().await, Kind::Sqlite, Setup::DerivedKey, TODAY, |_| false);
+    let shop = Shop::new(site.connect().await, Kind::Sqlite, Setup::DerivedKey, WITHOUT_SAGAS);
     let idempotency = &shop.idempotency;
     let adopted = async || {
         let unfinished = idempotency.list(&Default::default()).await.unwrap().operations;

@@ -1,12 +1,6 @@
-//! The undo function: when it runs, what the client gets, and that nothing goes forward after it.
+//! A saga's `undo`: when it runs, what the client gets, and that nothing goes forward after it.
 
-use axum::{
-    Router,
-    extract::State,
-    http::{Method, StatusCode},
-    response::Response,
-    routing::post,
-};
+use axum::{Router, extract::State, response::Response, routing::post};
 use futures_util::future::poll_immediate;
 use idem_runtime::{
     Idempotency, Keyring, MemoryStore, Steps, idempotent,
@@ -27,12 +21,12 @@ use crate::{
 
 on_every_store! {
     the_client_gets_its_4xx_at_once_and_while_the_undo_runs,
-    after_a_deadline_or_an_operators_undo_a_retry_gets_the_undos_response,
+    after_a_deadline_or_an_operators_undo_a_retry_gets_410,
     a_refusal_ends_in_one_refund_wherever_a_crash_falls,
     a_refusal_is_undone_after_its_client_has_hung_up,
 }
 
-const REFUND: &str = "charge?refund +cancel 410";
+const REFUND: &str = "+cancel charge?refund";
 
 async fn the_client_gets_its_4xx_at_once_and_while_the_undo_runs(backend: Backend) {
     let app = App::on(&backend).await;
@@ -49,26 +43,23 @@ async fn the_client_gets_its_4xx_at_once_and_while_the_undo_runs(backend: Backen
     app.has_rows(2).await;
 }
 
-async fn after_a_deadline_or_an_operators_undo_a_retry_gets_the_undos_response(backend: Backend) {
+async fn after_a_deadline_or_an_operators_undo_a_retry_gets_410(backend: Backend) {
     let app = App::on(&backend).await;
-    let setup = app.instance(backend.idempotency().await).undo(REFUND).route("/hasty");
-    let shop = setup.undo(REFUND).route("/orders").start();
-    for path in ["/hasty", "/orders"] {
+    let shop = app.instance(backend.idempotency().await.settle_time(SOON)).undo(REFUND).start();
+    for path in ["/timely", "/orders"] {
         // The charge has no value, so only its key can find it.
         app.set("charge", Act::TimesOut);
         app.set("refund", Act::Hangs);
-        shop.send_as("ada", path, "charge ship").await.ran(504);
+        shop.send_as("ada", path, "charge ship").await.refused(503, "try_again");
         if path == "/orders" {
-            let seen = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().seen;
-            shop.idempotency.operator("eve", "asked to").undo(seen).await.unwrap();
+            shop.undo().await;
         }
         app.called("refund", 1).await;
         app.set("charge", Act::Works);
         shop.send_as("ada", path, "charge ship").await.refused(409, "in_progress");
         app.set("refund", Act::Works);
         shop.settles().await;
-        let late = shop.send_as("ada", path, "charge ship").await;
-        assert_eq!((late.status, late.is_replay()), (410, true));
+        shop.send_as("ada", path, "charge ship").await.refused(410, "undone");
         assert_eq!(app.take_effects(), "charge refund");
     }
 }
@@ -102,68 +93,64 @@ async fn a_refusal_is_undone_after_its_client_has_hung_up(backend: Backend) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_recovery_that_refuses_is_undone_and_one_that_asks_for_a_retry_is_not() {
-    for (recovery, status, effects) in [("402", 402, "charge refund"), ("429", 200, "charge ship")]
-    {
+async fn a_recovery_that_refuses_is_undone_and_one_that_fails_is_not() {
+    let cases = [("charge stumble 402", 402, "charge refund"), ("charge ship", 200, "charge ship")];
+    for (plan, status, effects) in cases {
         let app = App::default();
-        let setup = app.instance(Idempotency::default()).recover(MINUTE, recovery);
-        let shop = setup.undo(REFUND).start();
-        shop.send("charge 502").await.ran(502);
+        let shop = app.instance(Idempotency::default()).undo(REFUND).start();
+        app.set("ship", Act::Fails);
+        shop.send(plan).await.refused(503, "try_again");
         sleep(HOUR).await;
-        assert_eq!((shop.send("charge ship").await.status, &*app.effects()), (status, effects));
+        assert_eq!(shop.stage().await, (status == 200).then_some(Stage::Forward));
+        app.set("ship", Act::Works);
+        assert_eq!((shop.send(plan).await.status, &*app.effects()), (status, effects));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_operation_that_waits_for_its_client_is_undone_at_the_deadline() {
+async fn an_operation_that_has_asked_for_a_pause_is_undone_at_the_deadline() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).recover(MINUTE, "ship").undo(REFUND).start();
-    shop.send("charge 429").await.ran(429);
+    let shop = app.instance(Idempotency::default()).undo(REFUND).start();
+    shop.send("charge pause ship").await.refused(503, "try_again");
     pass_deadline(&shop.idempotency, &shop.operation()).await;
     assert_eq!((shop.send("charge ship").await.status, &*app.effects()), (410, "charge refund"));
 }
 
 #[tokio::test(start_paused = true)]
-async fn any_response_but_a_5xx_finishes_an_undo() {
-    for (undo, stage) in
-        [("200", None), ("303", None), ("429", None), ("500", Some(Stage::Undoing))]
-    {
-        let shop = App::default().instance(Idempotency::default()).undo(undo).start();
-        shop.send("charge 409").await.ran(409);
-        sleep(SECOND).await;
-        assert_eq!(shop.stage().await, stage, "{undo}");
+async fn an_undo_that_returns_after_a_failed_step_is_tried_again_and_then_parked() {
+    for (undo, is_mended) in [("refund", true), ("~refund", true), ("~refund", false)] {
+        let app = App::default();
+        let shop = app.instance(Idempotency::default()).undo(undo).start();
+        app.set("refund", Act::Fails);
+        let refusal = shop.send("charge 409").await.ran(409);
+        sleep(MINUTE).await;
+        assert_eq!(shop.stage().await, Some(Stage::Undoing), "{undo}");
+        if is_mended {
+            app.set("refund", Act::Works);
+        }
+        sleep(3 * HOUR).await;
+        let expected =
+            if is_mended { (None, "charge refund", 0) } else { (Some(Stage::Parked), "charge", 1) };
+        assert_eq!((shop.stage().await, &*app.effects(), app.alerts().len()), expected, "{undo}");
+        shop.send("charge 409").await.replays(&refusal);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_undo_that_ends_on_a_failed_step_is_logged() {
-    async fn refund(mut steps: Steps) -> Result<(), StatusCode> {
-        steps.run("refund", async |_| Err(StatusCode::TOO_MANY_REQUESTS)).await
-    }
-
-    let logs = Logs::capture();
-    let idempotency = Idempotency::default().undo(Method::POST, "/orders", refund);
-    let shop = App::default().instance(idempotency).start();
-    shop.send("charge 409").await.ran(409);
-    shop.settles().await;
-    logs.have(&["ERROR", "refund", "429", "5xx"]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_failing_undo_backs_off_and_is_parked_three_hours_past_the_deadline() {
-    for (after, fault) in [(None, Act::Fails), (Some(MINUTE), Act::Panics)] {
+async fn a_failing_undo_backs_off_and_is_parked_at_its_own_deadline() {
+    for fault in [Act::Fails, Act::Panics] {
         let (app, logs) = (App::default(), Logs::capture());
-        let setup = app.instance(Idempotency::default()).route("/hasty").undo("release refund");
-        let shop = after.into_iter().fold(setup, |it, after| it.recover(after, "502")).start();
+        let shop = app.instance(Idempotency::default()).undo("release refund").start();
         app.set("refund", fault);
-        shop.send("charge 502").await.ran(502);
+        shop.send("charge 502").await.refused(503, "try_again");
+        sleep(3 * HOUR - SECOND).await;
         app.called("refund", 1).await;
-        // The pauses are one, two and four times the first.
-        sleep(after.unwrap_or(SECOND) * 12).await;
-        assert_eq!(app.calls("refund"), 4, "{after:?}");
-        sleep(3 * HOUR - 13 * MINUTE).await;
+        // The pauses are near one, two, four and eight seconds.
+        sleep(10 * SECOND).await;
+        assert_eq!(app.calls("refund"), 4, "{fault:?}");
+        sleep(3 * HOUR - MINUTE).await;
         shop.send("charge ship").await.refused(409, "in_progress");
-        sleep(14 * MINUTE).await;
+        sleep(2 * MINUTE).await;
         shop.send("charge ship").await.refused(424, "parked");
         logs.have(&["ERROR", "parked", "its undo"]);
 
@@ -176,7 +163,7 @@ async fn a_failing_undo_backs_off_and_is_parked_three_hours_past_the_deadline() 
 #[tokio::test(start_paused = true)]
 async fn a_frozen_owner_goes_no_further_once_its_operation_is_undone() {
     let (app, store) = (App::default(), MemoryStore::new());
-    let setup = || app.instance(Idempotency::new(store.clone())).route("/hasty").undo(REFUND);
+    let setup = || app.instance(Idempotency::new(store.clone())).route("/timely").undo(REFUND);
     let (frozen, other) = (setup().start(), setup().start());
     app.set("charge", Act::Hangs);
     let mut request = frozen.send("charge ship");
@@ -184,7 +171,7 @@ async fn a_frozen_owner_goes_no_further_once_its_operation_is_undone() {
         assert!(poll_immediate(&mut request).await.is_none());
         tokio::task::yield_now().await;
     }
-    sleep(2 * MINUTE).await;
+    sleep(4 * MINUTE).await;
     app.set("charge", Act::Works);
     request.await.refused(503, "store_unavailable");
     assert_eq!((other.send("charge ship").await.status, &*app.effects()), (410, "charge refund"));
@@ -221,5 +208,5 @@ async fn an_undo_is_counted() {
     let shop = App::default().instance(Idempotency::default()).undo("charge?refund").start();
     shop.send("charge 409").await.ran(409);
     shop.settles().await;
-    assert_eq!(metrics.get("idempotency_undos_total /orders finished"), 1.0);
+    assert_eq!(metrics.get("idempotency_undos_total order finished"), 1.0);
 }

@@ -12,20 +12,21 @@ use axum::{
     routing::post,
 };
 use idem_runtime::{
-    FailureMessage, Idempotency, KeyState, Operation, Scope, Steps, Unfinished, idempotent,
-    operations::Operator, testing::pass_deadline,
+    Failure, FailureMessage, Idempotency, KeyState, Operation, Outcome, Refusal, Saga, Scope,
+    Steps, Unfinished, idempotent, operations::Operator, testing::pass_deadline,
 };
 use idem_tests::eventually;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::harness::{Backend, Call, Reply, Server, User};
 
-/// It has a recovery function and an undo function.
+/// It starts a saga.
 pub const PAY: &str = "/pay";
-/// It has no undo function, so it is parked at its deadline.
+/// It calls its steps itself, so it is parked at its deadline.
 pub const RENT: &str = "/rent";
 
-type Failure = (StatusCode, FailureMessage, ());
+type Error = &'static str;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Mood {
@@ -53,39 +54,81 @@ impl Provider {
         self.done.lock().unwrap().join(" ")
     }
 
-    async fn call(&self, what: &'static str, moods: &[Mood]) -> Result<String, Failure> {
+    async fn call(&self, what: &'static str, moods: &[Mood]) -> Result<String, Error> {
         let mood = *self.mood.subscribe().wait_for(|mood| *mood != Mood::Hangs).await.unwrap();
         if !moods.contains(&mood) {
-            return Err((
-                StatusCode::BAD_GATEWAY,
-                FailureMessage::new("The provider is down."),
-                (),
-            ));
+            return Err("The provider is down.");
         }
         self.done.lock().unwrap().push(what);
         Ok(format!("{what}-1"))
     }
 }
 
+async fn charge_for(provider: &Provider, steps: &mut Steps, order: &str) -> Result<String, Error> {
+    let order = steps.run("order", async move |_| Ok::<_, Error>(order.to_owned())).await?;
+    let charge = async move |_| provider.call("charge", &[Mood::HalfUp, Mood::Up]).await;
+    let charge = steps.run("charge", charge).await?;
+    steps.run("receipt", async move |_| provider.call("receipt", &[Mood::Up]).await).await?;
+    Ok(format!("{charge} for {}", order.replace("value", "response")))
+}
+
+/// With `IS_RENT`, it takes over the operations of [`RENT`].
+#[derive(Serialize, Deserialize)]
+struct Payment<const IS_RENT: bool>(String);
+
+impl<const IS_RENT: bool> Saga for Payment<IS_RENT> {
+    const NAME: &'static str = if IS_RENT { "rent" } else { "pay" };
+    const TAKES_OVER: &'static [&'static str] = if IS_RENT { &["POST /rent"] } else { &[] };
+    /// With the pause that a failure asks for, if it asks for one.
+    type State = (Arc<Provider>, Option<Duration>);
+    type Answer = String;
+
+    async fn run(
+        &self,
+        (provider, pause): &Self::State,
+        steps: &mut Steps,
+    ) -> Result<Outcome<String>, Failure> {
+        let charged = charge_for(provider, steps, &self.0).await;
+        charged
+            .map(Outcome::Finished)
+            .map_err(|error| pause.map_or(error.into(), |pause| Failure::retry_after(pause, error)))
+    }
+
+    async fn undo(&self, (provider, _): &Self::State, _: &mut Steps) -> Result<(), Failure> {
+        provider.done.lock().unwrap().push("refund");
+        Ok(())
+    }
+}
+
+/// Labels the operation, and gives the value of its order.
+fn take_order(steps: &mut Steps, user: &User, order: &str) -> String {
+    steps.label("order", order);
+    steps.label("customer", format_args!("label-of-{}", user.0));
+    format!("value-of-{}", user.0)
+}
+
 #[idempotent]
-async fn pay(
+async fn pay(user: User, mut steps: Steps, order: String) -> Result<String, Refusal> {
+    let order = take_order(&mut steps, &user, &order);
+    steps.start(Payment::<false>(order)).await
+}
+
+#[idempotent]
+async fn rent(
     State(provider): State<Arc<Provider>>,
     user: User,
     mut steps: Steps,
     order: String,
-) -> Result<String, Failure> {
-    steps.label("order", order);
-    steps.label("customer", format_args!("label-of-{}", user.0));
-    steps.run("order", async |_| Ok::<_, Failure>(format!("value-of-{}", user.0))).await?;
-    finish(provider, steps).await
+) -> Result<String, (StatusCode, FailureMessage, ())> {
+    let order = take_order(&mut steps, &user, &order);
+    let charged = charge_for(&provider, &mut steps, &order).await;
+    charged.map_err(|error| (StatusCode::BAD_GATEWAY, FailureMessage::new(error), ()))
 }
 
-async fn finish(provider: Arc<Provider>, mut steps: Steps) -> Result<String, Failure> {
-    let order: String = steps.recorded("order").await.unwrap();
-    let charge = async |_| provider.call("charge", &[Mood::HalfUp, Mood::Up]).await;
-    let charge = steps.run("charge", charge).await?;
-    steps.run("receipt", async |_| provider.call("receipt", &[Mood::Up]).await).await?;
-    Ok(format!("{charge} for {}", order.replace("value", "response")))
+#[idempotent]
+async fn rent_as_saga(user: User, mut steps: Steps, order: String) -> Result<String, Refusal> {
+    let order = take_order(&mut steps, &user, &order);
+    steps.start(Payment::<true>(order)).await
 }
 
 pub struct App {
@@ -99,21 +142,36 @@ impl App {
         Self::with(backend.idempotency().await).await
     }
 
-    /// Recovery does not start during a test unless an operator asks for it.
+    /// It makes no try without a client, so an operation stays as the test has left it.
     pub async fn with(idempotency: Idempotency) -> Self {
-        let (provider, after) = (Arc::<Provider>::default(), Duration::from_secs(3600));
-        let (recovering, undoing) = (Arc::clone(&provider), Arc::clone(&provider));
-        let recover = move |steps| finish(Arc::clone(&recovering), steps);
-        let idempotency = idempotency
-            .recover(Method::POST, PAY, after, recover.clone())
-            .recover(Method::POST, RENT, after, recover)
-            .undo(Method::POST, PAY, move |_| {
-                undoing.done.lock().unwrap().push("refund");
-                async { (StatusCode::GONE, "refunded") }
-            });
-        let router = Router::new().route(PAY, post(pay)).route(RENT, post(pay));
+        let provider = Arc::<Provider>::default();
+        let state = (Arc::clone(&provider), None);
+        let idempotency = idempotency.settle_time(Duration::ZERO).saga::<Payment<false>>(state);
+        idempotency.drain().await;
+        let router = Router::new().route(PAY, post(pay)).route(RENT, post(rent));
         let router = router.with_state(Arc::clone(&provider)).layer(idempotency.clone());
         Self { idempotency, provider, server: Server::start(router).await }
+    }
+
+    /// Another instance, which takes the operations of [`PAY`] to their ends. After a try of its own
+    /// has failed, the next waits for an operator.
+    pub async fn worker(&self, backend: &Backend) -> Idempotency {
+        backend.idempotency().await.saga::<Payment<false>>(self.workers_state())
+    }
+
+    /// The same for [`RENT`], which it serves too.
+    pub async fn with_rent_as_saga(&self, backend: &Backend) -> Self {
+        let idempotency = backend.idempotency().await.saga::<Payment<true>>(self.workers_state());
+        let router = Router::new().route(RENT, post(rent_as_saga)).layer(idempotency.clone());
+        Self {
+            idempotency,
+            provider: Arc::clone(&self.provider),
+            server: Server::start(router).await,
+        }
+    }
+
+    fn workers_state(&self) -> (Arc<Provider>, Option<Duration>) {
+        (Arc::clone(&self.provider), Some(Duration::from_hours(1)))
     }
 
     pub fn order(&self, path: &str, order: &str) -> Call {
@@ -121,7 +179,12 @@ impl App {
     }
 
     pub async fn stuck(&self, path: &str, order: &str) -> Unfinished {
-        self.order(path, order).await.ran(502);
+        let reply = self.order(path, order).await;
+        if path == PAY {
+            reply.refused(503, "try_again")
+        } else {
+            reply.ran(502)
+        };
         self.examine(path, order).await.unwrap()
     }
 
@@ -149,7 +212,7 @@ impl App {
         eventually("it ends", async || self.examine(path, order).await.is_none().then_some(()))
             .await;
         let reply = self.order(path, order).await;
-        assert!(reply.is_replay(), "{reply:?}");
+        assert!(reply.is_replay() || reply.status == 410, "{reply:?}");
         reply
     }
 

@@ -63,7 +63,7 @@ async fn an_erased_key_loses_its_data_and_never_runs_again(backend: Backend) {
 async fn running_and_unfinished_operations_are_left_and_returned(backend: Backend) {
     let app = App::on(&backend).await;
     let (stuck, parked) = (app.stuck(PAY, "1").await, app.parked("2").await);
-    app.order(PAY, "1").user("bob").await.ran(502);
+    app.order(PAY, "1").user("bob").await.refused(503, "try_again");
     app.provider.set(Mood::Hangs);
     let reply = app.order(PAY, "3").spawn();
     let running = app.until(PAY, "3", |it| it.state == KeyState::Running).await;

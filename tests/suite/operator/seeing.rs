@@ -24,22 +24,23 @@ async fn an_operation_shows_its_steps_and_its_last_failure(backend: Backend) {
     app.provider.set(Mood::HalfUp);
     let id = app.stuck(PAY, "1042").await.id;
 
-    // Another instance, which has none of the functions, is given the id from a log.
+    // Another instance, which has no saga, is given the id from a log.
     let by_id = Operation::with_id(id.to_string().parse().unwrap());
     let it = backend.idempotency().await.examine(&by_id).await.unwrap().unwrap();
-    assert_eq!((&*it.route, it.state, it.stage), ("POST /pay", KeyState::Released, Stage::Forward));
+    assert_eq!((&*it.route, it.state, it.stage), ("saga pay", KeyState::Released, Stage::Forward));
     assert_eq!((&*it.labels["order"], &*it.labels["customer"]), ("1042", "label-of-ada"));
-    assert_eq!(it.deadline, Duration::from_hours(20));
+    assert_eq!(it.deadline, Duration::from_hours(3));
     assert!((start..=SystemTime::now()).contains(&it.began_at));
-    assert!((3000..=3600).contains(&it.next_try_in.unwrap().as_secs()), "{it:?}");
-    assert!(it.has_recovery && it.has_undo && !it.is_answered && it.age.as_secs() < 600);
+    assert!(it.next_try_in.unwrap() <= Duration::from_millis(1250), "{it:?}");
+    assert!(it.has_saga && it.has_call_in_doubt && !it.is_answered && it.age.as_secs() < 600);
+    assert_eq!(it.value.as_deref(), Some(r#""value-of-ada""#));
 
     let steps: Vec<_> =
         it.steps.iter().map(|it| (&*it.name, it.json.as_deref().unwrap())).collect();
     assert_eq!(steps, [("order", r#""value-of-ada""#), ("charge", r#""charge-1""#)]);
     let failure = it.last_failure.clone().unwrap();
     assert_eq!(failure.step.as_deref(), Some("receipt"));
-    assert_eq!(failure.status, Some(StatusCode::BAD_GATEWAY));
+    assert_eq!(failure.status, Some(StatusCode::SERVICE_UNAVAILABLE));
     assert_eq!(failure.message.as_deref(), Some("The provider is down."));
     assert!([it.steps[0].at, it.steps[1].at, failure.at].is_sorted());
     assert!(!format!("{it:?}").contains("value-of-ada"));
@@ -50,6 +51,13 @@ async fn an_operation_shows_its_steps_and_its_last_failure(backend: Backend) {
     app.provider.set(Mood::Up);
     retry.await.unwrap().ran(200);
     assert_eq!(app.examine(PAY, "1042").await, None);
+
+    app.provider.set(Mood::Down);
+    let it = app.stuck(RENT, "1043").await;
+    assert_eq!((&*it.route, it.has_saga, it.next_try_in), ("POST /rent", false, None));
+    let failure = it.last_failure.clone().unwrap();
+    assert_eq!(failure.status, Some(StatusCode::BAD_GATEWAY));
+    assert_eq!(failure.message.as_deref(), Some("The provider is down."));
 }
 
 /// The order numbers on all the pages, of two operations each.
@@ -84,8 +92,8 @@ async fn the_list_is_paged_and_filtered_and_the_overview_counts_it(backend: Back
     let viewer = backend.idempotency().await;
     let expected = [
         ("POST /rent", Stage::Parked, 2),
-        ("POST /pay", Stage::Forward, 3),
         ("POST /rent", Stage::Forward, 1),
+        ("saga pay", Stage::Forward, 3),
     ];
     let overview = eventually("the counts settle", async || {
         let overview = viewer.overview().await.unwrap();
@@ -94,14 +102,15 @@ async fn the_list_is_paged_and_filtered_and_the_overview_counts_it(backend: Back
     })
     .await;
     assert_eq!(overview.oldest.unwrap().id, oldest.id);
-    assert_eq!(viewer.routes().await.unwrap(), ["POST /pay", "POST /rent"]);
+    assert_eq!(viewer.routes().await.unwrap(), ["POST /rent", "saga pay"]);
 
     let all = Filter::default;
     let kinds: String = orders(&viewer, all()).await.iter().map(|order| &order[..1]).collect();
-    assert_eq!(kinds, "PPAAAB");
+    assert_eq!(kinds, "PPBAAA");
     let cases = [
         (all(), "A1 A2 A3 B1 P1 P2"),
         (all().stage(Stage::Parked), "P1 P2"),
+        (all().route("saga pay"), "A1 A2 A3"),
         (all().route("post /rent"), "B1 P1 P2"),
         (all().route("POST /rent").stage(Stage::Forward), "B1"),
         (all().label("label-of-ada"), "A1 A2 A3 B1 P1 P2"),

@@ -14,7 +14,7 @@ use crate::harness::{Backend, Kind, Logs};
 
 on_every_store!(
     resume_gives_a_parked_operation_a_new_deadline_and_goes_on_record,
-    undo_runs_the_undo_function_and_nothing_goes_forward,
+    undo_runs_the_sagas_undo_and_nothing_goes_forward,
     a_resolved_value_can_be_given_again_until_it_is_used,
     close_gives_a_late_retry_its_response,
     a_verb_acts_only_on_the_state_that_was_seen,
@@ -36,12 +36,13 @@ async fn resume_gives_a_parked_operation_a_new_deadline_and_goes_on_record(backe
     let (logs, app) = (Logs::capture(), App::on(&backend).await);
     let parked = app.parked("1042").await;
     app.order(RENT, "1042").await.refused(424, "parked");
+    let app = app.with_rent_as_saga(&backend).await;
     let seen = app.examine(RENT, "1042").await.unwrap().seen;
     app.operator().resume(seen.to_string().parse().unwrap()).await.unwrap();
     let tried = |it: &idem_runtime::Unfinished| it.recoveries == 1 && it.state != KeyState::Running;
     let resumed = app.until(RENT, "1042", tried).await;
     assert_eq!(resumed.stage, Stage::Forward);
-    assert!(resumed.deadline >= parked.deadline + Duration::from_hours(20));
+    assert!(resumed.deadline >= parked.deadline + Duration::from_hours(3));
     let note = resumed.interventions.last().unwrap();
     assert_eq!((&*note.operator, &*note.verb, &*note.reason), ("grace", "resume", "Ticket 7"));
     assert!(note.at >= resumed.began_at && note.at.elapsed().is_ok());
@@ -62,17 +63,18 @@ async fn resume_gives_a_parked_operation_a_new_deadline_and_goes_on_record(backe
     assert_eq!(ended.interventions.iter().filter(|it| it.verb == "resume").count(), 3);
 }
 
-async fn undo_runs_the_undo_function_and_nothing_goes_forward(backend: Backend) {
+async fn undo_runs_the_sagas_undo_and_nothing_goes_forward(backend: Backend) {
     let app = App::on(&backend).await;
     let (stuck, without_undo) = (app.stuck(PAY, "1042").await, app.stuck(RENT, "1043").await);
     app.provider.set(Mood::Up);
     app.operator().undo(stuck.seen).await.unwrap();
-    let retry = app.order(PAY, "1042").until_answered().await;
-    assert_eq!((retry.status, &*retry.body), (410, &b"refunded"[..]));
+    app.order(PAY, "1042").await.refused(409, "in_progress");
+    let _worker = app.worker(&backend).await;
+    app.order(PAY, "1042").until_answered().await.refused(410, "undone");
     assert_eq!(app.provider.done(), "refund");
 
     let refused = app.operator().undo(without_undo.seen).await.unwrap_err();
-    assert!(refused.to_string().contains("no undo function"), "{refused}");
+    assert!(refused.to_string().contains("no undo"), "{refused}");
 }
 
 async fn a_resolved_value_can_be_given_again_until_it_is_used(backend: Backend) {
@@ -104,7 +106,7 @@ async fn close_gives_a_late_retry_its_response(backend: Backend) {
     app.provider.set(Mood::Up);
     let response = Response::builder().status(201).header("location", "/orders/1042");
     let response = response.header("set-cookie", "session=staff").body("by hand").unwrap();
-    // An operator's tool has none of the app's functions.
+    // An operator's tool has none of the app's sagas.
     let tool = backend.idempotency().await;
     tool.operator("grace", "Ticket 7").close(parked.seen, response).await.unwrap();
 
@@ -133,6 +135,7 @@ async fn a_verb_acts_only_on_the_state_that_was_seen(backend: Backend) {
 
     app.provider.set(Mood::Hangs);
     app.operator().resume(app.examine(PAY, "1042").await.unwrap().seen).await.unwrap();
+    let _worker = app.worker(&backend).await;
     let recovering = app.until(PAY, "1042", |it| it.state == KeyState::Running).await.seen;
     all_give(recovering, MendError::Running).await;
 
@@ -165,11 +168,17 @@ async fn of_many_operators_and_a_retry_only_one_decides(backend: Backend) {
 
         let expected = match won[..] {
             [] if has_retry => ("charge-1 for response-of-ada", "charge receipt"),
-            [Ok("undo")] => ("refunded", "refund"),
+            [Ok("undo")] => ("idempotency_undone", "refund"),
             [Ok("close")] => ("closed", ""),
             _ => panic!("{won:?}"),
         };
-        assert_eq!(app.outcome(PAY, order).await.body, expected.0);
+        let worker = app.worker(&backend).await;
+        let outcome = app.outcome(PAY, order).await;
+        worker.drain().await;
+        match outcome.status {
+            410 => assert_eq!(outcome.json()["error"], expected.0),
+            _ => assert_eq!(outcome.body, expected.0),
+        }
         assert_eq!(app.provider.done()[before.len()..].trim(), expected.1);
     }
 }
@@ -222,10 +231,12 @@ async fn resume_all_parked(idempotency: &Idempotency) -> Result<(), Box<dyn std:
 
 #[tokio::test]
 async fn a_loop_over_the_list_resumes_every_parked_operation() {
-    let app = App::with(Idempotency::default()).await;
+    let backend = Backend::start(Kind::Memory).await;
+    let app = App::on(&backend).await;
     for order in ["1", "2"] {
         app.parked(order).await;
     }
+    let app = app.with_rent_as_saga(&backend).await;
     app.provider.set(Mood::Up);
     resume_all_parked(&app.idempotency).await.unwrap();
     for order in ["1", "2"] {

@@ -5,6 +5,7 @@
 mod app;
 #[path = "../../released/payments.rs"]
 pub mod payments;
+pub mod sagas;
 pub mod site;
 mod steps;
 
@@ -23,6 +24,7 @@ use self::{
     steps::{
         a_retry_resumes_an_unfinished_payment, answers_replay_and_open_keys_take_a_correction,
         recovery_resumes_an_unfinished_payment, unfinished_payments_are_listed_and_keep_their_keys,
+        without_a_saga_a_retry_resumes_all_that_recovery_has_not_begun,
     },
 };
 
@@ -141,5 +143,6 @@ on_every_store! {
     answers_replay_and_open_keys_take_a_correction
     unfinished_payments_are_listed_and_keep_their_keys
     a_retry_resumes_an_unfinished_payment
+    without_a_saga_a_retry_resumes_all_that_recovery_has_not_begun
     recovery_resumes_an_unfinished_payment
 }

@@ -1,25 +1,67 @@
-//! A handler whose steps the request's headers name. No header is part of the fingerprint.
+//! A handler and a saga whose steps the request's headers name. No header is part of the fingerprint.
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
     extract::State,
-    http::{HeaderMap, Method, StatusCode},
+    http::{HeaderMap, HeaderValue, StatusCode},
+    response::{IntoResponse, Response},
     routing::post,
 };
-use idem_runtime::{Idempotency, Steps, idempotent};
+use idem_runtime::{Failure, Idempotency, Outcome, Saga, Steps, idempotent};
 use idem_tests::eventually;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::harness::{Server, User};
 
-pub type Values = Result<Json<Vec<String>>, StatusCode>;
+tokio::task_local! {
+    /// The headers of the request whose try of the saga this is.
+    static REQUEST: HeaderMap;
+}
+
+/// Runs the steps that it names.
+#[derive(Serialize, Deserialize)]
+struct Order(String);
+
+impl Saga for Order {
+    const NAME: &'static str = "order";
+    /// The headers stand for the request's in a try that has no client.
+    type State = (App, HeaderMap);
+    type Answer = Vec<String>;
+
+    /// `x-pause` gives the milliseconds that a failure asks for.
+    async fn run(
+        &self,
+        (app, alone): &Self::State,
+        steps: &mut Steps,
+    ) -> Result<Outcome<Vec<String>>, Failure> {
+        let headers = REQUEST.try_with(HeaderMap::clone).unwrap_or_else(|_| alone.clone());
+        let values = app.run_steps(steps, &self.0, &headers).await;
+        values.map(Outcome::Finished).map_err(|status| match text(&headers, "x-pause") {
+            Some(pause) => {
+                Failure::retry_after(Duration::from_millis(pause.parse().unwrap()), status)
+            }
+            None => status.into(),
+        })
+    }
+
+    async fn undo(&self, (app, _): &Self::State, steps: &mut Steps) -> Result<(), Failure> {
+        app.run_steps(steps, "undo", &HeaderMap::new()).await?;
+        Ok(())
+    }
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap())
+}
 
 /// Notes each run of a step, with the key that it got.
 #[derive(Clone, Default)]
 pub struct App {
+    starts_saga: bool,
     runs: Arc<watch::Sender<Vec<(String, Uuid)>>>,
     gate: Arc<watch::Sender<bool>>,
 }
@@ -52,11 +94,33 @@ impl App {
         format!("{name}{}", self.runs.borrow().len())
     }
 
-    /// Runs the steps in `x-steps`. `x-hold`, `x-fail` and `x-panic` each name one of them.
-    async fn handle(&self, mut steps: Steps, headers: &HeaderMap) -> Values {
-        let text = |name| headers.get(name).map(|value| value.to_str().unwrap());
+    /// Runs the steps in `x-steps`, itself or in its saga.
+    async fn handle(&self, mut steps: Steps, headers: &HeaderMap) -> Response {
+        let names = text(headers, "x-steps").unwrap_or("a b c");
+        if self.starts_saga {
+            let started = REQUEST.scope(headers.clone(), steps.start(Order(names.into())));
+            return started.await.map(Json).into_response();
+        }
+        self.run_steps(&mut steps, names, headers).await.map(Json).into_response()
+    }
+
+    /// `x-hold`, `x-fail` and `x-panic` each name a step. `?a` only asks for the value of `a`, and
+    /// `502` gives that status.
+    async fn run_steps(
+        &self,
+        steps: &mut Steps,
+        names: &str,
+        headers: &HeaderMap,
+    ) -> Result<Vec<String>, StatusCode> {
+        let text = |name| text(headers, name);
         let mut values = Vec::new();
-        for name in text("x-steps").unwrap_or("a b c").split_whitespace() {
+        for name in names.split_whitespace() {
+            if let Some(name) = name.strip_prefix('?') {
+                steps.recorded::<String>(name).await;
+                continue;
+            } else if name == "502" {
+                return Err(StatusCode::BAD_GATEWAY);
+            }
             let step = async |key| {
                 let value = self.step(name, key);
                 if text("x-hold") == Some(name) {
@@ -70,26 +134,29 @@ impl App {
             };
             values.push(steps.run(name, step).await?);
         }
-        Ok(Json(values))
+        Ok(values)
     }
 
-    /// Recovers `route` by running the step `undo`, and answers with the values of `a` and `undo`.
+    /// An app whose handler starts the saga and calls no step itself.
+    pub fn with_saga() -> Self {
+        Self { starts_saga: true, ..Self::default() }
+    }
+
+    /// The same app, whose handler calls its steps itself.
+    pub fn without_saga(&self) -> Self {
+        Self { starts_saga: false, ..self.clone() }
+    }
+
+    /// Registers the saga. Its tries without a client act as if they had these headers.
     pub fn recovering(
         &self,
         idempotency: Idempotency,
-        route: &str,
-        after: Duration,
+        headers: &[(&'static str, &'static str)],
     ) -> Idempotency {
-        let app = self.clone();
-        idempotency.recover(Method::POST, route, after, move |mut steps: Steps| {
-            let app = app.clone();
-            async move {
-                let first = steps.recorded::<String>("a").await.unwrap_or_default();
-                let undo =
-                    steps.run("undo", async |key| Ok::<_, StatusCode>(app.step("undo", key)));
-                Values::Ok(Json(vec![first, undo.await?]))
-            }
-        })
+        let header = |(name, value): &(&str, &'static str)| {
+            (name.parse().unwrap(), HeaderValue::from_static(value))
+        };
+        idempotency.saga::<Order>((self.clone(), headers.iter().map(header).collect()))
     }
 
     pub async fn serve(&self, idempotency: Idempotency) -> Server {
@@ -101,7 +168,7 @@ macro_rules! routes {
     ($($name:ident($($options:tt)*);)+) => {
         $(
             #[idempotent($($options)*)]
-            async fn $name(app: State<App>, _: User, steps: Steps, headers: HeaderMap) -> Values {
+            async fn $name(app: State<App>, _: User, steps: Steps, headers: HeaderMap) -> Response {
                 app.handle(steps, &headers).await
             }
         )+

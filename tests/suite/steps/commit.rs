@@ -130,7 +130,7 @@ async fn an_open_transaction_of_a_late_owner_commits_nothing() {
 #[tokio::test]
 async fn an_operation_that_committed_nothing_is_left_for_its_client() {
     let (bank, app) = (Bank::open(None).await, App::default());
-    let idempotency = app.recovering(bank.instance(&bank.url), "/pay", Duration::from_millis(50));
+    let idempotency = bank.instance(&bank.url);
     let router = routes(&app, idempotency.clone());
     let server = Server::start(router).await;
     let failing = server.post("/pay").with("x-hold", "order").with("x-fail", "order").spawn();

@@ -299,5 +299,5 @@ async fn the_fences_of_retries_do_not_count_towards_the_limit_on_steps() {
         let failing = [("x-steps", &*names), ("x-fail", &last)];
         assert_eq!(call(&router, "/orders", &failing).await.0, 502);
     }
-    assert_eq!(call(&router, "/orders", &[("x-steps", "s9999")]).await.0, 200);
+    assert_eq!(call(&router, "/orders", &[("x-steps", &names(10_000))]).await.0, 200);
 }

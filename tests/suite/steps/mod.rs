@@ -28,7 +28,7 @@ use crate::{
 
 on_every_store! {
     a_retry_skips_the_steps_that_finished,
-    a_deploy_can_add_and_reorder_steps,
+    a_deploy_can_add_and_reorder_steps_if_it_first_asks_for_the_earlier_ones,
     the_steps_go_on_when_the_client_hangs_up,
     inspect_lists_the_steps_and_forget_removes_them,
     a_thousand_sealed_steps_resume,
@@ -50,11 +50,15 @@ async fn a_retry_skips_the_steps_that_finished(backend: Backend) {
     assert!(keys[0] == keys[1] && keys[1] != keys[2] && keys[0] != app.keys("a")[0]);
 }
 
-async fn a_deploy_can_add_and_reorder_steps(backend: Backend) {
+async fn a_deploy_can_add_and_reorder_steps_if_it_first_asks_for_the_earlier_ones(
+    backend: Backend,
+) {
     let app = App::default();
     let server = app.serve(backend.idempotency().await).await;
     server.post("/orders").with("x-fail", "c").await.ran(502);
-    let finished = server.post("/orders").with("x-steps", "new b c a").await.ran(200);
+    server.post("/orders").with("x-steps", "new b c a").await.refused(500, "misconfigured");
+    assert_eq!(app.ran(), "a b c");
+    let finished = server.post("/orders").with("x-steps", "?a ?b ?c new b c a").await.ran(200);
     assert_eq!(finished.json(), json!(["new4", "b2", "c5", "a1"]));
 }
 
@@ -228,9 +232,10 @@ async fn a_key_whose_steps_have_not_begun_is_open_to_correction() {
 }
 
 #[tokio::test]
-async fn the_routes_keep_applies_to_a_handler_with_steps() {
+async fn the_routes_keep_applies_to_a_handler_with_steps_unless_one_has_no_value() {
     let server = App::default().serve(Idempotency::default()).await;
-    let failed = server.post("/keeping").with("x-fail", "b").await.ran(502);
+    server.post("/keeping").with("x-fail", "b").await.ran(502);
+    let failed = server.post("/keeping").with("x-steps", "a b 502").await.ran(502);
     server.post("/keeping").await.replays(&failed);
 }
 

@@ -1,22 +1,14 @@
 //! Operations whose clients never come back.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::time::Duration;
 
-use axum::{
-    body::Bytes,
-    http::{Method, Response, StatusCode},
-};
+use axum::{body::Bytes, http::Response};
 use futures_util::future::join_all;
-use idem_runtime::{
-    Idempotency, KeyState, Keyring, MemoryStore, Operation, Refusal, Steps, store::Entry,
-};
+use idem_runtime::{Idempotency, KeyState, Keyring, MemoryStore, Operation, Refusal, store::Entry};
 use idem_tests::{Link, eventually};
 use metrics_util::debugging::DebuggingRecorder;
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::app::{App, call};
 use crate::{
@@ -27,8 +19,9 @@ use crate::{
     harness::{Backend, Logs},
 };
 
-const SOON: Duration = Duration::from_millis(200);
 const MINUTE: Duration = Duration::from_secs(60);
+/// The step `b` fails, and the saga asks for a minute's pause.
+const PAUSING: &[(&str, &str)] = &[("x-fail", "b"), ("x-pause", "60000")];
 
 on_every_store! {
     one_of_many_instances_recovers_each_operation,
@@ -42,17 +35,29 @@ async fn nothing_is_unfinished(idempotency: &Idempotency) {
     eventually("nothing is unfinished", is_done).await;
 }
 
+/// An instance that has the saga, and makes no try without a client.
+async fn only_serving(app: &App, idempotency: Idempotency) -> Idempotency {
+    let idempotency = app.recovering(idempotency, &[]);
+    idempotency.drain().await;
+    idempotency
+}
+
 async fn one_of_many_instances_recovers_each_operation(backend: Backend) {
-    let app = App::default();
+    let app = App::with_saga();
     let sealing = async || backend.idempotency().await.encryption(Keyring::new([1; 32]));
-    let server = app.serve(sealing().await).await;
+    let server = app.serve(only_serving(&app, sealing().await).await).await;
     let orders = || (0..20).map(|key| server.post("/orders").key(key).with("x-fail", "b"));
-    join_all(orders().map(|order| order.until_answered())).await;
+    join_all(orders().map(async |order| {
+        let has_failed =
+            async || (order.clone().await.json()["error"] == "idempotency_try_again").then_some(());
+        eventually("its step has failed", has_failed).await;
+    }))
+    .await;
 
     let workers = join_all([sealing(), sealing(), sealing()]).await;
-    let workers = workers.into_iter().map(|worker| app.recovering(worker, "/orders", SOON));
+    let workers = workers.into_iter().map(|worker| app.recovering(worker, &[]));
     nothing_is_unfinished(&workers.collect::<Vec<_>>()[0]).await;
-    assert_eq!((app.keys("a").len(), app.keys("undo").len()), (20, 20));
+    assert_eq!(["a", "b", "c"].map(|step| app.keys(step).len()), [20, 40, 20]);
     for late_retry in orders() {
         let reply = late_retry.await;
         assert!(reply.is_replay() && reply.json()[0].as_str().unwrap().starts_with('a'));
@@ -60,9 +65,9 @@ async fn one_of_many_instances_recovers_each_operation(backend: Backend) {
 }
 
 async fn an_operation_whose_owner_fell_silent_is_recovered(backend: Backend) {
-    let (app, (idempotency, link)) = (App::default(), backend.behind_proxy().await);
-    let worker = app.recovering(backend.idempotency().await, "/leased", SOON);
-    let server = app.serve(idempotency).await;
+    let (app, (idempotency, link)) = (App::with_saga(), backend.behind_proxy().await);
+    let worker = app.recovering(backend.idempotency().await, &[]);
+    let server = app.serve(only_serving(&app, idempotency).await).await;
     let silent = server.post("/leased").with("x-hold", "b").spawn();
     app.has_run("a b").await;
     link.set(Link::Cut);
@@ -70,8 +75,8 @@ async fn an_operation_whose_owner_fell_silent_is_recovered(backend: Backend) {
     link.set(Link::Open);
     app.open_gate();
     silent.await.unwrap().refused(503, "store_unavailable");
-    assert_eq!(server.post("/leased").until_answered().await.json(), json!(["a1", "undo3"]));
-    assert_eq!(app.ran(), "a b undo");
+    assert_eq!(server.post("/leased").until_answered().await.json(), json!(["a1", "b3", "c4"]));
+    assert_eq!(app.ran(), "a b b c");
 }
 
 async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
@@ -79,6 +84,7 @@ async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
     let server = app.serve(backend.idempotency().await).await;
     server.post("/orders").key("finished").await.ran(200);
     server.post("/orders").key("declined").with("x-fail", "b").status(402).await.ran(402);
+    sleep(Duration::from_millis(5)).await;
     server.post("/orders").with("x-fail", "b").await.ran(502);
     sleep(Duration::from_millis(5)).await;
     server.post("/optional").keyless().with("x-panic", "c").send().await.unwrap_err();
@@ -89,6 +95,8 @@ async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
     let listed = admin.unfinished().await.unwrap();
     let seen: Vec<_> = listed.iter().map(|it| (it.route.as_str(), it.state)).collect();
     let expected = [
+        // Its step that gave the 402 may have had an effect.
+        ("POST /orders", KeyState::Parked),
         ("POST /orders", KeyState::Released),
         ("POST /optional", KeyState::Crashed),
         ("POST /patient", KeyState::Running),
@@ -96,11 +104,13 @@ async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
     assert_eq!(seen, expected);
     assert!(admin.clone().namespace("other").unfinished().await.unwrap().is_empty());
 
-    let keyless = Operation::with_id(listed[1].id);
+    let keyless = Operation::with_id(listed[2].id);
     assert_eq!(admin.inspect(&keyless).await.unwrap().unwrap().steps, ["a", "b"]);
     assert_eq!(admin.forget(&keyless, KeyState::Crashed).await, Err(Refusal::Unfinished));
     let operator = admin.operator("ada", "settled by hand");
-    operator.close(listed[1].seen, Response::new("")).await.unwrap();
+    for settled in [&listed[0], &listed[2]] {
+        operator.close(settled.seen, Response::new("")).await.unwrap();
+    }
     server.post("/orders").await.ran(200);
     app.open_gate();
     running.await.unwrap().ran(200);
@@ -109,10 +119,11 @@ async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
 
 #[tokio::test(start_paused = true)]
 async fn recovery_waits_for_its_time_and_outlives_a_short_ttl() {
-    let app = App::default();
-    let idempotency = app.recovering(Idempotency::default(), "/derived", 10 * MINUTE);
+    let app = App::with_saga();
+    let idempotency = app.recovering(Idempotency::default(), &[]);
     let router = app.routes().layer(idempotency);
-    let slow = call(&router, "/derived", &[("x-hold", "b"), ("x-fail", "b")]);
+    let slow =
+        call(&router, "/derived", &[("x-hold", "b"), ("x-fail", "b"), ("x-pause", "600000")]);
     let open = async {
         sleep(30 * MINUTE).await;
         app.open_gate();
@@ -121,62 +132,43 @@ async fn recovery_waits_for_its_time_and_outlives_a_short_ttl() {
     sleep(9 * MINUTE).await;
     assert_eq!(app.ran(), "a b");
     sleep(2 * MINUTE).await;
-    assert_eq!(app.ran(), "a b undo");
+    assert_eq!(app.ran(), "a b b c");
     // The answer has lasted only for the route's own window.
-    assert_eq!(call(&router, "/derived", &[]).await.1, r#"["a4","b5","c6"]"#);
+    assert_eq!(call(&router, "/derived", &[]).await.1, r#"["a5","b6","c7"]"#);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_first_step_that_never_finished_is_recovered_with_its_key() {
-    let app = App::default();
-    let retrying = app.clone();
-    let idempotency = Idempotency::default().fingerprint_secret([1; 32]).recover(
-        Method::POST,
-        "/orders",
-        MINUTE,
-        move |mut steps| {
-            let app = retrying.clone();
-            async move { steps.run("a", async |key| Ok::<_, ()>(app.step("a", key))).await }
-        },
-    );
+    let app = App::with_saga();
+    let idempotency = app.recovering(Idempotency::default().fingerprint_secret([1; 32]), &[]);
     let router = app.routes().layer(idempotency);
-    assert_eq!(call(&router, "/orders", &[("x-fail", "a")]).await.0, 502);
+    assert_eq!(call(&router, "/orders", &[("x-fail", "a")]).await.0, 503);
     sleep(2 * MINUTE).await;
-    assert_eq!(call(&router, "/orders", &[]).await.1, "a2");
+    assert_eq!(app.ran(), "a a b c");
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a2","b3","c4"]"#);
     assert_eq!(app.keys("a")[0], app.keys("a")[1]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn failures_back_off_and_a_late_retry_then_runs_the_recovery_function() {
-    let (app, store, logs) = (App::default(), MemoryStore::new(), Logs::capture());
-    let (tries, start) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
-    let noted = Arc::clone(&tries);
-    let failing = move |mut steps: Steps| {
-        let mut tries = noted.lock().unwrap();
-        tries.push(start.elapsed().as_secs() / 600);
-        let number = tries.len();
-        async move {
-            steps.run("refund", async |_| Ok::<_, ()>(())).await.unwrap();
-            match number {
-                2 => std::panic::resume_unwind(Box::new("told to")),
-                ..=5 => StatusCode::BAD_GATEWAY,
-                _ => StatusCode::GONE,
-            }
+async fn failures_back_off_and_only_the_saga_can_serve_a_late_retry() {
+    for fault in ["x-fail", "x-panic"] {
+        let (app, store, logs) = (App::with_saga(), MemoryStore::new(), Logs::capture());
+        let idempotency = app.recovering(Idempotency::new(store.clone()), &[(fault, "b")]);
+        let (router, start) = (app.routes().layer(idempotency.clone()), Instant::now());
+        call(&router, "/orders", &[("x-fail", "b")]).await;
+        // The tries come near 1, 3, 7, 15 and 31 seconds, each give or take a quarter.
+        for (tries, millis) in (0..).zip([700, 2_000, 4_500, 10_000, 21_000, 45_000]) {
+            sleep_until(start + Duration::from_millis(millis)).await;
+            assert_eq!(app.keys("b").len(), 1 + tries, "{fault} {millis}");
         }
-    };
-    let plain = Idempotency::new(store);
-    let idempotency = plain.clone().recover(Method::POST, "/orders", 10 * MINUTE, failing);
-    let router = app.routes().layer(idempotency.clone());
-    call(&router, "/orders", &[("x-fail", "b")]).await;
-    sleep(200 * MINUTE).await;
-    assert_eq!(*tries.lock().unwrap(), [1, 3, 7, 13, 19]);
-    assert_eq!(idempotency.unfinished().await.unwrap()[0].recoveries, 5);
-    logs.have(&["WARN", "a recovery failed"]);
+        assert_eq!(idempotency.unfinished().await.unwrap()[0].recoveries, 5);
+        logs.have(&["WARN", "a saga's try has failed"]);
 
-    // The handler would finish what recovery may have begun to undo.
-    assert_eq!(call(&app.routes().layer(plain), "/orders", &[]).await.0, 503);
-    assert_eq!(call(&router, "/orders", &[]).await.0, 410);
-    assert_eq!(app.ran(), "a b");
+        let ran = app.ran();
+        let without_saga = app.without_saga().routes().layer(Idempotency::new(store));
+        assert_eq!((call(&without_saga, "/orders", &[]).await.0, app.ran()), (500, ran));
+        assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b8","c9"]"#);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -184,20 +176,19 @@ async fn metrics_and_the_log_show_what_is_left_unfinished() {
     let (logs, recorder) = (Logs::capture(), DebuggingRecorder::new());
     let mut metrics = Metrics::of(&recorder);
     let _installed = metrics::set_default_local_recorder(&recorder);
-    let app = App::default();
-    let idempotency = app.recovering(Idempotency::default().namespace("shop"), "/orders", MINUTE);
-    let router = app.routes().layer(idempotency);
-    for path in ["/orders", "/leased"] {
-        call(&router, path, &[("x-fail", "b")]).await;
+    let app = App::with_saga();
+    let idempotency = app.recovering(Idempotency::default().namespace("shop"), &[]);
+    for (app, path) in [(app.without_saga(), "/leased"), (app, "/orders")] {
+        call(&app.routes().layer(idempotency.clone()), path, PAUSING).await;
     }
     // An age is read off the wall clock, which cannot be paused.
     std::thread::sleep(Duration::from_millis(20));
     sleep(MINUTE / 4).await;
     assert_eq!(metrics.get("idempotency_unfinished_operations shop"), 2.0);
     assert!(metrics.get("idempotency_oldest_unfinished_seconds shop") >= 0.019);
-    logs.have(&["WARN", "has no recovery function", "POST /leased"]);
+    logs.have(&["WARN", "a saga's try has failed", r#"step="b""#]);
     sleep(MINUTE).await;
-    assert_eq!(metrics.get("idempotency_recoveries_total /orders finished"), 1.0);
+    assert_eq!(metrics.get("idempotency_recoveries_total order finished"), 1.0);
 }
 
 #[tokio::test]
@@ -211,32 +202,27 @@ async fn steps_on_a_store_without_an_index_are_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stale_read_takes_no_operation_off_the_list() {
-    let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    let router = app.routes().layer(app.recovering(idempotency, "/orders", MINUTE));
-    call(&router, "/orders", &[("x-fail", "b")]).await;
+    let (app, (store, idempotency)) = (App::with_saga(), Scripted::new());
+    let router = app.routes().layer(app.recovering(idempotency, &[]));
+    call(&router, "/orders", PAUSING).await;
     store.answer_reads_with(Entry::new(Bytes::from_static(b"\x01a an older answer"), MINUTE));
     sleep(2 * MINUTE).await;
     store.heal();
     sleep(MINUTE).await;
-    assert_eq!(app.ran(), "a b undo");
+    assert_eq!(app.ran(), "a b b c");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_late_retry_does_not_make_a_failed_recovery_final() {
-    let (app, statuses) = (App::default(), Mutex::new([502, 502, 410].into_iter()));
-    let refund = move |mut steps: Steps| {
-        let status = StatusCode::from_u16(statuses.lock().unwrap().next().unwrap()).unwrap();
-        async move { steps.run("refund", async |_| Ok::<_, ()>(())).await.map(|()| status) }
-    };
-    let idempotency = Idempotency::default().recover(Method::POST, "/keeping", MINUTE, refund);
-    let router = app.routes().layer(idempotency);
+    let app = App::with_saga();
+    let router = app.routes().layer(app.recovering(Idempotency::default(), &[("x-fail", "b")]));
     let crashing = router.clone();
     let crash = async move { call(&crashing, "/keeping", &[("x-panic", "b")]).await };
     tokio::spawn(crash).await.unwrap_err();
     sleep(2 * MINUTE).await;
-    assert_eq!(call(&router, "/keeping", &[]).await.0, 502);
+    assert_eq!(call(&router, "/keeping", &[("x-fail", "b")]).await.0, 503);
     sleep(10 * MINUTE).await;
-    assert_eq!(call(&router, "/keeping", &[]).await.0, 410);
+    assert_eq!(call(&router, "/keeping", &[]).await.0, 200);
 }
 
 #[tokio::test(start_paused = true)]
@@ -244,21 +230,22 @@ async fn an_unfinished_key_outlasts_its_ttl_and_its_time_parked() {
     let idempotency = Idempotency::default();
     call(&App::default().routes().layer(idempotency.clone()), "/brief", &[("x-fail", "b")]).await;
     let found = idempotency.inspect(&operation("/brief")).await.unwrap().unwrap();
-    assert!(found.expires_in > Duration::from_hours(23 + 90 * 24), "{found:?}");
+    assert!(found.expires_in > Duration::from_hours(2 * 3 + 90 * 24), "{found:?}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_wait_after_a_crash_counts_from_the_owners_last_write() {
-    let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    let _worker = app.recovering(store.healthy(), "/orders", MINUTE);
-    let router = app.routes().layer(idempotency);
+    let (app, (store, idempotency)) = (App::with_saga(), Scripted::new());
+    let _worker = app.recovering(store.healthy(), &[]);
+    let router = app.routes().layer(only_serving(&app, idempotency).await);
     tokio::spawn(async move { call(&router, "/orders", &[("x-hold", "b")]).await });
     app.has_run("a b").await;
     store.on_writes(|_| DOWN);
-    sleep(Duration::from_secs(55)).await;
+    sleep(Duration::from_secs(29)).await;
     assert_eq!(app.ran(), "a b");
-    sleep(Duration::from_secs(20)).await;
-    assert_eq!(app.ran(), "a b undo");
+    // Its pause is over by the time that its lease is.
+    sleep(Duration::from_millis(2_200)).await;
+    assert_eq!(app.ran(), "a b b c");
 }
 
 #[tokio::test(start_paused = true)]
@@ -271,26 +258,15 @@ async fn no_step_runs_until_the_key_says_that_it_has_begun() {
     assert!(idempotency.unfinished().await.unwrap().is_empty());
 }
 
-/// Recovers `route` by running the step `a`, which waits for the gate.
-fn repeating_a(app: &App, idempotency: Idempotency, route: &str) -> Idempotency {
-    let app = app.clone();
-    idempotency.recover(Method::POST, route, MINUTE, move |mut steps: Steps| {
-        let app = app.clone();
-        async move {
-            let step = async |key| {
-                let value = app.step("a", key);
-                app.pass_gate().await;
-                Ok::<_, ()>(value)
-            };
-            steps.run("a", step).await
-        }
-    })
+/// Its tries without a client wait for the gate in the step `a`.
+fn repeating_a(app: &App, idempotency: Idempotency) -> Idempotency {
+    app.recovering(idempotency, &[("x-hold", "a")])
 }
 
 #[tokio::test(start_paused = true)]
 async fn recovery_has_the_downstream_keys_of_a_request_with_a_derived_key() {
-    let app = App::default();
-    let router = app.routes().layer(repeating_a(&app, Idempotency::default(), "/derived"));
+    let app = App::with_saga();
+    let router = app.routes().layer(repeating_a(&app, Idempotency::default()));
     call(&router, "/derived", &[("x-fail", "a")]).await;
     sleep(2 * MINUTE).await;
     assert_eq!(app.keys("a")[0], app.keys("a")[1]);
@@ -298,8 +274,8 @@ async fn recovery_has_the_downstream_keys_of_a_request_with_a_derived_key() {
 
 #[tokio::test(start_paused = true)]
 async fn a_recovery_that_falls_silent_holds_the_key_for_the_routes_lease() {
-    let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    let router = app.routes().layer(repeating_a(&app, idempotency, "/leased"));
+    let (app, (store, idempotency)) = (App::with_saga(), Scripted::new());
+    let router = app.routes().layer(repeating_a(&app, idempotency));
     call(&router, "/leased", &[("x-fail", "a")]).await;
     sleep(2 * MINUTE).await;
     let state = async || store.healthy().unfinished().await.unwrap()[0].state;
@@ -311,14 +287,14 @@ async fn a_recovery_that_falls_silent_holds_the_key_for_the_routes_lease() {
 
 #[tokio::test(start_paused = true)]
 async fn a_late_recovery_does_not_bring_back_an_operation_that_has_finished_and_expired() {
-    let (app, (store, idempotency)) = (App::default(), Scripted::new());
-    let router = app.routes().layer(repeating_a(&app, idempotency, "/brief"));
+    let (app, (store, idempotency)) = (App::with_saga(), Scripted::new());
+    let router = app.routes().layer(repeating_a(&app, idempotency));
     call(&router, "/brief", &[("x-fail", "a")]).await;
     sleep(2 * MINUTE).await;
     store.on_writes(|_| DOWN);
-    let other = app.recovering(store.healthy(), "/brief", MINUTE);
+    let other = app.recovering(store.healthy(), &[]);
     sleep(2 * MINUTE).await;
-    assert_eq!(app.ran(), "a a undo");
+    assert_eq!(app.ran(), "a a a b c");
     store.heal();
     sleep(Duration::from_secs(10)).await;
     assert_eq!(other.inspect(&operation("/brief")).await, Ok(None));
