@@ -379,6 +379,10 @@ impl Session {
         let Progress::Unbegun { generation, is_inherited } = self.lease.progress() else {
             return Ok(());
         };
+        // A status that is not stored yet has the labels already.
+        if self.state.lock().status.is_some() {
+            return Ok(());
+        }
         // New operations must not pile up work that can no longer be refused.
         let queue = self.engine().store.admission().map(|admission| &admission.transactions);
         if queue.is_some_and(|queue| queue.is_behind_on_begun_work()) {
