@@ -31,7 +31,7 @@ impl Access {
         Self { sees_values, ..self }
     }
 
-    /// Whether they may resume, undo, resolve and close.
+    /// Whether they may resume, undo, resolve, withdraw and close.
     pub fn act(self, acts: bool) -> Self {
         Self { acts, ..self }
     }

@@ -13,7 +13,7 @@ use axum::{
 };
 use idem_runtime::{
     Idempotency, KeyState,
-    operations::{Intervention, Summary},
+    operations::{Cause, Ending, Intervention, RecordedStep, Summary},
     store::RecordId,
 };
 use serde::{Deserialize, Deserializer, Serialize};
@@ -45,7 +45,7 @@ async fn overview(State(idempotency): State<Idempotency>) -> Result<Json<Value>,
         "is_ready": readiness.is_ok(),
         "store_error": readiness.err().map(|error| error.to_string()),
         "counts": counts.collect::<Value>(),
-        "oldest": overview.oldest.as_ref().map(summary),
+        "oldest": overview.oldest.as_ref().map(|it| summary(it, &[])),
     })))
 }
 
@@ -55,7 +55,7 @@ async fn list(
 ) -> Result<Json<Value>, Problem> {
     let page = idempotency.list(&search?.filter()?).await?;
     Ok(Json(json!({
-        "operations": page.operations.iter().map(summary).collect::<Value>(),
+        "operations": page.operations.iter().map(|it| summary(it, &[])).collect::<Value>(),
         "next": page.next.map(|cursor| cursor.to_string()),
     })))
 }
@@ -109,11 +109,13 @@ async fn act(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// A step's value goes out as it was recorded, which a `Value` could not promise.
+/// The value of a saga or a step goes out as it was recorded, which a `Value` could not promise.
 #[derive(Serialize)]
 struct Details {
     #[serde(flatten)]
     summary: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<Box<RawValue>>,
     steps: Vec<Step>,
     interventions: Value,
 }
@@ -133,14 +135,17 @@ impl Details {
         let interventions = found.interventions().iter().map(intervention).collect();
         match found {
             Found::Unfinished(unfinished) => {
+                let summary = summary(&unfinished.summary, &unfinished.steps);
+                let raw = |json: Option<String>| RawValue::from_string(json?).ok();
                 let steps = unfinished.steps.into_iter().map(|step| Step {
                     name: step.name,
                     at_ms: Some(millis(step.at)),
-                    value: step.json.and_then(|json| RawValue::from_string(json).ok()),
+                    value: raw(step.json),
                     is_resolved: step.is_resolved,
                 });
                 Self {
-                    summary: summary(&unfinished.summary),
+                    summary,
+                    value: raw(unfinished.value),
                     steps: steps.collect(),
                     interventions,
                 }
@@ -154,17 +159,20 @@ impl Details {
                     "id": id,
                     "state": state(key.state),
                     "status": status,
+                    "ending": key.ending.map(ending),
+                    "cause": key.cause.map(cause),
                     "expires_in_ms": millis(key.expires_in),
                 });
                 let steps = key.steps.into_iter().map(|name| Step { name, ..Step::default() });
-                Self { summary, steps: steps.collect(), interventions }
+                Self { summary, value: None, steps: steps.collect(), interventions }
             }
         }
     }
 }
 
-fn summary(operation: &Summary) -> Value {
-    let verbs = Verb::ALL.into_iter().filter(|verb| verb.applies_to(operation));
+/// A list does not read the steps, so it never offers `withdraw`.
+fn summary(operation: &Summary, steps: &[RecordedStep]) -> Value {
+    let verbs = Verb::offered(operation, steps).into_iter();
     json!({
         "id": operation.id,
         "route": operation.route,
@@ -183,9 +191,10 @@ fn summary(operation: &Summary) -> Value {
             "at_ms": millis(failure.at),
             "message": failure.message,
         })),
-        "awaits_client": operation.awaits_client,
+        "cause": operation.cause.map(cause),
+        "has_call_in_doubt": operation.has_call_in_doubt,
         "is_answered": operation.is_answered,
-        "has_recovery": operation.has_recovery,
+        "has_saga": operation.has_saga,
         "verbs": verbs.map(Verb::name).collect::<Value>(),
         "seen": operation.seen.to_string(),
     })
@@ -206,6 +215,26 @@ fn state(state: KeyState) -> &'static str {
         KeyState::Done(_) => "done",
         KeyState::NotStored(_) => "not_stored",
         KeyState::Sealed => "sealed",
+        _ => "unknown",
+    }
+}
+
+fn ending(ending: Ending) -> &'static str {
+    match ending {
+        Ending::Finished => "finished",
+        Ending::Undone => "undone",
+        Ending::Closed => "closed",
+        _ => "unknown",
+    }
+}
+
+fn cause(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Refused => "refused",
+        Cause::Deadline => "deadline",
+        Cause::Operator => "operator",
+        Cause::Failure => "failure",
+        Cause::LostKey => "lost_key",
         _ => "unknown",
     }
 }

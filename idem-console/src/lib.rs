@@ -30,7 +30,7 @@
 //! | `GET api/operations?q=&route=&stage=&limit=&after=` | One page of operations |
 //! | `GET api/operations/{id}` | One operation, with its steps |
 //! | `POST api/find` | The same, for a `scope`, `caller`, `route` and `key` |
-//! | `POST api/operations/{id}/{verb}` | 204, once it has done `resume`, `undo`, `resolve` or `close` |
+//! | `POST api/operations/{id}/{verb}` | 204, once it has done `resume`, `undo`, `resolve`, `withdraw` or `close` |
 
 mod access;
 mod api;
@@ -58,7 +58,7 @@ use crate::problem::Problem;
 
 /// The console of one namespace, to nest under any path.
 ///
-/// Give it a clone of the app's [`Idempotency`], once that has all its settings and functions.
+/// Give it a clone of the app's [`Idempotency`], once that has all its settings and sagas.
 ///
 /// `authorize` is called for every request. It names the operator and says what they may do. Its
 /// error is sent in place of the page: [`NotSignedIn`], or a redirect to your own sign-in.

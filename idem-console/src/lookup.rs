@@ -39,7 +39,7 @@ pub(crate) enum Found {
 }
 
 impl Found {
-    /// The steps' values are taken out here, unless the operator may see them.
+    /// The values of the saga and its steps are taken out here, unless the operator may see them.
     pub(crate) async fn load(
         idempotency: &Idempotency,
         access: &Access,
@@ -49,6 +49,7 @@ impl Found {
         let examined = idempotency.examine(&operation).await;
         if let Ok(Some(mut unfinished)) = examined {
             if !access.sees_values {
+                unfinished.value = None;
                 unfinished.steps.iter_mut().for_each(|step| step.json = None);
             }
             return Ok(Self::Unfinished(Box::new(unfinished)));

@@ -1,4 +1,4 @@
-//! The four verbs, as the pages and the API both carry them out.
+//! The verbs, as the pages and the API both carry them out.
 
 use axum::{
     extract::{FromRequestParts, Path},
@@ -6,7 +6,7 @@ use axum::{
 };
 use idem_runtime::{
     Idempotency,
-    operations::{Seen, Stage, Summary},
+    operations::{RecordedStep, Seen, Stage, Summary},
     store::RecordId,
 };
 use serde::Deserialize;
@@ -21,23 +21,31 @@ pub(crate) enum Verb {
     Resume,
     Undo,
     Resolve,
+    Withdraw,
     Close,
 }
 
 impl Verb {
-    pub(crate) const ALL: [Self; 4] = [Self::Resume, Self::Resolve, Self::Undo, Self::Close];
+    const ALL: [Self; 5] = [Self::Resume, Self::Resolve, Self::Withdraw, Self::Undo, Self::Close];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Resume => "resume",
             Self::Undo => "undo",
             Self::Resolve => "resolve",
+            Self::Withdraw => "withdraw",
             Self::Close => "close",
         }
     }
 
-    pub(crate) fn applies_to(self, operation: &Summary) -> bool {
-        self != Self::Undo || operation.has_undo && operation.resumes_as != Stage::Undoing
+    /// The verbs that apply to an operation with these steps.
+    pub(crate) fn offered(operation: &Summary, steps: &[RecordedStep]) -> Vec<Self> {
+        let applies = |verb: &Self| match verb {
+            Self::Undo => operation.has_saga && operation.resumes_as != Stage::Undoing,
+            Self::Withdraw => steps.iter().any(|step| step.is_resolved),
+            Self::Resume | Self::Resolve | Self::Close => true,
+        };
+        Self::ALL.into_iter().filter(applies).collect()
     }
 }
 
@@ -56,7 +64,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Verb {
         }
         let Path(Parameters { idem_verb }) = Path::from_request_parts(parts, state).await?;
         let verb = Self::ALL.into_iter().find(|verb| verb.name() == idem_verb);
-        verb.ok_or_else(|| Problem::not_found("The verbs are resume, undo, resolve and close."))
+        verb.ok_or_else(|| {
+            Problem::not_found("The verbs are resume, undo, resolve, withdraw and close.")
+        })
     }
 }
 
@@ -91,6 +101,7 @@ impl Arguments {
             Verb::Resume => operator.resume(seen).await,
             Verb::Undo => operator.undo(seen).await,
             Verb::Resolve => operator.resolve(seen, &self.step, json("value", &self.value)?).await,
+            Verb::Withdraw => operator.withdraw(seen, &self.step).await,
             Verb::Close => operator.close(seen, self.response()?).await,
         }?)
     }

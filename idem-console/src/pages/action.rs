@@ -45,7 +45,9 @@ pub(super) async fn show(
     Id(id): Id,
 ) -> Result<Response, Problem> {
     Ok(match Found::load(&idempotency, &visit.access, id).await? {
-        Found::Unfinished(operation) if verb.applies_to(&operation) => {
+        Found::Unfinished(operation)
+            if Verb::offered(&operation, &operation.steps).contains(&verb) =>
+        {
             let step = step_in_doubt(&operation).or(resolved_step(&operation)).unwrap_or_default();
             let typed = Arguments { step: step.into(), ..Arguments::default() };
             page(&visit, verb, &operation, &typed, None).into_response()
@@ -109,6 +111,13 @@ fn step_in_doubt(operation: &Unfinished) -> Option<&str> {
     operation.steps.iter().all(|step| step.name != failed).then_some(failed)
 }
 
+/// Whether going on could repeat a call that has taken effect.
+fn may_repeat_a_call(operation: &Unfinished) -> bool {
+    let failed = operation.last_failure.as_ref().and_then(|failure| failure.step.as_deref());
+    let is_given = operation.steps.iter().any(|it| it.is_resolved && Some(&*it.name) == failed);
+    operation.has_call_in_doubt && !is_given
+}
+
 fn resolved_step(operation: &Unfinished) -> Option<&str> {
     operation.steps.iter().rfind(|step| step.is_resolved).map(|step| step.name.as_str())
 }
@@ -126,6 +135,7 @@ fn page(
         Verb::Resume => ("Resume", "Resume now"),
         Verb::Undo => ("Undo", "Undo it"),
         Verb::Resolve => ("Resolve a step of", "Record the value"),
+        Verb::Withdraw => ("Withdraw a value of", "Withdraw it"),
         Verb::Close => ("Close", "Close it for good"),
     };
     let title = format!("{heading} {}", parts::name(operation));
@@ -146,6 +156,7 @@ fn page(
                     Verb::Resume => (resume(visit, operation)),
                     Verb::Undo => (undo(operation)),
                     Verb::Resolve => (resolve(operation, typed)),
+                    Verb::Withdraw => (withdraw(operation, typed)),
                     Verb::Close => (close(operation, typed)),
                 }
                 label {
@@ -180,35 +191,39 @@ fn resume(visit: &Visit, operation: &Unfinished) -> Markup {
     };
     html! {
         p {
-            @if operation.resumes_as == Stage::Undoing {
-                "The route's undo function runs now."
-            } @else if operation.has_recovery {
-                "The route's recovery function runs now."
-            } @else {
-                "The route has no recovery function, so nothing runs until the client retries."
+            @match operation.resumes_as {
+                Stage::Forward if !operation.has_saga => "It is no saga, so nothing runs until its client retries.",
+                _ if !operation.has_saga => "It is no saga, so nothing runs until one takes its route over.",
+                Stage::Undoing => "Its saga goes on with the undo.",
+                Stage::Continuing => "Its saga goes on now with the work after the answer.",
+                _ => "Its saga goes on now.",
             }
             " Steps that have a value are skipped, and the others run."
             @if is_late { " The operation gets a new deadline." }
         }
         @if let Some((given, failed)) = resolved_step(operation).zip(step_in_doubt(operation)) {
             (notice(Tone::Warning, "The step that failed still has no value", html! {
-                code { (given) } " was given a value, but " code { (failed) } " will run. If that is "
-                "a slip of the name, resolve the step again."
+                code { (given) } " was given a value, but " code { (failed) } " has none. If that is "
+                "a slip of the name, no step can start until you withdraw the value. "
+                a href=(visit.links.verb(operation.id, Verb::Withdraw)) { "Withdraw the value" }
             }))
         }
-        @if is_late { (notice(Tone::Warning, "Its deadline has passed", warning)) }
+        @if is_late && may_repeat_a_call(operation) {
+            (notice(Tone::Warning, "Its deadline has passed", warning))
+        }
     }
 }
 
 fn undo(operation: &Unfinished) -> Markup {
     html! {
         p {
-            "The route's undo function runs now, to reverse what has been done, as with a refund. "
+            "Its saga reverses what has been done, as with a refund. "
+            @if operation.has_call_in_doubt { "It first waits for the call that has no value to settle. " }
             b { "The operation can never go forward again." }
-            " A later retry gets the undo function's response."
+            " A later retry gets 410."
         }
         @if operation.is_answered {
-            (notice(Tone::Warning, "Its client has been told that it succeeded", "Nothing tells them of the undo unless they retry, or the undo function does."))
+            (notice(Tone::Warning, "Its client has been told that it succeeded", "Nothing tells them of the undo unless they retry, or the saga's undo does."))
         }
     }
 }
@@ -231,7 +246,24 @@ fn resolve(operation: &Unfinished, typed: &Arguments) -> Markup {
             textarea name="value" rows="3" required spellcheck="false" { (typed.value) }
             small {
                 "What the step would have returned, as JSON. A text needs its quotes, as in "
-                code { "\"ch_1\"" } ". If the code cannot read it, you can give it again."
+                code { "\"ch_1\"" } ". If the code cannot read it, you can give it again or withdraw it."
+            }
+        }
+    }
+}
+
+fn withdraw(operation: &Unfinished, typed: &Arguments) -> Markup {
+    html! {
+        p {
+            "The step loses the value that it was given, and " b { "can run again" } ". If its "
+            "effect has taken place, resolve it with the right value instead."
+        }
+        label {
+            span { "Step" }
+            select name="step" {
+                @for step in operation.steps.iter().filter(|step| step.is_resolved) {
+                    option value=(step.name) selected[step.name == typed.step] { (step.name) }
+                }
             }
         }
     }

@@ -109,12 +109,13 @@ fn verbs(visit: &Visit, operation: &Unfinished) -> Markup {
     let is_resolved = operation.steps.iter().any(|step| step.is_resolved);
     html! {
         ul.verbs {
-            @for verb in Verb::ALL.into_iter().filter(|verb| verb.applies_to(operation)) {
+            @for verb in Verb::offered(operation, &operation.steps) {
                 @let (name, when) = match verb {
                     Verb::Resume if is_resolved => ("Resume", "Go on now, with the value that was given."),
                     Verb::Resume => ("Resume", "The cause is fixed, so try again now."),
                     Verb::Resolve => ("Resolve", "A step did take effect, and you know its result."),
-                    Verb::Undo => ("Undo", "Give up, and have the app reverse what was done."),
+                    Verb::Withdraw => ("Withdraw", "A value was given by mistake, so take it back."),
+                    Verb::Undo => ("Undo", "Give up, and have its saga reverse what was done."),
                     Verb::Close => ("Close", "You have settled it by hand, so run nothing more."),
                 };
                 li { a.button href=(visit.links.verb(operation.id, verb)) { (name) } span { (when) } }
@@ -130,6 +131,12 @@ fn facts(visit: &Visit, operation: &Unfinished) -> Markup {
             dl {
                 dt { "Route" } dd { code { (operation.route) } }
                 dt { "Id" } dd { code { (operation.id) } }
+                @if let Some(cause) = operation.cause {
+                    dt { "First cause" } dd { (wording::cause(cause)) }
+                }
+                @if let Some(last) = &operation.last_failure {
+                    dt { "Last failure" } dd { (parts::failure(operation, last)) }
+                }
                 dt { "Age" } dd { (wording::duration(operation.age)) }
                 dt { "Deadline" }
                 dd {
@@ -151,13 +158,16 @@ fn facts(visit: &Visit, operation: &Unfinished) -> Markup {
 fn key(visit: &Visit, id: RecordId, title: &str, key: &Inspection, notice: Markup) -> Markup {
     html! {
         (notice)
-        div.heading { h1 { (title) } (parts::badge(key.state)) }
-        p.lead { (wording::outcome(key.state)) }
+        div.heading { h1 { (title) } (parts::named_badge(wording::ending(key))) }
+        p.lead { (wording::outcome(key)) }
         (timeline::of_key(key))
         section.card {
             header { h2 { "Details" } a href=(visit.links.json(id)) { "JSON" } }
             dl {
                 dt { "Id" } dd { code { (id) } }
+                @if let Some(cause) = key.cause {
+                    dt { "First cause" } dd { (wording::cause(cause)) }
+                }
                 @if !key.expires_in.is_zero() {
                     dt { "Key expires" } dd { (wording::soon(key.expires_in)) }
                 }

@@ -12,7 +12,10 @@ use super::wording::{self, Tone};
 use crate::links::Links;
 
 pub(super) fn badge(state: KeyState) -> Markup {
-    let (name, tone) = wording::state(state);
+    named_badge(wording::state(state))
+}
+
+pub(super) fn named_badge((name, tone): (&str, Tone)) -> Markup {
     html! { span.badge.(tone.class()) { (name) } }
 }
 
@@ -37,13 +40,15 @@ pub(super) fn name(operation: &Summary) -> String {
     }
 }
 
-pub(super) fn failure(failure: &LastFailure) -> Markup {
+pub(super) fn failure(operation: &Summary, failure: &LastFailure) -> Markup {
     html! {
         @match &failure.step {
             Some(step) => { code { (step) } " " }
             None => "A try ",
         }
         @match failure.status {
+            // Idem gives every failure of a saga the same status, which would read as the provider's.
+            Some(_) if operation.has_saga => "failed",
             Some(status) => { "failed with " (wording::status(status)) }
             None => "crashed",
         }
@@ -72,9 +77,12 @@ pub(super) fn table(links: &Links, operations: &[Summary]) -> Markup {
                         td data-name="Last failure" {
                             div {
                                 @if let Some(last) = &operation.last_failure {
-                                    (failure(last))
+                                    (failure(operation, last))
                                     @if let Some(message) = &last.message { small.brief { (message) } }
                                 } @else { span.muted { "None" } }
+                                @if let Some(cause) = operation.cause {
+                                    small { "First cause: " (wording::cause(cause)) }
+                                }
                             }
                         }
                         td.tight data-name="Age" { (wording::duration(operation.age)) }

@@ -28,18 +28,23 @@ pub(super) fn of_unfinished(visit: &Visit, operation: &Unfinished) -> Markup {
         events.push((it.at, step(visit, operation, it, when(it.at))));
     }
     if let Some(it) = &operation.last_failure {
-        events.push((it.at, failure(it, when(it.at))));
+        events.push((it.at, failure(operation, it, when(it.at))));
     }
-    // An operator's undo moves a deadline that has passed, to give the undo its time.
-    let is_moved = operation.resumes_as == Stage::Undoing && !operation.interventions.is_empty();
-    if operation.deadline <= operation.age && !is_moved {
-        let passed = html! { "The deadline passed" };
+    if operation.deadline <= operation.age {
+        let passed = html! {
+            @if operation.resumes_as == Stage::Undoing { "The undo's deadline passed" }
+            @else { "The deadline passed" }
+        };
         let passed = event(Tone::Warning, passed, when(operation.deadline), html! {});
         events.push((operation.deadline, passed));
     }
     events.sort_by_key(|(age, _)| *age);
+    let (start, saga) = match &operation.value {
+        Some(json) => ("The saga started", value(visit, operation, json)),
+        None => ("The first step began", html! {}),
+    };
     card(html! {
-        (event(Tone::Busy, html! { "The first step began" }, when(Duration::ZERO), html! {}))
+        (event(Tone::Busy, html! { (start) }, when(Duration::ZERO), saga))
         @for (_, event) in events { (event) }
     })
 }
@@ -74,28 +79,32 @@ fn step(visit: &Visit, operation: &Unfinished, step: &RecordedStep, when: Markup
         @if step.is_resolved { " was given a value, which no code has read yet" }
         @else { " was recorded" }
     };
-    let value = html! {
+    let details = html! {
         @match &step.json {
-            Some(json) => {
-                pre { (json[..json.floor_char_boundary(VALUE_BYTES_SHOWN)]) }
-                @if json.len() > VALUE_BYTES_SHOWN {
-                    a href=(visit.links.json(operation.id)) {
-                        "See all " (wording::number(json.len() as u64)) " bytes"
-                    }
-                }
-            }
+            Some(json) => (value(visit, operation, json)),
             None if visit.access.sees_values => {
                 p.muted { "It ran, but its value could not be stored. Resolve it to give it one." }
             }
             None => p.muted { "You may not see its value." },
         }
     };
-    event(Tone::Good, what, when, value)
+    event(Tone::Good, what, when, details)
 }
 
-fn failure(failure: &LastFailure, when: Markup) -> Markup {
+fn value(visit: &Visit, operation: &Unfinished, json: &str) -> Markup {
+    html! {
+        pre { (json[..json.floor_char_boundary(VALUE_BYTES_SHOWN)]) }
+        @if json.len() > VALUE_BYTES_SHOWN {
+            a href=(visit.links.json(operation.id)) {
+                "See all " (wording::number(json.len() as u64)) " bytes"
+            }
+        }
+    }
+}
+
+fn failure(operation: &Unfinished, failure: &LastFailure, when: Markup) -> Markup {
     let message = html! { @if let Some(message) = &failure.message { p.quote { (message) } } };
-    event(Tone::Bad, parts::failure(failure), when, message)
+    event(Tone::Bad, parts::failure(operation, failure), when, message)
 }
 
 fn intervention(it: &Intervention) -> Markup {
@@ -106,6 +115,7 @@ fn intervention(it: &Intervention) -> Markup {
             ("undo", _) => " had it undone",
             ("close", _) => " closed it",
             ("resolve", step) => { " resolved " code { (step) } }
+            ("withdraw", step) => { " withdrew the value of " code { (step) } }
             _ => { ": " (it.verb) }
         }
     };

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use idem_runtime::{
-    KeyState,
-    operations::{Stage, Summary},
+    Inspection, KeyState,
+    operations::{Cause, Ending, Stage, Summary},
 };
 
 /// How much attention something needs.
@@ -15,6 +15,7 @@ pub(super) enum Tone {
     Busy,
     Warning,
     Bad,
+    Neutral,
 }
 
 impl Tone {
@@ -24,6 +25,7 @@ impl Tone {
             Self::Busy => "busy",
             Self::Warning => "warning",
             Self::Bad => "bad",
+            Self::Neutral => "neutral",
         }
     }
 }
@@ -36,8 +38,29 @@ pub(super) fn state(state: KeyState) -> (&'static str, Tone) {
         KeyState::Undoing => ("Undoing", Tone::Warning),
         KeyState::Continuing => ("Continuing", Tone::Busy),
         KeyState::Parked => ("Parked", Tone::Bad),
-        KeyState::Done(_) | KeyState::NotStored(_) | KeyState::Sealed => ("Ended", Tone::Good),
+        KeyState::Done(_) | KeyState::NotStored(_) | KeyState::Sealed => ("Ended", Tone::Neutral),
         _ => ("Unknown", Tone::Warning),
+    }
+}
+
+/// How it has ended, if that is on record, and otherwise its state.
+pub(super) fn ending(key: &Inspection) -> (&'static str, Tone) {
+    match key.ending {
+        Some(Ending::Finished) => ("Finished", Tone::Good),
+        Some(Ending::Undone) => ("Undone", Tone::Warning),
+        Some(Ending::Closed) => ("Closed", Tone::Neutral),
+        _ => state(key.state),
+    }
+}
+
+pub(super) fn cause(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Refused => "The app refused it",
+        Cause::Deadline => "It ran out of time",
+        Cause::Operator => "An operator stepped in",
+        Cause::Failure => "Its saga asked for a person",
+        Cause::LostKey => "The store lost its key",
+        _ => "Unknown",
     }
 }
 
@@ -54,52 +77,65 @@ pub(super) fn stage(stage: Stage) -> (&'static str, &'static str, Tone) {
 
 /// What is happening to the operation, and what follows if nobody acts.
 pub(super) fn situation(operation: &Summary) -> String {
-    let next = operation.next_try_in.map(soon);
-    let at_deadline = if operation.has_undo { "undone" } else { "parked" };
-    match (operation.state, operation.resumes_as, next) {
-        (KeyState::Parked, Stage::Undoing, _) => {
-            "Its undo did not finish in time. Nothing more happens until someone acts.".into()
+    if operation.state == KeyState::Parked {
+        return format!("{} Nothing more happens until someone acts.", why_parked(operation));
+    }
+    let is_running = operation.state == KeyState::Running;
+    let present = match operation.resumes_as {
+        Stage::Undoing if is_running => return "Its undo is running.".into(),
+        _ if is_running => return "It is running on one of the app's instances.".into(),
+        Stage::Undoing => "It is being undone.",
+        Stage::Continuing => "Its client has been answered, and work is left.",
+        _ if operation.has_saga => "It has stopped part of the way.",
+        _ => "It has stopped part of the way, and waits for its client to retry.",
+    };
+    match operation.next_try_in {
+        Some(wait) if operation.age + wait < operation.deadline => {
+            format!("{present} The next try is {}.", soon(wait))
         }
-        (KeyState::Parked, ..) => {
-            "It did not finish by its deadline. Nothing more happens until someone acts.".into()
-        }
-        (KeyState::Running, Stage::Undoing, _) => "Its undo function is running.".into(),
-        (KeyState::Running, ..) => "It is running on one of the app's instances.".into(),
-        (_, Stage::Undoing, Some(next)) => format!("It is being undone. The next try is {next}."),
-        (_, Stage::Undoing, None) => "It is to be undone, but no further try is due.".into(),
-        (_, Stage::Continuing, Some(next)) => {
-            format!("Its client has been answered. The next try at the rest is {next}.")
-        }
-        (_, Stage::Continuing, None) => "Its client has been answered, but no further try at the \
-                                         rest is due. At its deadline it is parked."
-            .into(),
-        (_, _, Some(next))
-            if operation.age < operation.deadline
-                && !operation.awaits_client
-                && operation.has_recovery =>
-        {
-            format!("It has stopped part of the way. The next try is {next}.")
-        }
-        _ => format!(
-            "It has stopped part of the way, and waits for its client to retry. At its deadline \
-             it is {at_deadline}."
-        ),
+        Some(_) => format!("{present} At its deadline it is undone."),
+        None => format!("{present} At its deadline it is parked."),
     }
 }
 
-/// What a retry gets, for a key that has no unfinished steps.
-pub(super) fn outcome(state: KeyState) -> String {
-    match state {
-        KeyState::Done(done) => {
-            format!("It has ended. A retry gets its response, {}.", status(done))
+fn why_parked(operation: &Summary) -> &'static str {
+    match operation.resumes_as {
+        Stage::Undoing if operation.has_saga => "Its undo could not finish.",
+        Stage::Undoing => "It is to be undone, but it has no saga that could do that.",
+        Stage::Continuing => "Its client has been answered, but the rest could not finish.",
+        _ => "It could not finish.",
+    }
+}
+
+/// How a key that has no unfinished steps stands, and what a retry gets.
+pub(super) fn outcome(key: &Inspection) -> String {
+    let ended = match key.ending {
+        Some(Ending::Finished) => "It has finished.",
+        Some(Ending::Undone) => "It was undone.",
+        Some(Ending::Closed) => "An operator has closed it.",
+        _ => "It has ended.",
+    };
+    match (key.state, key.ending) {
+        // These statuses also stand for a saga's answer that its handler has yet to give a status.
+        (KeyState::Done(StatusCode::OK), Some(Ending::Finished))
+        | (KeyState::Done(StatusCode::CONFLICT), Some(Ending::Undone)) => {
+            format!("{ended} A retry gets its answer.")
         }
-        KeyState::NotStored(done) => format!(
-            "It ended with {}. Its response was erased or could not be stored, so a retry gets 410.",
+        (KeyState::Done(done), _) => {
+            format!("{ended} A retry gets its response, {}.", status(done))
+        }
+        (KeyState::NotStored(StatusCode::GONE), Some(Ending::Undone)) => {
+            format!("{ended} A retry gets 410.")
+        }
+        (KeyState::NotStored(done), _) => format!(
+            "{ended} Its response, {}, was erased or could not be stored, so a retry gets 410.",
             status(done)
         ),
-        KeyState::Sealed => "Its record is encrypted with a key that this instance lacks.".into(),
-        KeyState::Running => "Its handler is running, and has begun no step.".into(),
-        KeyState::Crashed => {
+        (KeyState::Sealed, _) => {
+            "Its record is encrypted with a key that this instance lacks.".into()
+        }
+        (KeyState::Running, _) => "Its handler is running, and has begun no step.".into(),
+        (KeyState::Crashed, _) => {
             "Its handler crashed, and recorded no step. It may or may not have taken effect.".into()
         }
         _ => "Its handler gave a response that is not kept, so a retry runs it again.".into(),

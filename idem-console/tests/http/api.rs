@@ -23,7 +23,7 @@ async fn it_has_the_data_of_the_pages() {
     assert_eq!(overview["is_ready"], true);
     let counts = json!([
         { "route": "POST /rent", "stage": "parked", "count": 1 },
-        { "route": "POST /pay", "stage": "forward", "count": 1 },
+        { "route": "saga sale", "stage": "forward", "count": 1 },
     ]);
     assert_eq!(overview["counts"], counts);
 
@@ -36,7 +36,13 @@ async fn it_has_the_data_of_the_pages() {
     assert_eq!(second["next"], Value::Null);
 
     let one = get(&json_of(&stuck)).await;
-    assert_eq!((&one["state"], &one["deadline_ms"]), (&json!("released"), &json!(72_000_000)));
+    assert_eq!((&one["state"], &one["deadline_ms"]), (&json!("released"), &json!(10_800_000)));
+    assert_eq!(one["value"], json!({ "order": "1041", "card": CARD }));
+    assert_eq!([&one["has_saga"], &one["has_call_in_doubt"]], [true, true]);
+    assert_eq!(
+        [&one["cause"], &first["operations"][0]["cause"]],
+        [&Value::Null, &json!("deadline")]
+    );
     assert_eq!(one["steps"][0]["value"], json!(["1041", CARD]));
     assert_eq!(one["last_failure"]["step"], "charge");
     assert_eq!(one["last_failure"]["message"], "No answer on 1041");
@@ -45,23 +51,37 @@ async fn it_has_the_data_of_the_pages() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_has_the_four_verbs() {
+async fn it_has_every_verb() {
     let shop = Shop::new();
     let (resumed, undone, closed) =
         (shop.parked("1").await, shop.stuck("2").await, shop.stuck("3").await);
+    let verbs = async || shop.get(&json_of(&resumed)).send().await.json()["verbs"].take();
+    act(&shop, &resumed, "resolve", json!({ "step": "chrage", "value": 1 })).await.shows(204, &[]);
+    assert_eq!(verbs().await, json!(["resume", "resolve", "withdraw", "close"]));
+    act(&shop, &resumed, "withdraw", json!({ "step": "chrage" })).await.shows(204, &[]);
+    assert_eq!(verbs().await, json!(["resume", "resolve", "close"]));
     let charge = json!({ "step": "charge", "value": "ch_seen" });
     act(&shop, &resumed, "resolve", charge).await.shows(204, &[]);
     act(&shop, &resumed, "resume", json!({})).await.shows(204, &[]);
     act(&shop, &undone, "undo", json!({})).await.shows(204, &[]);
     act(&shop, &closed, "close", json!({ "status": 201, "body": "{}" })).await.shows(204, &[]);
 
-    assert_eq!(shop.outcome("/rent", "1").await, (200, "ch_seen".into()));
-    assert_eq!(shop.outcome("/pay", "2").await, (410, "refunded".into()));
+    assert_eq!(shop.order("/rent", "1").await.shows(200, &[]).text, "ch_seen");
+    assert_eq!(shop.outcome("/pay", "2").await.0, 410);
+    assert_eq!(shop.provider.refunds.load(SeqCst), 1);
     assert_eq!(shop.outcome("/pay", "3").await, (201, "{}".into()));
     assert_eq!(shop.provider.charges.load(SeqCst), 0);
     let ended = shop.get(&json_of(&closed)).send().await.json();
     assert_eq!((&ended["state"], &ended["status"]), (&json!("done"), &json!(201)));
     assert_eq!(ended["interventions"][0]["operator"], "ada");
+    for (operation, ending, cause) in [
+        (resumed, "finished", "deadline"),
+        (undone, "undone", "operator"),
+        (closed, "closed", "operator"),
+    ] {
+        let ended = shop.get(&json_of(&operation)).send().await.json();
+        assert_eq!([&ended["ending"], &ended["cause"]], [ending, cause]);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -87,6 +107,8 @@ async fn a_refusal_is_a_problem_with_a_code() {
         (undo(json!({ "seen": seen, "reason": "why" }).to_string()).await, 409, "changed"),
         (undo("{".into()).await, 400, "invalid"),
         (act(&shop, &stale, "resolve", json!({ "step": "charge" })).await, 400, "invalid"),
+        (act(&shop, &stale, "withdraw", json!({ "step": "order" })).await, 400, "invalid"),
+        (act(&shop, &stale, "withdraw", json!({ "step": "charge" })).await, 400, "invalid"),
         (act(&shop, &stale, "close", json!({ "status": 200, "bdy": "" })).await, 400, "invalid"),
         (act(&shop, &stale, "forget", json!({})).await, 404, "not_found"),
     ];

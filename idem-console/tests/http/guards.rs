@@ -27,7 +27,7 @@ fn actions(shop: &Shop, stuck: &Unfinished) -> Vec<Call> {
             shop.post_json(&format!("{}/{verb}", json_of(stuck)), &body),
         ]
     };
-    ["resume", "undo", "resolve", "close"].into_iter().flat_map(both).collect()
+    ["resume", "undo", "resolve", "withdraw", "close"].into_iter().flat_map(both).collect()
 }
 
 async fn assert_untouched(shop: &Shop, stuck: &Unfinished) {
@@ -163,6 +163,7 @@ async fn what_an_app_or_an_operator_wrote_stays_text() {
         shop.get("/console/operations"),
         shop.get(&format!("/console/operations?{query}")),
         shop.get(&format!("{}?after=acted", page_of(&stuck))).by(&staff),
+        shop.get(&format!("{}/withdraw", page_of(&stuck))),
         shop.submit(&form, &fields),
         shop.submit(&find, &[("key", markup), ("route", markup), ("caller", markup)]),
     ];

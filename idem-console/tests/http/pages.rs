@@ -2,7 +2,7 @@
 
 use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
-use axum::Router;
+use axum::{Router, http::Response};
 use idem_runtime::{
     Idempotency, MemoryStore, Scope, Store, StoreError,
     store::{Entry, Index, Put, RecordId, Source, Write},
@@ -19,7 +19,7 @@ async fn the_first_page_says_whether_anything_is_wrong() {
     first().await.shows(200, &["1 operation is unfinished, and none is parked", "order 1041"]);
     shop.parked("1042").await;
     let page = first().await.shows(200, &["1 operation is parked", "No answer on 1042"]);
-    assert!(page.text.find("POST /rent").unwrap() < page.text.find("POST /pay").unwrap());
+    assert!(page.text.find("POST /rent").unwrap() < page.text.find("saga sale").unwrap());
     shop.click(&page, "Waiting for a person").await.shows(200, &["order 1042"]).lacks("order 1041");
 }
 
@@ -57,10 +57,44 @@ async fn a_store_that_is_not_ready_is_reported_with_its_cause() {
 async fn an_operation_shows_its_steps_its_failure_and_the_verbs_that_apply() {
     let shop = Shop::new();
     let (stuck, parked) = (shop.stuck("1041").await, shop.parked("1042").await);
-    let texts = ["order 1041", CARD, "charge</code> failed with 502", "No answer on 1041", "/undo"];
-    shop.get(&page_of(&stuck)).send().await.shows(200, &texts).lacks("The deadline passed");
+    let texts = ["order 1041", CARD, "charge</code> failed<", "No answer on 1041", "/undo"];
+    let page = shop.get(&page_of(&stuck)).send().await.shows(200, &texts);
+    let page = page.shows(200, &["The saga started", "&quot;card&quot;:", "The next try is"]);
+    page.lacks("The deadline passed").lacks("First cause").lacks("/withdraw");
     let page = shop.get(&page_of(&parked)).send().await;
-    page.shows(200, &["Parked", "The deadline passed", "/resume", "/close"]).lacks("/undo");
+    page.shows(200, &["Parked", "failed with 502", "The deadline passed", "/resume", "/close"])
+        .lacks("/undo");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_that_fails_shows_its_first_cause_beside_its_failure() {
+    let shop = Shop::new();
+    let stuck = shop.stuck("1042").await;
+    shop.provider.disputes.store(true, SeqCst);
+    shop.run_out("1042").await;
+    let texts = ["It ran out of time", "undo/refund</code> failed", "The charge is disputed"];
+    shop.get("/console/operations").send().await.shows(200, &texts);
+    let page = shop.get(&page_of(&stuck)).send().await.shows(200, &texts);
+    page.shows(200, &["Its undo could not finish"]).lacks("/undo\"");
+}
+
+#[tokio::test(start_paused = true)]
+async fn finished_undone_and_closed_look_different() {
+    let shop = Shop::new();
+    let (finished, undone, closed) =
+        (shop.stuck("1").await, shop.stuck("2").await, shop.stuck("3").await);
+    let response = Response::new("settled");
+    shop.idempotency.operator("ada", "why").close(closed.seen, response).await.unwrap();
+    shop.run_out("2").await;
+    shop.provider.is_up.store(true, SeqCst);
+    shop.order("/pay", "1").await.shows(200, &[]);
+    for (operation, texts) in [
+        (finished, [r#"good">Finished<"#, "It has finished. A retry gets its answer."]),
+        (undone, [r#"warning">Undone<"#, "It was undone. A retry gets 410."]),
+        (closed, [r#"neutral">Closed<"#, "closed it. A retry gets its response, 200 OK."]),
+    ] {
+        shop.get(&page_of(&operation)).send().await.shows(200, &texts);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -70,7 +104,7 @@ async fn the_search_takes_a_label_or_an_id() {
     shop.stuck(uuid).await;
     let search = async |query: &str| shop.get(&format!("/console/operations?{query}")).send().await;
     for query in
-        ["q=1042", "q=+ORDER%3D1042+&route=&stage=", "q=1042&route=POST+/pay&stage=forward"]
+        ["q=1042", "q=+ORDER%3D1042+&route=&stage=", "q=1042&route=saga+sale&stage=forward"]
     {
         search(query).await.shows(200, &["order 1042"]).lacks(uuid);
     }
@@ -85,6 +119,7 @@ async fn the_search_takes_a_label_or_an_id() {
 async fn the_next_page_keeps_the_filter() {
     let shop = Shop::new();
     shop.parked("1040").await;
+    shop.provider.throttles.store(true, SeqCst);
     for order in ["1041", "1042", "1043"] {
         shop.stuck(order).await;
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -109,11 +144,13 @@ async fn a_key_finds_its_operation_even_after_the_end() {
     shop.provider.is_up.store(true, SeqCst);
     shop.order("/pay", "1042").await.shows(200, &[]);
     let ended = shop.follow(find("global", "", "POST /pay", "1042").await).await;
-    ended.shows(200, &["It has ended", "200 OK", "charge"]).lacks(CARD);
+    ended.shows(200, &["It has finished", "charge"]).lacks(CARD);
 
     let mail = shop.idempotency.once("mail", 7).scope(Scope::user(42));
     mail.run(async { Ok::<_, ()>(()) }).await.unwrap();
-    shop.follow(find("user", "42", "once mail", "7").await).await.shows(200, &["It has ended"]);
+    shop.follow(find("user", "42", "once mail", "7").await)
+        .await
+        .shows(200, &["It has ended", "200 OK"]);
 
     find("user", "43", "once mail", "null").await.shows(404, &["no record", r#"value="43""#]);
     find("user", "", "once mail", "7").await.shows(400, &["Give the caller"]);
@@ -158,7 +195,7 @@ async fn it_works_under_any_path() {
         let list = shop.click(&shop.get(path).send().await, "Operations").await;
         let form = shop.click(&shop.click(&list, "order 1042").await, "Close").await;
         let closed = shop.submit(&form, &[("status", "200"), ("reason", "why")]).send().await;
-        let page = shop.follow(closed).await.shows(200, &["It has ended"]);
+        let page = shop.follow(closed).await.shows(200, &["An operator has closed it"]);
         assert_eq!(shop.click(&page, "JSON").await.json()["state"], "done");
         let first = shop.click(&page, "Overview").await.shows(200, &["The store is ready"]);
         assert_eq!(first.path, format!("{}/overview", path.trim_end_matches('/')));

@@ -17,44 +17,91 @@ use axum::{
 };
 use idem_console::{Access, NotSignedIn};
 use idem_runtime::{
-    FailureMessage, Idempotency, Operation, Scope, Steps, Unfinished, idempotent,
-    testing::pass_deadline,
+    Failure, FailureMessage, Idempotency, Operation, Outcome, Refusal, Saga, Scope, Steps,
+    Unfinished, idempotent, testing::pass_deadline,
 };
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tower::ServiceExt;
 
 pub const CARD: &str = "card-4242";
+/// The saga parks this order before its charge.
+pub const OUT_OF_STOCK: &str = "999";
 pub const FORM: &str = "application/x-www-form-urlencoded";
-
-type Failure = (StatusCode, FailureMessage, ());
 
 #[derive(Default)]
 pub struct Provider {
     pub is_up: AtomicBool,
+    /// A charge that fails is not tried again for an hour.
+    pub throttles: AtomicBool,
+    /// A refund asks for a person.
+    pub disputes: AtomicBool,
     pub charges: AtomicU32,
     pub refunds: AtomicU32,
 }
 
+impl Provider {
+    fn charge(&self, order: &str) -> Result<String, String> {
+        match self.is_up.load(SeqCst) {
+            true => Ok(format!("ch_{}", self.charges.fetch_add(1, SeqCst) + 1)),
+            false => Err(format!("No answer on {order}")),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sale {
+    order: String,
+    card: String,
+}
+
+impl Saga for Sale {
+    const NAME: &'static str = "sale";
+    type State = Arc<Provider>;
+    type Answer = String;
+
+    async fn run(
+        &self,
+        provider: &Self::State,
+        steps: &mut Steps,
+    ) -> Result<Outcome<String>, Failure> {
+        steps.label("order", &self.order);
+        steps
+            .run("order", async move |_| Ok::<_, Failure>((self.order.clone(), CARD.to_owned())))
+            .await?;
+        if self.order == OUT_OF_STOCK {
+            return Err(Failure::park("The stock is wrong"));
+        }
+        let charge = steps.run("charge", async move |_| provider.charge(&self.order)).await;
+        charge.map(Outcome::Finished).map_err(|cause| match provider.throttles.load(SeqCst) {
+            true => Failure::retry_after(Duration::from_hours(1), cause),
+            false => cause.into(),
+        })
+    }
+
+    async fn undo(&self, provider: &Self::State, steps: &mut Steps) -> Result<(), Failure> {
+        let refund = async move |_| match provider.disputes.load(SeqCst) {
+            true => Err(Failure::park("The charge is disputed")),
+            false => Ok(provider.refunds.fetch_add(1, SeqCst)),
+        };
+        steps.run("refund", refund).await.map(drop)
+    }
+}
+
 #[idempotent(scope = "global")]
-async fn pay(
+async fn pay(steps: Steps, order: String) -> Result<String, Refusal> {
+    steps.start(Sale { order, card: CARD.into() }).await
+}
+
+#[idempotent(scope = "global")]
+async fn rent(
     State(provider): State<Arc<Provider>>,
     mut steps: Steps,
     order: String,
-) -> Result<String, Failure> {
+) -> Result<String, (StatusCode, FailureMessage, ())> {
     steps.label("order", &order);
-    steps.run("order", async |_| Ok::<_, Failure>((order, CARD.to_owned()))).await?;
-    charge(provider, steps).await
-}
-
-async fn charge(provider: Arc<Provider>, mut steps: Steps) -> Result<String, Failure> {
-    let (order, _): (String, String) = steps.recorded("order").await.unwrap();
-    let call = async |_| match provider.is_up.load(SeqCst) {
-        true => Ok(format!("ch_{}", provider.charges.fetch_add(1, SeqCst) + 1)),
-        false => {
-            Err((StatusCode::BAD_GATEWAY, FailureMessage::new(format!("No answer on {order}")), ()))
-        }
-    };
-    steps.run("charge", call).await
+    let charge = steps.run("charge", async |_| provider.charge(&order)).await;
+    charge.map_err(|cause| (StatusCode::BAD_GATEWAY, FailureMessage::new(cause), ()))
 }
 
 /// `x-staff` holds the operator's name, and then their rights.
@@ -72,23 +119,15 @@ pub struct Shop {
 }
 
 impl Shop {
-    /// `/pay` has an undo function and `/rent` has none. Neither is recovered during a test unless
-    /// an operator asks for that.
+    /// `/pay` starts a saga, and `/rent` calls its step itself.
     pub fn new() -> Self {
         let provider = Arc::<Provider>::default();
-        let (recovering, undoing) = (Arc::clone(&provider), Arc::clone(&provider));
-        let recover = move |steps| charge(Arc::clone(&recovering), steps);
-        let after = Duration::from_secs(3600);
         let idempotency = Idempotency::default()
-            .recover(Method::POST, "/pay", after, recover.clone())
-            .recover(Method::POST, "/rent", after, recover)
-            .undo(Method::POST, "/pay", move |_| {
-                undoing.refunds.fetch_add(1, SeqCst);
-                async { (StatusCode::GONE, "refunded") }
-            });
+            .settle_time(Duration::from_secs(1))
+            .saga::<Sale>(Arc::clone(&provider));
         let router = Router::new()
             .route("/pay", post(pay))
-            .route("/rent", post(pay))
+            .route("/rent", post(rent))
             .layer(idempotency.clone())
             .nest("/console", idem_console::router(idempotency.clone(), authorize))
             .with_state(Arc::clone(&provider));
@@ -101,7 +140,7 @@ impl Shop {
     }
 
     pub async fn stuck(&self, order: &str) -> Unfinished {
-        assert_eq!(self.order("/pay", order).await.status, 502);
+        assert_eq!(self.order("/pay", order).await.status, 503);
         self.examine("/pay", order).await.unwrap()
     }
 
@@ -111,6 +150,11 @@ impl Shop {
         // On a paused clock, this returns once the background work has nothing left to do.
         tokio::time::sleep(Duration::from_millis(10)).await;
         self.examine("/rent", order).await.unwrap()
+    }
+
+    /// Lets the deadline of an operation of `/pay` pass, and its undo have a try.
+    pub async fn run_out(&self, order: &str) {
+        pass_deadline(&self.idempotency, &operation("/pay", order)).await;
     }
 
     pub async fn examine(&self, path: &str, order: &str) -> Option<Unfinished> {

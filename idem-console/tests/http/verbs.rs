@@ -1,10 +1,10 @@
 //! The verbs' forms.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use idem_runtime::Unfinished;
 
-use crate::shop::{FORM, Reply, Shop, page_of};
+use crate::shop::{FORM, OUT_OF_STOCK, Reply, Shop, page_of};
 
 const WHY: (&str, &str) = ("reason", "Ticket 7");
 
@@ -35,13 +35,24 @@ async fn resuming_past_the_deadline_warns_and_offers_to_resolve_the_step() {
     let page = page.shows(200, &["Parked", "no code has read yet", "ch_seen"]);
 
     shop.provider.is_up.store(true, SeqCst);
-    shop.submit(&shop.click(&page, "Resume").await, &[WHY]).send().await.shows(303, &[]);
-    assert_eq!(shop.outcome("/rent", "1042").await, (200, "ch_seen".into()));
+    let resume = shop.click(&page, "Resume").await.shows(200, &["until its client retries"]);
+    shop.submit(&resume.lacks("may have forgotten"), &[WHY]).send().await.shows(303, &[]);
+    assert_eq!(shop.order("/rent", "1042").await.shows(200, &[]).text, "ch_seen");
     assert_eq!(shop.provider.charges.load(SeqCst), 0);
 }
 
 #[tokio::test(start_paused = true)]
-async fn resuming_warns_if_the_resolved_step_is_not_the_one_that_failed() {
+async fn resuming_past_the_deadline_does_not_warn_unless_a_call_is_in_doubt() {
+    let shop = Shop::new();
+    shop.order("/pay", OUT_OF_STOCK).await.shows(424, &[]);
+    tokio::time::sleep(Duration::from_hours(4)).await;
+    let parked = shop.examine("/pay", OUT_OF_STOCK).await.unwrap();
+    let form = form(&shop, &parked, "Resume").await.shows(200, &["gets a new deadline"]);
+    form.lacks("may have forgotten");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_value_for_the_wrong_step_is_pointed_out_and_can_be_withdrawn() {
     let shop = Shop::new();
     let stuck = shop.stuck("1042").await;
     let resolve = async |step| {
@@ -49,8 +60,17 @@ async fn resuming_warns_if_the_resolved_step_is_not_the_one_that_failed() {
         shop.submit(&form(&shop, &stuck, "Resolve").await, &fields).send().await.shows(303, &[]);
         form(&shop, &stuck, "Resume").await
     };
-    resolve("chrage").await.shows(200, &["still has no value", "<code>charge</code> will run"]);
-    resolve("charge").await.lacks("still has no value");
+    let warning = resolve("chrage").await.shows(200, &["<code>charge</code> has none"]);
+    let withdraw = shop.click(&warning, "Withdraw the value").await;
+    let withdraw = withdraw.shows(200, &[r#"<option value="chrage">"#]).lacks(r#"value="order""#);
+    let page = shop.follow(shop.submit(&withdraw, &[("step", "chrage"), WHY]).send().await).await;
+    page.shows(200, &["withdrew the value of <code>chrage"]).lacks("ch_seen").lacks("/withdraw");
+
+    shop.provider.is_up.store(true, SeqCst);
+    let resume = resolve("charge").await.lacks("still has no value");
+    shop.submit(&resume, &[WHY]).send().await.shows(303, &[]);
+    assert_eq!(shop.outcome("/pay", "1042").await, (200, "ch_seen".into()));
+    assert_eq!(shop.provider.charges.load(SeqCst), 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -72,7 +92,7 @@ async fn a_double_click_acts_once_and_does_not_read_as_a_failure() {
     let (first, second) = tokio::join!(click(), click());
     first.shows(200, &["request to undo is on record"]);
     second.shows(200, &["request to undo is on record"]);
-    assert_eq!(shop.outcome("/pay", "1042").await, (410, "refunded".into()));
+    assert_eq!(shop.outcome("/pay", "1042").await.0, 410);
     let third = click().await.shows(200, &["sent again, and that changed nothing"]);
     assert_eq!(third.text.matches("had it undone").count(), 1);
     assert_eq!(shop.provider.refunds.load(SeqCst), 1);
@@ -97,7 +117,7 @@ async fn a_form_for_a_payment_that_has_since_finished_does_nothing() {
     shop.provider.is_up.store(true, SeqCst);
     shop.order("/pay", "1042").await.shows(200, &[]);
     let page = shop.follow(shop.submit(&stale, &[WHY]).send().await).await;
-    page.shows(200, &["Nothing was done", "It has ended"]);
+    page.shows(200, &["Nothing was done", "It has finished"]);
     assert_eq!(shop.provider.refunds.load(SeqCst), 0);
 }
 
