@@ -10,10 +10,11 @@ use axum::{
     routing::post,
 };
 use idem_runtime::{
-    Idempotency, KeyState, Operation, Scope, Steps, idempotent,
+    Failure, Idempotency, KeyState, MemoryStore, Operation, Outcome, Refusal, Saga, Scope, Steps,
+    idempotent,
     testing::{crash_at_each_point, pass_deadline},
 };
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use tower::ServiceExt;
 use uuid::Uuid;
 
@@ -52,7 +53,7 @@ impl Service {
 type Services = [Service; 3];
 
 #[idempotent(scope = "global", deadline = "15m")]
-async fn pay(
+async fn pay_with_a_fallback(
     State([first, second, sms]): State<Services>,
     mut steps: Steps,
 ) -> Result<String, StatusCode> {
@@ -68,17 +69,65 @@ async fn pay(
 }
 
 #[idempotent(scope = "global")]
-async fn pay_after_a_deploy(
-    State([provider, ..]): State<Services>,
-    mut steps: Steps,
-) -> Result<String, StatusCode> {
-    steps.renamed("charge", "capture");
-    let charge = steps.run("capture", async |key| provider.charge(key).await).await?;
-    charge.map_err(|Declined| StatusCode::PAYMENT_REQUIRED)
+async fn top_up(State(provider): State<Service>, mut steps: Steps) -> Result<String, StatusCode> {
+    let charge = steps.run("charge", async |key| provider.charge(key).await).await?;
+    let charge = charge.map_err(|Declined| StatusCode::PAYMENT_REQUIRED)?;
+    steps.run("notify", async |key| provider.send(key).await).await?;
+    Ok(charge)
+}
+
+/// One saga, as each of its releases has it.
+#[derive(Serialize, Deserialize)]
+struct Sale<const RELEASE: u8> {}
+
+const FIRST: u8 = 0;
+const RENAMED: u8 = 1;
+const CHECKED: u8 = 2;
+const CARELESS: u8 = 3;
+
+impl<const RELEASE: u8> Saga for Sale<RELEASE> {
+    const NAME: &'static str = "sale";
+    type State = Services;
+    type Answer = ();
+
+    async fn run(&self, services: &Services, steps: &mut Steps) -> Result<Outcome<()>, Failure> {
+        let [provider, screening, _] = services;
+        let charge = async move |key| provider.charge(key).await;
+        match RELEASE {
+            RENAMED => {
+                steps.renamed("charge", "capture");
+                steps.run("capture", charge).await?
+            }
+            CHECKED => {
+                // This step is new, and comes before one that may have a value already.
+                if steps.recorded::<IgnoredAny>("charge").await.is_none() {
+                    steps.run("screen", async move |key| screening.send(key).await).await?;
+                }
+                steps.run("charge", charge).await?
+            }
+            CARELESS => steps.run("capture", charge).await?,
+            _ => steps.run("charge", charge).await?,
+        }
+        .map_or(Ok(Outcome::Refused(())), |_| Ok(Outcome::Finished(())))
+    }
+
+    async fn undo(&self, _: &Services, _: &mut Steps) -> Result<(), Failure> {
+        Err(Failure::park("These tests undo nothing."))
+    }
+}
+
+fn release<const RELEASE: u8>(services: &Services, store: &MemoryStore) -> Router {
+    #[idempotent(scope = "global")]
+    async fn sell<const RELEASE: u8>(steps: Steps) -> Result<(), Refusal> {
+        steps.start(Sale::<RELEASE> {}).await
+    }
+    let idempotency = Idempotency::new(store.clone()).saga::<Sale<RELEASE>>(services.clone());
+    Router::new().route("/pay", post(sell::<RELEASE>)).layer(idempotency)
 }
 
 fn app(services: &Services, idempotency: &Idempotency) -> Router {
-    Router::new().route("/pay", post(pay)).with_state(services.clone()).layer(idempotency.clone())
+    let routes = Router::new().route("/pay", post(pay_with_a_fallback));
+    routes.with_state(services.clone()).layer(idempotency.clone())
 }
 
 fn request() -> Request<Body> {
@@ -111,14 +160,37 @@ async fn a_timeout_does_not_fall_back_and_is_parked_at_the_deadline() {
 }
 
 #[tokio::test]
-async fn a_renamed_step_charges_once_wherever_the_deploy_falls() {
+async fn the_simple_form_goes_on_with_its_clients_retry() {
     crash_at_each_point(async |crash| {
-        let (services, idempotency) = (Services::default(), Idempotency::default());
-        crash.interrupt(&app(&services, &idempotency), request()).await;
-        let deployed = Router::new().route("/pay", post(pay_after_a_deploy));
-        let deployed = deployed.with_state(services.clone()).layer(idempotency);
-        assert_eq!(deployed.oneshot(request()).await.unwrap().status(), StatusCode::OK, "{crash}");
-        assert_eq!(services[0].effects(), 1, "{crash}");
+        let provider = Service::default();
+        let app = Router::new().route("/pay", post(top_up)).with_state(provider.clone());
+        let response = crash.send(&app.layer(Idempotency::default()), request()).await;
+        assert_eq!((response.status(), provider.effects()), (StatusCode::OK, 2), "{crash}");
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deploy_that_renames_or_adds_a_step_charges_once_wherever_it_falls() {
+    for deployed in [release::<RENAMED>, release::<CHECKED>] {
+        crash_at_each_point(async |crash| {
+            let (services, store) = (Services::default(), MemoryStore::new());
+            crash.interrupt(&release::<FIRST>(&services, &store), request()).await;
+            let retry = deployed(&services, &store).oneshot(request()).await.unwrap();
+            assert_eq!((retry.status(), services[0].effects()), (StatusCode::OK, 1), "{crash}");
+        })
+        .await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rename_that_is_not_declared_stops_before_a_second_charge() {
+    crash_at_each_point(async |crash| {
+        let (services, store) = (Services::default(), MemoryStore::new());
+        if crash.interrupt(&release::<FIRST>(&services, &store), request()).await.is_none() {
+            let retry = release::<CARELESS>(&services, &store).oneshot(request()).await.unwrap();
+            assert_eq!((retry.status().as_u16(), services[0].effects()), (500, 1), "{crash}");
+        }
     })
     .await;
 }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use idem_runtime::{Idempotency, OnceError, Refusal, Steps, Store, Tx};
+use idem_runtime::{Failure, Idempotency, OnceError, Outcome, Refusal, Saga, Steps, Store, Tx};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -59,46 +59,51 @@ struct Payout {
     cents: u64,
 }
 
-async fn consume_payout(idempotency: &Idempotency, bank: Bank, payout: Payout) -> Verdict {
+impl Saga for Payout {
+    const NAME: &'static str = "payout";
+    type State = Bank;
+    type Answer = ();
+
+    async fn run(&self, bank: &Bank, steps: &mut Steps) -> Result<Outcome<()>, Failure> {
+        steps.run("transfer", async move |key| bank.transfer(key, self.cents).await).await?;
+        Ok(Outcome::Finished(()))
+    }
+
+    async fn then(&self, bank: &Bank, steps: &mut Steps) -> Result<(), Failure> {
+        Ok(steps.run("advice", async move |key| bank.send_advice(key, &self.id).await).await?)
+    }
+
+    async fn undo(&self, _: &Bank, _: &mut Steps) -> Result<(), Failure> {
+        Err(Failure::park("A transfer cannot be recalled. Ask the bank whether it was made."))
+    }
+}
+
+fn with_payouts(idempotency: Idempotency, bank: Bank) -> Idempotency {
+    idempotency.saga::<Payout>(bank)
+}
+
+async fn consume_payout(idempotency: &Idempotency, payout: Payout) -> Verdict {
     let once = idempotency.once("payout", &payout.id);
-    let paid = once.run_with_steps(async move |mut steps: Steps| {
-        // Recovery has no message, so the first step records it.
-        steps.run("payout", async |_| io::Result::Ok(payout)).await?;
-        pay_out(bank, steps).await
-    });
-    verdict(paid.await)
-}
-
-async fn pay_out(bank: Bank, mut steps: Steps) -> io::Result<()> {
-    let payout: Payout = steps.recorded("payout").await.ok_or(io::ErrorKind::NotFound)?;
-    let transfer =
-        steps.run("transfer", async |key| bank.transfer(key, payout.cents).await).await?;
-    steps.run("advice", async |key| bank.send_advice(key, transfer).await).await
-}
-
-fn with_recovery(idempotency: Idempotency, bank: Bank) -> Idempotency {
-    let after = Duration::from_secs(60);
-    idempotency.recover_once("payout", after, move |steps| pay_out(bank.clone(), steps))
+    verdict(once.run_with_steps(|steps| steps.start(payout)).await)
 }
 
 /// Ignores its idempotency keys, so that a step which ran again would show.
 #[derive(Clone, Default)]
 struct Bank {
     transfers: Arc<Mutex<Vec<u64>>>,
-    advices: Arc<Mutex<Vec<usize>>>,
-    sends_advice: Arc<AtomicBool>,
+    advices: Arc<Mutex<Vec<String>>>,
+    is_open: Arc<AtomicBool>,
 }
 
 impl Bank {
-    async fn transfer(&self, _key: Uuid, cents: u64) -> io::Result<usize> {
-        let mut transfers = self.transfers.lock().unwrap();
-        transfers.push(cents);
-        Ok(transfers.len())
+    async fn transfer(&self, _key: Uuid, cents: u64) -> io::Result<()> {
+        self.is_open.load(SeqCst).then_some(()).ok_or(io::ErrorKind::TimedOut)?;
+        self.transfers.lock().unwrap().push(cents);
+        Ok(())
     }
 
-    async fn send_advice(&self, _key: Uuid, transfer: usize) -> io::Result<()> {
-        self.sends_advice.load(SeqCst).then_some(()).ok_or(io::ErrorKind::TimedOut)?;
-        self.advices.lock().unwrap().push(transfer);
+    async fn send_advice(&self, _key: Uuid, payout: &str) -> io::Result<()> {
+        self.advices.lock().unwrap().push(payout.to_owned());
         Ok(())
     }
 }
@@ -160,13 +165,12 @@ mod tests {
         }
     }
 
-    /// Delivers a payout that stops after its transfer.
+    /// Delivers a payout whose transfer fails.
     async fn stuck_payout() -> (Bank, impl AsyncFn() -> Verdict) {
         let bank = Bank::default();
-        let idempotency = with_recovery(for_this_service(MemoryStore::new()), bank.clone());
-        let own = bank.clone();
+        let idempotency = with_payouts(for_this_service(MemoryStore::new()), bank.clone());
         let deliver = async move || {
-            consume_payout(&idempotency, own.clone(), Payout { id: "p1".into(), cents: 500 }).await
+            consume_payout(&idempotency, Payout { id: "p1".into(), cents: 500 }).await
         };
         assert_eq!(deliver().await, Verdict::DeliverAgain);
         (bank, deliver)
@@ -174,24 +178,25 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_payout_is_finished_by_its_next_delivery_or_by_recovery() {
-        for (pause, advices_before) in [(0, 0), (120, 1)] {
+        for (pause, transfers_before) in [(0, 0), (120, 1)] {
             let (bank, deliver) = stuck_payout().await;
-            bank.sends_advice.store(true, SeqCst);
+            bank.is_open.store(true, SeqCst);
             sleep(Duration::from_secs(pause)).await;
-            assert_eq!(bank.advices.lock().unwrap().len(), advices_before);
+            assert_eq!(bank.transfers.lock().unwrap().len(), transfers_before);
             assert_eq!(deliver().await, Verdict::Acknowledge);
+            sleep(Duration::from_secs(60)).await;
             assert_eq!(*bank.transfers.lock().unwrap(), [500]);
-            assert_eq!(*bank.advices.lock().unwrap(), [1]);
+            assert_eq!(*bank.advices.lock().unwrap(), ["p1"]);
         }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_payout_that_is_parked_goes_to_the_dead_letters() {
         let (bank, deliver) = stuck_payout().await;
-        sleep(Duration::from_hours(21)).await;
-        bank.sends_advice.store(true, SeqCst);
+        sleep(Duration::from_hours(4)).await;
+        bank.is_open.store(true, SeqCst);
         assert_eq!(deliver().await, Verdict::DeadLetter);
-        assert_eq!(*bank.transfers.lock().unwrap(), [500]);
+        assert!(bank.transfers.lock().unwrap().is_empty());
         assert!(bank.advices.lock().unwrap().is_empty());
     }
 }

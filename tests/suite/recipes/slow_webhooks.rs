@@ -1,18 +1,12 @@
 //! The recipe in `docs/webhooks.md` for an event that is acknowledged before it is processed.
 
 use std::{
-    convert::Infallible,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use axum::{
-    Json, Router,
-    http::{Method, StatusCode},
-    response::IntoResponse,
-    routing::post,
-};
-use idem_runtime::{Continue, Idempotency, Steps, idempotent};
+use axum::{Json, Router, http::StatusCode, routing::post};
+use idem_runtime::{Failure, Idempotency, Outcome, Refusal, Saga, Steps, idempotent};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -22,21 +16,31 @@ struct Paid {
     order: String,
 }
 
-#[idempotent(preset = "webhook", scope = "global", key = event.id)]
-async fn receive(mut steps: Steps, Json(event): Json<Paid>) -> impl IntoResponse {
-    let Ok(_) = steps.run("event", async |_| Ok::<_, Infallible>(event)).await;
-    (StatusCode::ACCEPTED, Continue, ())
+impl Saga for Paid {
+    const NAME: &'static str = "paid";
+    type State = Courier;
+    type Answer = ();
+
+    async fn run(&self, _: &Courier, _: &mut Steps) -> Result<Outcome<()>, Failure> {
+        Ok(Outcome::Finished(()))
+    }
+
+    async fn then(&self, courier: &Courier, steps: &mut Steps) -> Result<(), Failure> {
+        Ok(steps.run("ship", async move |key| courier.book(key, &self.order).await).await?)
+    }
+
+    async fn undo(&self, _: &Courier, _: &mut Steps) -> Result<(), Failure> {
+        Err(Failure::park("Cancel the parcel with the courier, and then close this."))
+    }
 }
 
-async fn process(courier: Courier, mut steps: Steps) -> Result<(), StatusCode> {
-    let event: Paid = steps.recorded("event").await.ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
-    steps.run("ship", async |key| courier.book(key, &event.order).await).await
+#[idempotent(preset = "webhook", scope = "global", key = event.id)]
+async fn receive(steps: Steps, Json(event): Json<Paid>) -> Result<StatusCode, Refusal> {
+    steps.start(event).await.map(|()| StatusCode::ACCEPTED)
 }
 
 fn routes(courier: Courier, idempotency: Idempotency) -> Router {
-    let (after, process) = (Duration::from_secs(10), move |steps| process(courier.clone(), steps));
-    let idempotency = idempotency.namespace("shipping");
-    let idempotency = idempotency.recover(Method::POST, "/webhooks", after, process);
+    let idempotency = idempotency.namespace("shipping").saga::<Paid>(courier);
     Router::new().route("/webhooks", post(receive)).layer(idempotency)
 }
 
