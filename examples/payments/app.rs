@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use axum::{
     Json, Router,
     extract::State,
-    http::Method,
+    http::StatusCode,
     routing::{get, post},
 };
 use idem_runtime::{Idempotency, SqliteStore};
@@ -14,11 +14,11 @@ use sqlx::SqlitePool;
 
 use super::{
     auth::User,
-    error::Error,
-    orders, pay,
+    orders,
+    pay::{Payment, pay},
     provider::Provider,
     staff::{self, authorize},
-    stand_in::StandIn,
+    stand_in::{SETTLE_TIME, StandIn},
 };
 
 pub struct App {
@@ -37,15 +37,14 @@ impl App {
         let store = SqliteStore::new(pool.clone());
         store.migrate().await?;
 
-        let (after, p1, p2) = (Duration::from_secs(5), provider.clone(), provider.clone());
         let idempotency = Idempotency::new(store)
+            .saga::<Payment>(provider.clone())
             .default_deadline(deadline)
-            .recover(Method::POST, "/payments", after, move |steps| pay::recover(p1.clone(), steps))
-            .undo(Method::POST, "/payments", move |steps| pay::undo(p2.clone(), steps))
+            .settle_time(SETTLE_TIME)
             .on_parked(|payment| tracing::error!(labels = ?payment.labels, "this needs a person"));
 
         let router = Router::new()
-            .route("/payments", post(pay::pay).with_state(provider.clone()))
+            .route("/payments", post(pay))
             .route("/books", get(books).with_state((pool, provider.clone())))
             .layer(idempotency.clone())
             .nest("/console", idem_console::router(idempotency.clone(), authorize))
@@ -59,11 +58,14 @@ impl App {
 async fn books(
     State((pool, provider)): State<(SqlitePool, Provider)>,
     user: User,
-) -> Result<Json<Value>, Error> {
-    Ok(Json(json!({
-        "orders": orders::of(&pool, &user).await?,
-        "charges": provider.list("charges", &user).await?,
-        "refunds": provider.list("refunds", &user).await?,
-        "receipts": provider.list("receipts", &user).await?,
-    })))
+) -> Result<Json<Value>, (StatusCode, String)> {
+    let read = async {
+        anyhow::Ok(Json(json!({
+            "orders": orders::of(&pool, &user).await?,
+            "charges": provider.list("charges", &user).await?,
+            "refunds": provider.list("refunds", &user).await?,
+            "receipts": provider.list("receipts", &user).await?,
+        })))
+    };
+    read.await.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
 }

@@ -10,53 +10,51 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use parking_lot::Mutex;
+use tracing::{Subscriber, span};
+use tracing_subscriber::{Layer, layer::Context, registry::LookupSpan};
 
-/// The steps, and the response.
-pub const STAGES: [&str; 8] =
-    ["order", "charge", "sale", "response", "receipt", "lookup", "refund", "cancel"];
+pub const POINTS: &str = "before-STEP-starts, before-STEP-is-recorded or after-STEP-is-recorded";
+pub const STEPS: [&str; 7] = ["order", "charge", "sale", "receipt", "lookup", "refund", "cancel"];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Plan {
-    Before(&'static str),
-    After(&'static str),
-    /// The chosen stage is over, so it has been recorded by the time that the next one starts.
-    AtNextStage,
+    BeforeStart(&'static str),
+    BeforeCheckpoint(&'static str),
+    AfterCheckpoint(&'static str),
+    /// The work of the chosen step is over, and Idem is recording it.
+    AtEndOfStep,
 }
 
 static PLAN: Mutex<Option<Plan>> = Mutex::new(None);
 
-/// Does the work of the step `stage`.
-pub async fn around<T>(stage: &str, work: impl Future<Output = T>) -> T {
-    starting();
+/// Does the work of `step`.
+pub async fn around<T>(step: &'static str, work: impl Future<Output = T>) -> T {
+    die_at(Plan::BeforeStart(step));
     let output = work.await;
-    ending(stage);
+    die_at(Plan::BeforeCheckpoint(step));
+    if let Some(plan) = PLAN.lock().as_mut().filter(|it| **it == Plan::AfterCheckpoint(step)) {
+        *plan = Plan::AtEndOfStep;
+    }
     output
 }
 
-pub fn at_response() {
-    starting();
-    ending("response");
-}
+/// Watches Idem's `step` spans, each of which closes once its step is recorded.
+pub struct EndOfStep;
 
-fn starting() {
-    if let Some(Plan::AtNextStage) = *PLAN.lock() {
-        die();
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for EndOfStep {
+    fn on_close(&self, id: span::Id, context: Context<'_, S>) {
+        if context.metadata(&id).is_some_and(|span| span.name() == "step") {
+            die_at(Plan::AtEndOfStep);
+        }
     }
 }
 
-fn ending(stage: &str) {
-    let mut plan = PLAN.lock();
-    match *plan {
-        Some(Plan::Before(chosen)) if chosen == stage => die(),
-        Some(Plan::After(chosen)) if chosen == stage => *plan = Some(Plan::AtNextStage),
-        _ => {}
+fn die_at(point: Plan) {
+    if *PLAN.lock() == Some(point) {
+        eprintln!("Crashing, as X-Crash has asked.");
+        // No destructor runs, as under `kill -9`.
+        std::process::exit(137)
     }
-}
-
-fn die() -> ! {
-    eprintln!("Crashing, as X-Crash has asked.");
-    // No destructor runs, as under `kill -9`.
-    std::process::exit(137)
 }
 
 pub fn add_to(router: Router) -> Router {
@@ -66,10 +64,7 @@ pub fn add_to(router: Router) -> Router {
 async fn choose(request: Request, next: Next) -> Response {
     if let Some(point) = request.headers().get("x-crash") {
         let Some(plan) = point.to_str().ok().and_then(parse) else {
-            let advice = format!(
-                "X-Crash is before-STAGE-is-recorded or after-STAGE-is-recorded, with one of: {}\n",
-                STAGES.join(", ")
-            );
+            let advice = format!("X-Crash is {POINTS}, with one of: {}\n", STEPS.join(", "));
             return (StatusCode::BAD_REQUEST, advice).into_response();
         };
         *PLAN.lock() = Some(plan);
@@ -79,11 +74,13 @@ async fn choose(request: Request, next: Next) -> Response {
 
 fn parse(point: &str) -> Option<Plan> {
     let point = point.to_ascii_lowercase();
-    let (moment, named) = point.strip_suffix("-is-recorded")?.split_once('-')?;
-    let stage = STAGES.into_iter().find(|stage| *stage == named)?;
-    match moment {
-        "before" => Some(Plan::Before(stage)),
-        "after" => Some(Plan::After(stage)),
+    let (side, rest) = point.split_once('-')?;
+    let (named, event) = rest.split_once('-')?;
+    let step = STEPS.into_iter().find(|step| *step == named)?;
+    match (side, event) {
+        ("before", "starts") => Some(Plan::BeforeStart(step)),
+        ("before", "is-recorded") => Some(Plan::BeforeCheckpoint(step)),
+        ("after", "is-recorded") => Some(Plan::AfterCheckpoint(step)),
         _ => None,
     }
 }

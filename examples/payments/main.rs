@@ -7,7 +7,6 @@ mod app;
 #[path = "../checkout/auth.rs"]
 mod auth;
 mod crash;
-mod error;
 mod orders;
 mod pay;
 mod provider;
@@ -18,6 +17,7 @@ use std::{num::NonZeroU16, path::Path, time::Duration};
 
 use anyhow::Context;
 use idem_examples::{Server, setting};
+use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 use uuid::Uuid;
 
 use crate::app::App;
@@ -28,6 +28,7 @@ async fn main() -> anyhow::Result<()> {
     let seconds: NonZeroU16 = seconds
         .parse()
         .with_context(|| format!("DEADLINE is from 1 to 65535 seconds, unlike {seconds:?}"))?;
+    tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(crash::EndOfStep).init();
     let server = Server::bind(3005).await?;
     let app = App::open(Path::new("."), Duration::from_secs(seconds.get().into())).await?;
 
@@ -71,13 +72,17 @@ the provider:
 
 curl {url}/provider/receipts -d work
 
-Charges, refunds and receipts can each hang, fail or work. The card tok_declined is declined.
+The card tok_declined is declined, and a charge on tok_disputed cannot be refunded. Charges,
+refunds and receipts can each be told to:
+
+{moods}
 
 To kill this process in mid-payment, use a new key and add -H 'X-Crash: before-charge-is-recorded'.
 Start it again, and then retry without that header, or just wait ten seconds. A retry gets 409 for
-up to five seconds. The header is before-STAGE-is-recorded or after-STAGE-is-recorded, with one of:
-{stages}.
-Only an undo reaches the last three, and the first payment to reach the stage is the one that crashes.
+up to five seconds. The header is
+{points},
+with one of: {steps}.
+Only an undo reaches the last three, and the first payment to reach the step is the one that crashes.
 ",
         provider = app.provider.url,
         tea = buy("tea"),
@@ -85,7 +90,9 @@ Only an undo reaches the last three, and the first payment to reach the stage is
         more_tea = buy("tea"),
         wait = u32::from(seconds.get()) + 5,
         stuck_tea = buy("tea"),
-        stages = crash::STAGES.join(", "),
+        moods = stand_in::MOODS,
+        points = crash::POINTS,
+        steps = crash::STEPS.join(", "),
     );
     server.run(crash::add_to(app.router), &app.idempotency).await
 }

@@ -2,32 +2,26 @@
 
 use std::path::Path;
 
-use axum::{
-    Json,
-    http::StatusCode,
-    response::{IntoResponse, Response},
-};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use sqlx::{SqliteConnection, SqlitePool, sqlite::SqliteConnectOptions};
 
-use super::{auth::User, crash, provider::Charge};
+use super::{auth::User, crash, pay::Payment, provider::Charge};
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Item {
+pub enum Item {
     Tea,
     Teapot,
 }
 
 #[derive(Deserialize)]
 pub struct Cart {
-    item: Item,
-    /// The provider's token for a card. A card's number has no place in a step's value.
-    card: String,
+    pub item: Item,
+    /// The provider's token for a card. A card's number has no place in the store.
+    pub card: String,
 }
 
-/// The first step's value, and so all that recovery and undo know.
+/// The first step's value. It fixes the price, so every try charges the same.
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub id: i64,
@@ -43,27 +37,8 @@ pub struct Sale {
     charge: String,
 }
 
-impl IntoResponse for Sale {
-    fn into_response(self) -> Response {
-        crash::at_response();
-        (StatusCode::CREATED, Json(self)).into_response()
-    }
-}
-
 #[derive(Serialize, Deserialize)]
 pub struct SoldOut;
-
-/// What a late retry gets once its payment has been undone, unless it was refused before.
-#[derive(Serialize, Deserialize)]
-pub struct Cancelled;
-
-impl IntoResponse for Cancelled {
-    fn into_response(self) -> Response {
-        crash::at_response();
-        let error = "The order was cancelled, and any charge was refunded.";
-        (StatusCode::GONE, Json(json!({ "error": error }))).into_response()
-    }
-}
 
 #[derive(Serialize)]
 pub struct Row {
@@ -87,15 +62,15 @@ pub async fn open(file: &Path) -> sqlx::Result<SqlitePool> {
     Ok(pool)
 }
 
-pub async fn insert(db: &mut SqliteConnection, user: &User, cart: Cart) -> sqlx::Result<Order> {
-    let (item, cents) = match cart.item {
+pub async fn insert(db: &mut SqliteConnection, payment: &Payment) -> sqlx::Result<Order> {
+    let (item, cents) = match payment.item {
         Item::Tea => ("tea", 450),
         Item::Teapot => ("teapot", 4200),
     };
     let insert = sqlx::query("INSERT INTO purchases (customer, item) VALUES (?, ?)");
-    let inserted = crash::around("order", insert.bind(&user.name).bind(item).execute(db)).await?;
-    let (id, customer) = (inserted.last_insert_rowid(), user.name.clone());
-    Ok(Order { id, customer, item: item.into(), cents, card: cart.card })
+    let (customer, card) = (payment.customer.clone(), payment.card.clone());
+    let inserted = crash::around("order", insert.bind(&customer).bind(item).execute(db)).await?;
+    Ok(Order { id: inserted.last_insert_rowid(), customer, item: item.into(), cents, card })
 }
 
 /// Marks the order as paid, and takes its item out of the stock. If there is none, `try_commit`
@@ -118,7 +93,7 @@ pub async fn sell(
 }
 
 /// An order may be undone after its sale, and its item then goes back.
-pub async fn cancel(db: &mut SqliteConnection, order: &Order) -> sqlx::Result<Cancelled> {
+pub async fn cancel(db: &mut SqliteConnection, order: &Order) -> sqlx::Result<()> {
     crash::around("cancel", async {
         let put_back = sqlx::query(
             "UPDATE stock SET count = count + 1
@@ -126,7 +101,7 @@ pub async fn cancel(db: &mut SqliteConnection, order: &Order) -> sqlx::Result<Ca
         );
         put_back.bind(order.id).execute(&mut *db).await?;
         let mark = sqlx::query("UPDATE purchases SET state = 'cancelled' WHERE id = ?");
-        mark.bind(order.id).execute(db).await.map(|_| Cancelled)
+        mark.bind(order.id).execute(db).await.map(drop)
     })
     .await
 }

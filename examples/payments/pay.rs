@@ -1,59 +1,94 @@
-//! The payment itself, its recovery and its undo.
+//! The payment itself. `docs/payments.md` starts with it.
 
-use axum::{Json, extract::State};
-use idem_runtime::{Continue, Steps, idempotent, sqlite::Tx};
+use axum::{
+    Json,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use idem_runtime::{Failure, Outcome, Refusal, Saga, Steps, idempotent, sqlite::Tx};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{
     auth::User,
-    error::Error,
-    orders::{self, Cancelled, Cart, Order, Sale},
+    orders::{self, Cart, Item, Order, Sale, SoldOut},
     provider::{Charge, Declined, Provider},
 };
 
-#[idempotent(scope = "user", lease = "5s")]
-pub async fn pay(
-    State(provider): State<Provider>,
-    user: User,
-    mut steps: Steps,
-    Json(cart): Json<Cart>,
-) -> Result<(Continue, Sale), Error> {
-    let insert = async |tx: &mut Tx| orders::insert(tx, &user, cart).await;
-    let order = steps.commit("order", insert).await?;
-    Ok((Continue, sell(&provider, &mut steps, &order).await?))
+#[derive(Serialize, Deserialize)]
+pub struct Payment {
+    pub customer: String,
+    pub item: Item,
+    pub card: String,
 }
 
-async fn sell(provider: &Provider, steps: &mut Steps, order: &Order) -> Result<Sale, Error> {
-    steps.label("order", order.id);
-    // The first `?` is for what is worth another try. The second is for a recorded refusal.
-    let charge = steps.run("charge", async move |key| provider.charge(key, order).await).await??;
-    let take_stock = async move |tx: &mut Tx| orders::sell(tx, order, charge).await;
-    Ok(steps.try_commit("sale", take_stock).await??)
+#[derive(Serialize, Deserialize)]
+pub enum Checkout {
+    Paid(Sale),
+    Declined,
+    SoldOut,
 }
 
-/// Goes on where a payment stopped, and sends the receipt once the response is stored.
-pub async fn recover(provider: Provider, mut steps: Steps) -> Result<(Continue, Sale), Error> {
-    let order = steps.recorded("order").await.ok_or(Error::NoOrder)?;
-    let sale = sell(&provider, &mut steps, &order).await?;
-    if steps.is_continuing() {
-        steps.run("receipt", async |key| provider.send_receipt(key, &order).await).await?;
+impl Saga for Payment {
+    const NAME: &'static str = "payment";
+    const TAKES_OVER: &'static [&'static str] = &["POST /payments"];
+    type State = Provider;
+    type Answer = Checkout;
+
+    async fn run(
+        &self,
+        provider: &Provider,
+        steps: &mut Steps,
+    ) -> Result<Outcome<Checkout>, Failure> {
+        let insert = async move |tx: &mut Tx| orders::insert(tx, self).await;
+        let order = &steps.commit("order", insert).await?;
+        steps.label("order", order.id);
+
+        let charge = async move |key| provider.charge(key, order).await;
+        let Ok(charge) = steps.run("charge", charge).await? else {
+            return Ok(Outcome::Refused(Checkout::Declined));
+        };
+        let sell = async move |tx: &mut Tx| orders::sell(tx, order, charge).await;
+        Ok(match steps.try_commit("sale", sell).await? {
+            Ok(sale) => Outcome::Finished(Checkout::Paid(sale)),
+            Err(SoldOut) => Outcome::Refused(Checkout::SoldOut),
+        })
     }
-    Ok((Continue, sale))
-}
 
-/// Gives back whatever was charged, and cancels the order.
-pub async fn undo(provider: Provider, mut steps: Steps) -> Result<Cancelled, Error> {
-    let order: Order = steps.recorded("order").await.ok_or(Error::NoOrder)?;
-    steps.label("order", order.id);
-    let charge = match steps.recorded::<Result<Charge, Declined>>("charge").await {
-        Some(outcome) => outcome.ok(),
-        // A charge with no value may still have been made. Its key finds it.
-        None => {
-            let key = steps.key("charge");
-            steps.run("lookup", async |_| provider.find_charge(key).await).await?
+    async fn then(&self, provider: &Provider, steps: &mut Steps) -> Result<(), Failure> {
+        let order = &steps.recorded::<Order>("order").await.ok_or("It has no order.")?;
+        steps.run("receipt", async move |key| provider.send_receipt(key, order).await).await
+    }
+
+    async fn undo(&self, provider: &Provider, steps: &mut Steps) -> Result<(), Failure> {
+        let order = &steps.recorded::<Order>("order").await.ok_or("It has no order.")?;
+        let charge = match steps.recorded::<Result<Charge, Declined>>("charge").await {
+            Some(charge) => charge.ok(),
+            // A charge with no value may still have been made. Its key finds it.
+            None => {
+                let key = steps.key("charge");
+                steps.run("lookup", async move |_| provider.find_charge(key).await).await?
+            }
+        };
+        if let Some(charge) = charge {
+            steps.run("refund", async move |key| provider.refund(key, order, charge).await).await?;
         }
-    };
-    if let Some(charge) = charge {
-        steps.run("refund", async |key| provider.refund(key, &order, &charge).await).await?;
+        Ok(steps.commit("cancel", async move |tx: &mut Tx| orders::cancel(tx, order).await).await?)
     }
-    Ok(steps.commit("cancel", async |tx: &mut Tx| orders::cancel(tx, &order).await).await?)
+}
+
+#[idempotent(scope = "user", lease = "5s")]
+pub async fn pay(user: User, steps: Steps, Json(cart): Json<Cart>) -> Result<Checkout, Refusal> {
+    steps.start(Payment { customer: user.name, item: cart.item, card: cart.card }).await
+}
+
+impl IntoResponse for Checkout {
+    fn into_response(self) -> Response {
+        let (status, error) = match self {
+            Self::Paid(sale) => return (StatusCode::CREATED, Json(sale)).into_response(),
+            Self::Declined => (StatusCode::PAYMENT_REQUIRED, "The card was declined."),
+            Self::SoldOut => (StatusCode::GONE, "It is sold out. The charge will be refunded."),
+        };
+        (status, Json(json!({ "error": error }))).into_response()
+    }
 }

@@ -34,9 +34,9 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts the log, and listens on `PORT` or else on `default_port`.
+    /// Starts the log unless the example has, and listens on `PORT` or else on `default_port`.
     pub async fn bind(default_port: u16) -> Result<Self> {
-        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).try_init();
         let port = match setting("PORT")? {
             Some(text) => text.parse().with_context(|| format!("PORT is no port: {text:?}"))?,
             None => default_port,

@@ -84,7 +84,7 @@ test("a visitor who is not signed in sees nothing", async () => {
 
 test("a reader on a phone sees the failure, but no value and no verb", async () => {
   const page = await find("Support", orders.read, { viewport: { width: 320, height: 640 } });
-  assert.match(await text(page), /receipt failed with 502[^]*not act on it/);
+  assert.match(await text(page), /then\/receipt failed[^]*answered 503[^]*not act on it/);
   assert.doesNotMatch(await text(page), /tok_visa/);
   assert.equal(await link(page, "Undo").count(), 0);
   assert.ok(await page.evaluate(() => document.documentElement.scrollWidth <= 320));
@@ -104,7 +104,7 @@ test("undo refunds the charge and cancels the order", async () => {
   await follow(page, link(page, "Undo"));
   assert.match(await text(page), /has been told that it succeeded/);
   await confirm(page);
-  await until(page, "Ended");
+  await until(page, "Undone");
   assert.match(await text(page), /on-call[^]*Ticket <b>7<\/b>/);
   assert.deepEqual(await books(orders.undo), { state: "cancelled", charges: 1, refunds: 1, receipts: 0 });
   assert.equal((await pay("undo")).status, 410);
@@ -114,7 +114,7 @@ test("close runs nothing, and gives a late retry the operator's response", async
   const page = await find("On call", orders.close);
   await follow(page, link(page, "Close"));
   await confirm(page, { status: "200", body: '{"settled":"by hand"}' });
-  await until(page, "Ended");
+  await until(page, "Closed");
   assert.deepEqual(await (await pay("close")).json(), { settled: "by hand" });
   assert.deepEqual(await books(orders.close), { state: "paid", charges: 1, refunds: 0, receipts: 0 });
 });
@@ -124,12 +124,22 @@ test("a late resume offers to resolve the step, which then does not run", async 
   await follow(page, link(page, "Resume"));
   assert.match(await text(page), /provider may have forgotten/);
   await follow(page, link(page, "It took effect: resolve the step first"));
-  assert.equal(await page.locator("[name=step]").inputValue(), "receipt");
+  assert.equal(await page.locator("[name=step]").inputValue(), "then/receipt");
+  await confirm(page, { step: "reciept", value: "null" });
+  await until(page, "Parked");
+
+  // That name had a slip in it.
+  await follow(page, link(page, "Withdraw"));
+  await confirm(page);
+  await until(page, "Parked");
+  assert.match(await text(page), /withdrew the value of/);
+  assert.equal(await link(page, "Withdraw").count(), 0);
+  await follow(page, link(page, "Resolve"));
   await confirm(page, { value: "null" });
   await until(page, "Parked");
   await follow(page, link(page, "Resume"));
   await confirm(page);
-  await until(page, "Ended");
+  await until(page, "Finished");
   assert.deepEqual(await books(orders.resolve), { state: "paid", charges: 1, refunds: 0, receipts: 0 });
 });
 
@@ -138,6 +148,6 @@ test("resume sends the receipt once the provider is back", async () => {
   await receipts("work");
   await follow(page, link(page, "Resume"));
   await confirm(page);
-  await until(page, "Ended");
+  await until(page, "Finished");
   assert.deepEqual(await books(orders.resume), { state: "paid", charges: 1, refunds: 0, receipts: 1 });
 });

@@ -6,7 +6,7 @@ use reqwest::{Client, RequestBuilder};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::{cancelled, cart, declined, paid, refunded};
+use super::{cancelled, cart, declined, nothing, paid, refunded};
 use crate::support::{Running, example, output};
 
 /// Many shops are polled at once, so each is asked seldom.
@@ -38,18 +38,20 @@ impl Purchase {
         request.header("idempotency-key", "k1").json(&cart(self.item, self.card))
     }
 
-    /// Kills the shop before and after each stage is recorded. Its client retries, or stays away
-    /// until the books are right.
-    async fn kill_around(self, stages: &[&str], expected: impl Fn(&str) -> Value) {
+    /// Kills the shop before and after each step is recorded, and between its response and the
+    /// step that follows. Its client retries, or stays away until the books are right.
+    async fn kill_around(self, steps: &[&str], expected: impl Fn(&str) -> Value) {
         let mut kills = Vec::new();
-        for stage in stages {
-            for moment in ["before", "after"] {
-                let point = format!("{moment}-{stage}-is-recorded");
-                // Without an order, only a retry can go on. After the response, one is a replay.
-                if point != "before-order-is-recorded" {
-                    kills.push(self.kill_at(point.clone(), false, expected(&point)));
-                }
-                if ["order", "charge", "sale"].contains(stage) {
+        for step in steps {
+            let mut points =
+                vec![format!("before-{step}-is-recorded"), format!("after-{step}-is-recorded")];
+            if ["receipt", "refund"].contains(step) {
+                points.push(format!("before-{step}-starts"));
+            }
+            for point in points {
+                kills.push(self.kill_at(point.clone(), false, expected(&point)));
+                // After the response, a retry is a replay.
+                if ["order", "charge", "sale"].contains(step) {
                     kills.push(self.kill_at(point.clone(), true, expected(&point)));
                 }
             }
@@ -86,7 +88,7 @@ impl Purchase {
         let retry = async || {
             sleep(PAUSE).await;
             let status = self.request(&client, &shop).send().await.unwrap().status().as_u16();
-            (![409, 502, 503].contains(&status)).then_some(status)
+            (![409, 503].contains(&status)).then_some(status)
         };
         assert_eq!(eventually("the retry is answered", retry).await, self.status, "{point}");
         settle().await;
@@ -95,14 +97,14 @@ impl Purchase {
 
 #[tokio::test]
 async fn a_kill_at_any_point_ends_with_one_charge_and_one_receipt() {
-    TEA.kill_around(&["order", "charge", "sale", "response", "receipt"], |_| paid()).await;
+    TEA.kill_around(&["order", "charge", "sale", "receipt"], |_| paid()).await;
 }
 
 #[tokio::test]
 async fn a_sold_out_item_ends_in_one_refund_after_a_kill_at_any_point() {
-    let stages = ["order", "charge", "sale", "response", "refund", "cancel"];
+    let steps = ["order", "charge", "sale", "refund", "cancel"];
     let teapot = Purchase { item: "teapot", status: 410, ..TEA };
-    teapot.kill_around(&stages, |_| refunded("teapot")).await;
+    teapot.kill_around(&steps, |_| refunded("teapot")).await;
 }
 
 #[tokio::test]
@@ -115,11 +117,12 @@ async fn a_declined_card_cancels_the_order_even_after_a_kill() {
 async fn a_provider_that_never_answers_ends_at_the_deadline_after_a_kill_at_any_point() {
     let expected = |point: &str| match point {
         // The deadline has passed by the time that the lease has, so no charge is ever sent.
+        "before-order-is-recorded" => nothing(),
         "after-order-is-recorded" => cancelled("tea"),
         _ => refunded("tea"),
     };
-    let stages = ["order", "charge", "lookup", "refund", "cancel"];
-    Purchase { hangs: true, status: 410, ..TEA }.kill_around(&stages, expected).await;
+    let steps = ["order", "charge", "lookup", "refund", "cancel"];
+    Purchase { hangs: true, status: 410, ..TEA }.kill_around(&steps, expected).await;
 }
 
 #[tokio::test]
@@ -127,7 +130,7 @@ async fn the_printed_lines_do_what_they_say() {
     let shop = Running::start("payments", &[("DEADLINE", "8")]).await;
     let replies = shop.try_printed_lines().await;
     let statuses: Vec<_> = replies.iter().map(|reply| reply.status).collect();
-    assert_eq!(statuses, [201, 200, 410, 200, 502, 200, 200, 200, 201, 200]);
+    assert_eq!(statuses, [201, 200, 410, 200, 503, 200, 200, 200, 201, 200]);
     assert_eq!(replies[1].json()["orders"], paid()["orders"]);
     let both_are_refunded = async || {
         let books = shop.get("/books", "Authorization: Bearer alice").await;
@@ -169,5 +172,5 @@ async fn a_wrong_setting_point_or_mood_is_explained() {
     let reply = shop.post("/payments", &["X-Crash: during-charge-is-recorded"], "{}").await;
     assert!(reply.status == 400 && reply.body.contains("receipt, lookup"), "{reply:?}");
     let reply = shop.post("/provider/charges", &[], "sleep").await;
-    assert!(reply.status == 400 && reply.body.contains("hang, fail or work"), "{reply:?}");
+    assert!(reply.status == 400 && reply.body.contains("break-late"), "{reply:?}");
 }

@@ -7,8 +7,6 @@ mod auth;
 #[path = "../../../payments/crash.rs"]
 #[expect(dead_code, reason = "only the example's own process is ever told to die")]
 mod crash;
-#[path = "../../../payments/error.rs"]
-mod error;
 #[path = "../../../payments/orders.rs"]
 mod orders;
 #[path = "../../../payments/pay.rs"]
@@ -17,7 +15,7 @@ mod pay;
 mod provider;
 #[path = "../../../payments/staff.rs"]
 mod staff;
-#[path = "../../../payments/stand_in.rs"]
+#[path = "../../../payments/stand_in/mod.rs"]
 mod stand_in;
 
 #[cfg(feature = "servers")]
@@ -25,6 +23,9 @@ mod console;
 mod in_process;
 #[cfg(feature = "servers")]
 mod kills;
+mod provider_answers;
+mod shop;
+mod takeover;
 
 use serde_json::{Value, json};
 
@@ -34,6 +35,10 @@ fn cart(item: &str, card: &str) -> Value {
 
 fn one(id: &str, status: &str) -> Value {
     json!([{ "id": id, "order": 1, "status": status }])
+}
+
+fn nothing() -> Value {
+    json!({ "orders": [], "charges": [], "refunds": [], "receipts": [] })
 }
 
 // These are the books after one order.
@@ -64,6 +69,6 @@ fn refunded(item: &str) -> Value {
 
 fn declined() -> Value {
     let mut books = cancelled("tea");
-    books["charges"] = one("ch_1", "declined");
+    books["charges"] = one("ch_1", "failed");
     books
 }
