@@ -109,7 +109,7 @@ fn go_on(
     Box::pin(async move {
         let turn = async {
             let (tried, _) =
-                join(method::try_alone(&session), session.unlist_earlier_entries()).await;
+                join(Box::pin(method::try_alone(&session)), session.unlist_earlier_entries()).await;
             (session.exit_of(tried), ())
         };
         within_detached_timeout(&session, hold_and_leave(owner, &session, turn)).await;

@@ -118,7 +118,8 @@ async fn perform(
         return Ok(());
     };
     let turn = |session: Arc<Session>| async move {
-        (session.exit_of(carry_out(&session, duty).await), ())
+        // Each caller would hold copies of this future, which fill the stack of a debug build.
+        (session.exit_of(Box::pin(carry_out(&session, duty)).await), ())
     };
     as_owner(engine, takeover, &status.route, Priority::Recovery, saboteur, turn).await
 }
