@@ -131,7 +131,7 @@ async fn carry_out(session: &Arc<Session>, duty: Duty) -> Result<Exit, Stop> {
     }
     let taken_over = session.take_over(false).await;
     // A log that cannot be read is one more reason to call a person, and these run no step.
-    if !matches!(duty, Duty::Park | Duty::Alert | Duty::Drop) {
+    if !matches!(duty, Duty::StartUndo | Duty::Park | Duty::Alert | Duty::Drop) {
         taken_over?;
     }
     // Nothing has happened, so the key is left for the client's retry.
