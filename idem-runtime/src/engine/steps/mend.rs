@@ -25,6 +25,8 @@ use crate::{
     store::{Priority, Source},
 };
 
+const NAME_LIMIT: &str = "A step's name has 1 to 255 bytes.";
+
 pub(crate) enum Verb {
     Resume,
     Undo,
@@ -110,6 +112,7 @@ impl Verb {
             Self::Undo if !has_undo => {
                 "The operation is no saga, so it has no undo. Settle it by hand, then close it."
             }
+            Self::Resolve { step, .. } if !(1..=MAX_NAME_BYTES).contains(&step.len()) => NAME_LIMIT,
             Self::Resolve { value: Some(value), .. } if value.len() > MAX_VALUE_BYTES => {
                 "A step's value has 4 MiB of JSON at most."
             }
@@ -181,9 +184,7 @@ async fn stored_name(
         own
     };
     match log.step(&name) {
-        _ if step.is_empty() || name.len() > MAX_NAME_BYTES => {
-            Err("A step's name has 1 to 255 bytes.")
-        }
+        _ if name.len() > MAX_NAME_BYTES => Err(NAME_LIMIT),
         Some(found) if found.is_final() => {
             Err("That step has recorded or used its value, so it cannot be changed.")
         }
