@@ -60,7 +60,8 @@ async fn serve<O: Output>(owner: Owner, slot: Arc<StepsSlot>, handler: Handler<O
         let tried = try_handler(&session, &slot, handler).await;
         tried.unwrap_or_else(|stop| (Exit::RELEASE, Reply::refused(session.stopped(stop))))
     };
-    let (Reply { outcome, is_binding }, is_written) = hold_and_leave(owner, &session, turn).await;
+    let (Reply { outcome, is_binding }, is_written) =
+        hold_and_leave(owner, &session, Box::pin(turn)).await;
     if let Some(saboteur) = &session.saboteur {
         Box::pin(recovery::finish_under_test(session.engine(), session.id(), saboteur)).await;
     }

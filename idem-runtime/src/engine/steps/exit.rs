@@ -1,6 +1,6 @@
 //! How an owner leaves an operation: with its answer, or released for a retry, recovery or a person.
 
-use std::{panic::resume_unwind, sync::Arc, time::Duration};
+use std::{panic::resume_unwind, pin::Pin, sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, join};
 use tokio::time::timeout;
@@ -58,10 +58,12 @@ impl Exit {
 
 /// Holds the key while `turn` runs, and then leaves it as that says. Also says whether the store is
 /// known to have that.
+///
+/// `turn` is boxed because a debug build copies a future onto the stack in each caller that holds it.
 pub(super) async fn hold_and_leave<T>(
     mut owner: Owner,
     session: &Arc<Session>,
-    turn: impl Future<Output = (Exit, T)>,
+    turn: Pin<Box<impl Future<Output = (Exit, T)>>>,
 ) -> (T, bool) {
     let turn = async {
         let (exit, value) = turn.await;
@@ -112,7 +114,7 @@ fn go_on(
                 join(Box::pin(method::try_alone(&session)), session.unlist_earlier_entries()).await;
             (session.exit_of(tried), ())
         };
-        within_detached_timeout(&session, hold_and_leave(owner, &session, turn)).await;
+        within_detached_timeout(&session, hold_and_leave(owner, &session, Box::pin(turn))).await;
         drop(in_flight);
     })
 }

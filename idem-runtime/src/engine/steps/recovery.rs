@@ -98,7 +98,7 @@ pub(super) async fn as_owner<T, F: Future<Output = (Exit, T)>>(
     let own = async {
         let owner = claim::take_over(engine, &task, vacant, priority).await?;
         let session = Session::new(&owner.lease, route.into(), priority, saboteur);
-        let holding = hold_and_leave(owner, &session, turn(Arc::clone(&session)));
+        let holding = hold_and_leave(owner, &session, Box::pin(turn(Arc::clone(&session))));
         match within_detached_timeout(&session, holding).await {
             Some((value, true)) => Ok(value),
             _ => Err(Refusal::StoreUnavailable),
