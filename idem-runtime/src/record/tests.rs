@@ -5,9 +5,10 @@ use http::{
 use proptest::{collection, prelude::*};
 
 use super::{
-    link::{Content, Inherited, Link, Note, Pointer, Step},
+    ending::{Cause, Ending},
+    link::{Content, Inherited, Link, Note, Origin, Pointer, Step},
     listing::{FirstListing, Listing, RouteEntry},
-    status::Stage,
+    status::{Doubt, Phase, Stage},
     *,
 };
 use crate::{
@@ -31,7 +32,7 @@ fn headers(pairs: &[(HeaderName, &str)]) -> HeaderMap {
 }
 
 fn writer(codec: &Codec) -> Writer<'_> {
-    Writer { codec, identity: IDENTITY, fingerprint: PRINT, limit: 1 << 20 }
+    Writer { codec, identity: IDENTITY, fingerprint: PRINT, limit: 1 << 20, ended: None }
 }
 
 fn open(bytes: impl Into<Vec<u8>>) -> Result<Record, Unreadable> {
@@ -99,6 +100,7 @@ fn a_key_s_records_are_pinned_in_both_formats() {
             fingerprint: PRINT,
             state,
             progress: Progress::Plain,
+            ended: None,
         };
         assert_eq!(open(unhex(&second)).as_ref(), Ok(&record));
         let first = format!("01{kind}{clear_1}{print}{rest}");
@@ -107,24 +109,182 @@ fn a_key_s_records_are_pinned_in_both_formats() {
 }
 
 #[test]
-fn a_status_is_pinned() {
-    let json = concat!(
-        r#"{"begun":{"route":"POST /pay","phase":"undoing","parked":{"at":9,"is_alerted":true},"#,
-        r#""log":"11111111111111111111111111111111","entry":1,"response":null,"#,
-        r#""seed":{"keyed":2,"masked":340282366920938463463374607431768211455},"generation":3,"#,
-        r#""is_inherited":false,"epoch":4,"began_at":5,"span":6,"deadline":7,"touched":8,"#,
-        r#""options":{"ttl":1,"lease":2,"time_allowed":3,"key_recurs":true,"after":4,"#,
-        r#""has_undo":true,"has_alert":false},"changes":5,"tries":6,"has_called":true,"#,
-        r#""is_recovering":false,"awaits_client":false,"is_urgent":false,"labels":{"order":"7"},"#,
-        r#""failure":{"step":"charge","status":502,"at":8,"message":"no"}}}"#,
-    );
-    let codec = PLAIN;
-    let stored =
-        [&writer(&codec).vacant(Vacancy::Released, OWNER, &Progress::Plain), json.as_bytes()]
-            .concat();
-    let progress = open(stored).unwrap().progress;
-    assert_eq!(progress.status().map(Status::stage), Some(Stage::Parked));
+fn endings_are_pinned() {
+    let (print, codec, no_headers) = ("bb".repeat(16), PLAIN, HeaderMap::new());
+    let answer = |status, body: &'static str| Answer {
+        status,
+        headers: HeaderMap::new(),
+        body: body.into(),
+    };
+    let seed = Masked { keyed: 2, masked: 3 };
+    let endings = [(Ending::Finished, "66"), (Ending::Undone, "75"), (Ending::Closed, "63")];
+    let causes = [
+        (None, "2d"),
+        (Some(Cause::Refused), "72"),
+        (Some(Cause::Deadline), "64"),
+        (Some(Cause::Operator), "6f"),
+        (Some(Cause::Failure), "66"),
+        (Some(Cause::LostKey), "6c"),
+    ];
+    for (how, how_letter) in endings {
+        for (cause, cause_letter) in causes {
+            let ended = Ended { how, cause };
+            let writer = writer(&codec).ending(ended);
+            for (written, kind, [fixed, variable], state) in [
+                (
+                    writer.finished(StatusCode::CREATED, no_headers.iter(), Some(b"7")),
+                    "61",
+                    ["00c9".into(), "37".into()],
+                    State::Answered(answer(StatusCode::CREATED, "7")),
+                ),
+                (
+                    writer.finished(StatusCode::GONE, no_headers.iter(), None),
+                    "75",
+                    ["019a".into(), String::new()],
+                    State::Unstored(answer(StatusCode::GONE, "")),
+                ),
+                (
+                    writer.unrendered(ended, seed, b"7"),
+                    "6a",
+                    [format!("{:032x}{:032x}", 2, 3), "37".into()],
+                    State::Unrendered(Unrendered { ended, seed, json: "7".into() }),
+                ),
+            ] {
+                let fixed =
+                    format!("0265cccccccccccccccc70{how_letter}{cause_letter}{kind}{print}{fixed}");
+                assert_eq!(hex::encode(&written), format!("{fixed}{variable}"));
+                assert!(is_finished(&written));
+                assert_eq!(caller_of(&written), Some(IDENTITY.caller));
+                let record = Record {
+                    caller: IDENTITY.caller,
+                    fingerprint: PRINT,
+                    state,
+                    progress: Progress::Plain,
+                    ended: Some(ended),
+                };
+                assert_eq!(open(&*written), Ok(record));
+                for length in 0..fixed.len() / 2 {
+                    assert_eq!(open(&written[..length]), Err(Unreadable::Damaged));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_sagas_answer_past_the_limit_leaves_a_note_of_its_ending() {
+    let (codec, seed) = (PLAIN, Masked { keyed: 2, masked: 3 });
+    for (how, status) in
+        [(Ending::Finished, StatusCode::OK), (Ending::Undone, StatusCode::CONFLICT)]
+    {
+        let ended = Ended { how, cause: None };
+        let written = Writer { limit: 1, ..writer(&codec) }.unrendered(ended, seed, b"77");
+        let record = open(&*written).unwrap();
+        let note = Answer { status, headers: HeaderMap::new(), body: Bytes::new() };
+        assert_eq!((record.state, record.ended), (State::Unstored(note), Some(ended)));
+    }
+}
+
+const STATUS: &str = concat!(
+    r#"{"route":"saga sale","phase":"undoing","parked":{"at":9,"is_alerted":true},"#,
+    r#""log":"11111111111111111111111111111111","entry":1,"response":null,"#,
+    r#""seed":{"keyed":2,"masked":340282366920938463463374607431768211455},"generation":3,"#,
+    r#""is_inherited":false,"epoch":4,"began_at":5,"span":6,"deadline":7,"touched":8,"#,
+    r#""options":{"ttl":1,"lease":2,"time_allowed":3,"key_recurs":true,"settle_time":4,"#,
+    r#""has_alert":false},"changes":5,"tries":6,"has_called":true,"#,
+    r#""is_recovering":false,"is_urgent":false,"labels":{"order":"7"},"#,
+    r#""failure":{"step":"undo/refund","status":503,"at":8,"message":"no"},"#,
+    r#""doubt":{"steps":["undo/refund"],"is_unnamed":true,"at":8},"retry_at":10,"settles_at":11,"#,
+    r#""is_promised":true,"has_strayed":true,"cause":"deadline","shares_names":"continuing","#,
+    r#""request":{"caller":12,"fingerprint":13}}"#,
+);
+
+/// A status as the last release before sagas wrote it.
+const EARLIER_STATUS: &str = concat!(
+    r#"{"route":"POST /pay","phase":"undoing","parked":{"at":9,"is_alerted":true},"#,
+    r#""log":"11111111111111111111111111111111","entry":1,"response":null,"#,
+    r#""seed":{"keyed":2,"masked":340282366920938463463374607431768211455},"generation":3,"#,
+    r#""is_inherited":false,"epoch":4,"began_at":5,"span":6,"deadline":7,"touched":8,"#,
+    r#""options":{"ttl":1,"lease":2,"time_allowed":3,"key_recurs":true,"after":4,"#,
+    r#""has_undo":true,"has_alert":false},"changes":5,"tries":6,"has_called":true,"#,
+    r#""is_recovering":false,"awaits_client":false,"is_urgent":false,"labels":{"order":"7"},"#,
+    r#""failure":{"step":"charge","status":502,"at":8,"message":"no"}}"#,
+);
+
+fn progress_of(json: &str) -> Progress {
+    let released = writer(&PLAIN).vacant(Vacancy::Released, OWNER, &Progress::Plain);
+    open([&released, json.as_bytes()].concat()).unwrap().progress
+}
+
+fn listing_bytes(json: &str) -> Bytes {
+    [&unhex("0269000000000000000070"), json.as_bytes()].concat().into()
+}
+
+#[test]
+fn a_status_and_its_listing_are_pinned() {
+    let json = format!(r#"{{"operation":{STATUS}}}"#);
+    let progress = progress_of(&json);
     assert_eq!(String::from_utf8(progress.encode()).unwrap(), json);
+    let status = progress.status().unwrap().clone();
+    assert_eq!((status.stage(), status.is_saga()), (Stage::Parked, true));
+
+    let listing = Listing { id: ID, due: Duration::from_millis(12), status };
+    let stored = listing_bytes(&format!(r#"{{"id":"{ID}","due":12,"operation":{STATUS}}}"#));
+    assert_eq!(*listing.encode(&PLAIN), *stored);
+    assert_eq!(Listing::open(&PLAIN, stored), Some(listing));
+}
+
+/// Also checks that a listing reads the same way.
+#[track_caller]
+fn earlier_status(json: &str) -> Status {
+    let status = progress_of(&format!(r#"{{"begun":{json}}}"#)).status().unwrap().clone();
+    let stored = listing_bytes(&format!(r#"{{"id":"{ID}","due":12,"status":{json}}}"#));
+    let listing = Listing { id: ID, due: Duration::from_millis(12), status: status.clone() };
+    assert_eq!(Listing::open(&PLAIN, stored), Some(listing));
+    status
+}
+
+#[test]
+fn an_undo_from_before_sagas_keeps_its_three_hours_and_its_step_names() {
+    let ms = Duration::from_millis;
+    let expected = Status {
+        route: "POST /pay".into(),
+        deadline: ms(7) + Duration::from_hours(3),
+        shares_names: Some(Phase::Undoing),
+        options: status::Options {
+            ttl: ms(1),
+            lease: ms(2),
+            time_allowed: ms(3),
+            key_recurs: true,
+            settle_time: Duration::from_mins(2),
+            has_alert: false,
+        },
+        failure: Some(status::FailedTry {
+            step: Some("charge".into()),
+            status: Some(502),
+            at: ms(8),
+            message: Some("no".into()),
+        }),
+        doubt: Doubt::default(),
+        retry_at: Duration::ZERO,
+        settles_at: Duration::ZERO,
+        is_promised: false,
+        has_strayed: false,
+        cause: None,
+        request: None,
+        ..serde_json::from_str(STATUS).unwrap()
+    };
+    assert_eq!(earlier_status(EARLIER_STATUS), expected);
+}
+
+#[test]
+fn a_failure_from_before_sagas_leaves_a_call_in_doubt_going_forward() {
+    let (json, at) = (EARLIER_STATUS.replace("undoing", "forward"), Duration::from_millis(8));
+    let failed = earlier_status(&json);
+    assert_eq!((failed.deadline.as_millis(), failed.shares_names), (7, None));
+    assert_eq!(failed.doubt, Doubt { steps: ["charge".into()].into(), is_unnamed: false, at });
+    let crashed = earlier_status(&json.replace(r#""charge""#, "null"));
+    assert_eq!(crashed.doubt, Doubt { is_unnamed: true, at, ..Doubt::default() });
 }
 
 #[test]
@@ -151,9 +311,9 @@ fn assert_link(link: &Link, [fixed, variable]: [&str; 2]) {
     }
 }
 
-fn step(at: u64, value: Option<&'static str>, is_resolved: bool) -> Content {
+fn step(at: u64, value: Option<&'static str>, origin: Origin) -> Content {
     let (at, value) = (Duration::from_millis(at), value.map(Bytes::from));
-    Content::Step(Step { name: "a".into(), at, value, is_resolved })
+    Content::Step(Step { name: "a".into(), at, value, origin })
 }
 
 #[test]
@@ -162,9 +322,12 @@ fn links_are_pinned() {
     let note_json = hex::encode(r#"{"at":1,"operator":"o","verb":"v","reason":"r"}"#);
     for (content, letter, rest, value) in [
         (Content::Fence, "6e", "", ""),
-        (step(3, Some("7"), false), "6b", "00000000000000030161", "37"),
-        (step(3, None, false), "6b", "00000000000000030161", ""),
-        (step(3, Some("7"), true), "76", "00000000000000030161", "37"),
+        (step(3, Some("7"), Origin::Ran), "6b", "00000000000000030161", "37"),
+        (step(3, None, Origin::Ran), "6b", "00000000000000030161", ""),
+        (step(3, Some("7"), Origin::Given), "76", "00000000000000030161", "37"),
+        (step(3, None, Origin::Given), "76", "00000000000000030161", ""),
+        (step(3, Some("7"), Origin::RolledBack), "71", "00000000000000030161", "37"),
+        (Content::Saga("7".into()), "67", "", "37"),
         (Content::Response("7".into()), "77", "", "37"),
         (Content::Note(note), "6d", &note_json, ""),
         (Content::Spent("a".into()), "78", "", "61"),
@@ -183,8 +346,8 @@ fn the_links_and_the_entries_of_format_1_are_read() {
     for (content, inherited, letter, rest, value) in [
         (Content::Fence, Inherited { began_at: None, recoveries: 5 }, "6e", "00000005".into(), ""),
         (Content::Fence, begun, "62", origin.into(), ""),
-        (step(0, Some("7"), false), begun, "6b", format!("{origin}0161"), "37"),
-        (step(0, None, false), begun, "6b", format!("{origin}0161"), ""),
+        (step(0, Some("7"), Origin::Ran), begun, "6b", format!("{origin}0161"), "37"),
+        (step(0, None, Origin::Ran), begun, "6b", format!("{origin}0161"), ""),
     ] {
         assert_link(
             &Link { next: ID, content, inherited },
@@ -261,11 +424,11 @@ proptest! {
     #[test]
     fn any_bytes_are_read_or_refused(
         version in 0..4_u8,
-        kind in prop::sample::select(&b"rfcausx"[..]),
+        kind in prop::sample::select(&b"rfcauejsx"[..]),
         rest in collection::vec(prop_oneof![Just(0), Just(0x80), Just(b'p'), any::<u8>()], 0..50),
     ) {
         let found = open([&[version, kind], &*rest].concat());
         prop_assert_eq!(found == Err(Unreadable::Version(version)), !(1..=2).contains(&version));
-        prop_assert!(found.is_err() || !b"sx".contains(&kind));
+        prop_assert!(found.is_err() || !b"jsx".contains(&kind));
     }
 }

@@ -258,8 +258,13 @@ mod tests {
     const BINDING_TX: Mode = Mode::Transaction { binds: true };
 
     fn found(state: State, progress: Progress, remaining: Option<Duration>) -> R {
-        let record =
-            Record { caller: Caller::NOBODY, fingerprint: Fingerprint::NONE, state, progress };
+        let record = Record {
+            caller: Caller::NOBODY,
+            fingerprint: Fingerprint::NONE,
+            state,
+            progress,
+            ended: None,
+        };
         R::Found(Found { bytes: Bytes::from_static(b"found"), record, remaining })
     }
 
