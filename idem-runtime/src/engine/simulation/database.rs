@@ -32,6 +32,14 @@ pub(super) enum Sabotage {
     IgnoresReleases,
     /// Not the store: the engine is given a far longer deadline than the route's.
     IgnoresDeadlines,
+    /// Not the store: the engine is given half of the route's deadline.
+    HalvesDeadlines,
+    /// Not the store: the engine is given no settle time.
+    NeverSettles,
+    /// Not the store: the engine is handed a value for each call that fails.
+    HidesErrors,
+    /// Not the store: each try asks for every call's value and throws it away, so none lies unread.
+    ExcusesUnreadSteps,
 }
 
 #[derive(Default)]

@@ -2,14 +2,18 @@
 
 use std::{panic::resume_unwind, sync::Arc};
 
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 
 use super::{
     Time,
+    database::Sabotage,
     history::{Effect, End, Run},
     link::Effects,
-    payment::{self, ROUTE},
-    plan::{CALM_FROM, DETACHED_TIMEOUT, Handler, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER},
+    payment::Payment,
+    plan::{
+        CALM_FROM, DETACHED_TIMEOUT, Form, Handler, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, PATH,
+    },
+    sagas::Shop,
     world::{State, World},
 };
 use crate::{
@@ -18,10 +22,10 @@ use crate::{
         attempt::{Attempt, Start},
         decide::Ending,
         policy::KeepRule,
-        steps::{conclusion::Remarks, functions::Returned, handle::Steps, slot::StepsSlot},
+        steps::{conclusion::Remarks, handle::Steps, slot::StepsSlot},
         transaction::slot::{TransactionSlot, TxOf},
     },
-    record::{self, Writer},
+    record::{Writer, status::Phase},
 };
 
 /// The number of the run that gave it, and padding.
@@ -43,17 +47,10 @@ impl Handled {
 
     fn status(&self) -> StatusCode {
         match self.end {
-            End::Answered(_) | End::Continued => StatusCode::OK,
-            End::Declined(status) => StatusCode::from_u16(status).unwrap(),
+            End::Answered(_) | End::Swallowed => StatusCode::OK,
+            End::Declined(status) | End::Refused(status) => StatusCode::from_u16(status).unwrap(),
             _ => StatusCode::BAD_GATEWAY,
         }
-    }
-
-    pub(super) fn into_returned(mut self) -> Returned {
-        let (status, body) = (self.status(), self.body().into());
-        let answer = record::Answer { status, headers: HeaderMap::new(), body };
-        let (ending, remarks) = (self.ending(KeepRule::Final), self.remarks());
-        Returned { answer, is_whole: true, ending, remarks }
     }
 }
 
@@ -67,7 +64,7 @@ impl Output for Handled {
     }
 
     fn remarks(&mut self) -> Remarks {
-        Remarks { continues: self.end == End::Continued, ..Remarks::of(self.status()) }
+        Remarks::of(self.status())
     }
 
     async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {
@@ -92,6 +89,8 @@ impl Running {
                 started: *now,
                 ended: NEVER,
                 end: End::Unfinished,
+                method: Phase::Forward,
+                saga_value: None,
                 is_retry: attempt.is_retry(),
                 downstream_key: attempt.downstream_key("charge"),
             });
@@ -107,24 +106,46 @@ impl Running {
         self.world.awake(self.process).await;
     }
 
+    /// True so many times in a hundred, until things calm down.
+    pub(super) fn chance(&self, percent: u64) -> bool {
+        self.world.with(|state| state.now < CALM_FROM && state.dice.percent(percent))
+    }
+
+    pub(super) fn pick<T: Copy>(&self, choices: &[T]) -> T {
+        self.world.with(|state| state.dice.pick(choices))
+    }
+
+    pub(super) fn meets(&self, sabotage: Sabotage) -> bool {
+        self.world.with(|state| state.database.sabotage == Some(sabotage))
+    }
+
     /// Ends as the dice say, unless its steps have ended it early.
     pub(super) fn finish(self, early_end: Option<End>) -> Handled {
         let end = self.world.with(|State { history, dice, now, .. }| {
             let failed = End::Failed { cleanly: dice.percent(70) };
-            let request = &history.requests[history.runs[self.number].request];
-            let may_continue = request.has_client()
-                && matches!(self.world.plan.keys[request.key].handler, Handler::Steps(it) if it.recovers);
             let by_chance = match dice.below(100) {
                 _ if *now >= CALM_FROM => End::Answered(0),
-                0..25 if may_continue => End::Continued,
                 0..45 => End::Answered(0),
                 45..70 => End::Answered(LARGE),
                 70..74 => End::Answered(MAX_RESPONSE_BYTES),
                 74..94 => failed,
                 _ => End::Panicked,
             };
-            history.runs[self.number].end = early_end.unwrap_or(by_chance);
-            history.runs[self.number].end
+            let run = &mut history.runs[self.number];
+            let is_saga = run.saga_value.is_some();
+            let is_last = run.method == Phase::Forward
+                && self.world.plan.route().is_none_or(|it| it.form != Form::SagaWithThen);
+            run.end = match early_end.unwrap_or(by_chance) {
+                End::Paused(_) | End::Parked if !is_saga => End::Failed { cleanly: false },
+                End::Declined(_) if run.method != Phase::Forward => End::Swallowed,
+                // The status that a handler gives a saga's refusal decides nothing.
+                End::Declined(_) if is_saga => End::Refused(dice.pick(&[200, 402, 402, 429, 503])),
+                End::Answered(_) if run.method != Phase::Forward => End::Answered(0),
+                // The caps count a large answer as waiting for the store once its client has it.
+                End::Answered(LARGE) if is_saga && !is_last => End::Answered(0),
+                end => end,
+            };
+            run.end
         });
         if end == End::Panicked {
             resume_unwind(Box::new(()));
@@ -152,7 +173,7 @@ impl Job {
     pub(super) fn new(world: &Arc<World>, request: usize, process: usize, key: usize) -> Self {
         let handler = world.plan.keys[key].handler;
         let transaction = matches!(handler, Handler::Tx { .. }).then(TransactionSlot::with_tx);
-        let slot = matches!(handler, Handler::Steps(_)).then(|| StepsSlot::new(ROUTE.into(), None));
+        let slot = matches!(handler, Handler::Steps(_)).then(|| StepsSlot::new(PATH.into(), None));
         let steps = slot.clone().zip(slot.and_then(|slot| slot.lend()));
         Self { world: Arc::clone(world), request, process, handler, transaction, steps }
     }
@@ -163,11 +184,16 @@ impl Work for Job {
 
     async fn run(mut self, start: Start) -> Handled {
         self.world.awake(self.process).await;
-        let running = Running::start(self.world, self.request, start);
-        if let (Handler::Steps(route), Some((_, steps))) = (self.handler, &mut self.steps) {
-            let paid = payment::pay(&running, steps, route).await;
-            return running.finish(paid.err());
+        let Self { world, request, process, .. } = self;
+        if let (Handler::Steps(route), Some((_, mut steps))) = (self.handler, self.steps) {
+            if route.form != Form::Simple {
+                return Shop { world, process, route }.handle(request, steps).await;
+            }
+            let run = Running::start(world, request, start);
+            let paid = Payment { run: &run, steps: &mut steps, route }.pay().await;
+            return run.finish(paid.err());
         }
+        let running = Running::start(world, request, start);
         if let Some((_, tx)) = &mut self.transaction {
             tx.push(Effect::Run(running.number));
         }

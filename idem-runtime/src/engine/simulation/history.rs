@@ -8,20 +8,22 @@ use super::{
     Time,
     link::Fate,
     operator::Choice,
-    plan::{NEVER, STEPPED_KEY},
-    world::key_of,
+    plan::{DETACHED_TIMEOUT, NEVER, STEPPED_KEY},
 };
-use crate::{identity::RecordId, refusal::Refusal};
+use crate::{
+    record::{
+        ending::Ending,
+        status::{Phase, Stage},
+    },
+    refusal::Refusal,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct History {
     pub(super) requests: Vec<Request>,
     pub(super) runs: Vec<Run>,
     pub(super) steps: Vec<Step>,
-    /// The values that steps returned to their handlers, each of which is a place in `steps`.
-    pub(super) step_values: Vec<(Time, usize)>,
-    /// The steps that returned an operator's value.
-    pub(super) resolved_values: Vec<(Time, &'static str)>,
+    pub(super) reads: Vec<Read>,
     /// The provider's books.
     pub(super) charges: Vec<Charge>,
     pub(super) mends: Vec<Mend>,
@@ -51,14 +53,17 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn has_client(&self) -> bool {
-        !matches!(self.reply, Some(Reply::Recovery | Reply::Undo))
+        self.reply != Some(Reply::NoClient)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Charge {
     pub(super) key: Uuid,
+    /// When it lands, which may be after its call has failed.
     pub(super) at: Time,
+    /// When the provider's search starts to find it.
+    pub(super) shows_at: Time,
     pub(super) is_refunded: bool,
 }
 
@@ -66,6 +71,8 @@ pub(super) struct Charge {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Mend {
     pub(super) choice: Choice,
+    /// The method that the operator saw the operation in.
+    pub(super) method: Phase,
     pub(super) process: usize,
     pub(super) began: Time,
     pub(super) ended: Time,
@@ -81,7 +88,7 @@ pub(super) enum Rest {
     Unfinished,
     /// It is also listed as that, and its alert has gone out.
     Parked,
-    Answered,
+    Answered(Option<Ending>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,20 +100,24 @@ pub(super) enum Reply {
     Panicked,
     Refused(Refusal),
     HungUp,
-    /// No client sent it. It stands for a call of the recovery function.
-    Recovery,
-    /// The same for the undo function.
-    Undo,
+    /// The handler failed to make a response of its saga's stored answer.
+    NotRendered,
+    /// No client sent it. It stands for a call of a saga's method in the background.
+    NoClient,
     /// The response that an operator gave.
     Closed,
 }
 
+/// One call of a handler, or of a saga's method.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Run {
     pub(super) request: usize,
     pub(super) started: Time,
     pub(super) ended: Time,
     pub(super) end: End,
+    pub(super) method: Phase,
+    /// The request that its saga's value comes from.
+    pub(super) saga_value: Option<usize>,
     pub(super) is_retry: bool,
     pub(super) downstream_key: Uuid,
 }
@@ -119,18 +130,38 @@ pub(super) struct Step {
     pub(super) started: Time,
     /// When it returned `Ok`.
     pub(super) succeeded: Option<Time>,
+    /// When it returned `Err`.
+    pub(super) failed: Option<Time>,
+    /// It is false for a search that finds nothing, and for a `try_commit` that is refused.
+    pub(super) says_yes: bool,
     /// What a `run` sent to its provider. A `commit` has none.
     pub(super) provider_key: Option<Uuid>,
+}
+
+/// A step's value, as a run got it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Read {
+    pub(super) at: Time,
+    pub(super) run: usize,
+    pub(super) name: &'static str,
+    /// The place in `steps` of the start that it comes from, unless an operator gave it.
+    pub(super) step: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum End {
     /// With this much padding.
     Answered(usize),
-    /// With success, and the rest of its work left to recovery.
-    Continued,
+    /// With success, although a step has no value.
+    Swallowed,
     /// With this 4xx.
     Declined(u16),
+    /// With `Outcome::Refused`, to which the handler gives this status.
+    Refused(u16),
+    /// With `Failure::retry_after`.
+    Paused(Time),
+    /// With `Failure::park`.
+    Parked,
     /// `cleanly` says that no call to another service can have taken effect.
     Failed {
         cleanly: bool,
@@ -142,7 +173,11 @@ pub(super) enum End {
 
 impl End {
     pub(super) fn is_final_refusal(self) -> bool {
-        matches!(self, Self::Declined(403 | 409))
+        matches!(self, Self::Declined(403 | 409) | Self::Refused(_))
+    }
+
+    pub(super) fn is_success(self) -> bool {
+        matches!(self, Self::Answered(_) | Self::Swallowed)
     }
 }
 
@@ -157,12 +192,13 @@ pub(super) struct Trouble {
 }
 
 /// A record that the database took.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Written {
     pub(super) at: Time,
     pub(super) key: usize,
     /// The letter that `docs/format.md` gives its kind.
     pub(super) kind: char,
+    pub(super) stage: Option<Stage>,
 }
 
 impl Written {
@@ -173,7 +209,7 @@ impl Written {
 
 /// Whether a key's record of this kind is its last.
 pub(super) fn is_final(kind: char) -> bool {
-    matches!(kind, 'a' | 'u')
+    matches!(kind, 'a' | 'u' | 'e')
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -184,7 +220,7 @@ pub(super) enum Effect {
 
 impl History {
     /// What a full set of schedules has to reach.
-    pub(super) const SITUATIONS: [&str; 29] = [
+    pub(super) const SITUATIONS: &[&str] = &[
         "ran",
         "replayed",
         "failed",
@@ -200,6 +236,29 @@ impl History {
         "undid",
         "closed",
         "continued",
+        "not rendered",
+        "rendered",
+        "paused run",
+        "paused then",
+        "paused undo",
+        "parked run",
+        "parked then",
+        "parked undo",
+        "panicked in run",
+        "panicked in then",
+        "panicked in undo",
+        "hung in run",
+        "hung in then",
+        "hung in undo",
+        "swallowed in run",
+        "swallowed in then",
+        "swallowed in undo",
+        "refused with a call in doubt",
+        "was refused its first commit",
+        "refunded a charge that landed late",
+        "withdrew",
+        "idempotency_try_again",
+        "idempotency_undone",
         "declined",
         "asked for a retry",
         "parked",
@@ -224,33 +283,71 @@ impl History {
             Some(Reply::Panicked) => "panicked",
             Some(Reply::Refused(refusal)) => refusal.code(),
             Some(Reply::HungUp) => "hung up",
-            Some(Reply::Recovery) => "recovered",
-            Some(Reply::Undo) => "undid",
+            Some(Reply::NotRendered) => "not rendered",
+            Some(Reply::NoClient) => "recovered",
             Some(Reply::Closed) => "closed",
             None => "died",
         });
         let any_run = |test: fn(&Run) -> bool| self.runs.iter().any(test);
-        let values = || self.step_values.iter().map(|(_, value)| value);
+        let values = || self.reads.iter().filter_map(|read| read.step);
         let is_reused = |value| values().filter(|it| *it == value).count() > 1;
+        let is_in_doubt = |step: &Step| step.provider_key.is_some() && step.succeeded.is_none();
+        let is_late = |charge: &Charge| self.steps.iter().all(|step| step.started != charge.at);
+        let is_rendered = |request: &Request| {
+            matches!(request.reply, Some(Reply::Replayed(run))
+                if !self.requests[self.runs[run].request].has_client())
+        };
+        let mishaps = self.runs.iter().filter(|run| run.saga_value.is_some()).filter_map(|run| {
+            let [in_run, in_then, in_undo] = match run.end {
+                End::Paused(_) => ["paused run", "paused then", "paused undo"],
+                End::Parked => ["parked run", "parked then", "parked undo"],
+                End::Panicked => ["panicked in run", "panicked in then", "panicked in undo"],
+                End::Swallowed => ["swallowed in run", "swallowed in then", "swallowed in undo"],
+                End::Unfinished
+                    if (run.started + DETACHED_TIMEOUT - 100..NEVER).contains(&run.ended) =>
+                {
+                    ["hung in run", "hung in then", "hung in undo"]
+                }
+                _ => return None,
+            };
+            Some(match run.method {
+                Phase::Forward => in_run,
+                Phase::Continuing => in_then,
+                Phase::Undoing => in_undo,
+            })
+        });
         let others = [
             values().any(is_reused).then_some("skipped a step"),
             self.charges.iter().any(|charge| charge.is_refunded).then_some("refunded"),
-            any_run(|run| run.end == End::Continued).then_some("continued"),
+            any_run(|run| run.method == Phase::Continuing).then_some("continued"),
+            any_run(|run| run.method == Phase::Undoing).then_some("undid"),
+            self.requests.iter().any(is_rendered).then_some("rendered"),
+            (self
+                .steps
+                .iter()
+                .any(|it| is_in_doubt(it) && self.runs[it.run].end.is_final_refusal()))
+            .then_some("refused with a call in doubt"),
+            (values().any(|it| self.steps[it].name == "order" && !self.steps[it].says_yes))
+                .then_some("was refused its first commit"),
+            (self.charges.iter().any(|charge| charge.is_refunded && is_late(charge)))
+                .then_some("refunded a charge that landed late"),
+            (self.mends.iter().any(|it| (it.choice, it.is_done) == (Choice::Withdraw, Some(true))))
+                .then_some("withdrew"),
             any_run(|run| run.end.is_final_refusal()).then_some("declined"),
             any_run(|run| run.end == End::Declined(429)).then_some("asked for a retry"),
             (self.rest == Rest::Parked).then_some("parked"),
-            (!self.resolved_values.is_empty()).then_some("resolved"),
+            self.reads.iter().any(|read| read.step.is_none()).then_some("resolved"),
             self.mends.iter().any(|it| it.is_done == Some(true)).then_some("mended"),
             self.mends.iter().any(|it| it.is_done == Some(false)).then_some("was too late to mend"),
             (!self.effects.is_empty()).then_some("committed"),
             any_run(|run| run.is_retry).then_some("ran again"),
             any_run(|run| run.end == End::Unfinished && run.ended != NEVER).then_some("dropped"),
         ];
-        replies.chain(others.into_iter().flatten())
+        replies.chain(mishaps).chain(others.into_iter().flatten())
     }
 
-    pub(super) fn note_write(&mut self, at: Time, id: RecordId, record: &[u8]) {
-        self.writes.extend(key_of(id).map(|key| Written { at, key, kind: record[1].into() }));
+    pub(super) fn note_write(&mut self, at: Time, written: Option<Written>) {
+        self.writes.extend(written.map(|written| Written { at, ..written }));
     }
 
     /// The events of one key in the order of time, or those of all keys.
@@ -262,8 +359,7 @@ impl History {
             runs.map(|(n, it)| (it.started, self.requests[it.request].key, format!("{n} {it:?}")));
         let steps = self.steps.iter().enumerate();
         let steps = steps.map(|(n, it)| (it.started, STEPPED_KEY, format!("{n} {it:?}")));
-        let values =
-            self.step_values.iter().map(|(at, n)| (*at, STEPPED_KEY, format!("  got {n}")));
+        let values = self.reads.iter().map(|it| (it.at, STEPPED_KEY, format!("  {it:?}")));
         let troubles = self.troubles.iter().map(|it| (it.from, it.key, format!("  {it:?}")));
         let writes = self.writes.iter().map(|it| (it.at, it.key, format!("  {it:?}")));
         let mends = self.mends.iter().map(|it| (it.began, STEPPED_KEY, format!("{it:?}")));

@@ -6,9 +6,8 @@ use futures_util::future::poll_immediate;
 
 use super::{
     Time,
-    history::Rest,
-    payment::ROUTE,
-    plan::{Client, QUIET_FROM, STEPPED_KEY, TTL},
+    history::{Rest, Written},
+    plan::{Client, DAY, PARKED_FOR, PATH, QUIET_FROM, Route, STEPPED_KEY, TTL},
     world::{State, World, identity_of},
 };
 use crate::{
@@ -16,8 +15,6 @@ use crate::{
     engine::jobs::Jobs,
     record::{Record, listing::Listing, status::Stage},
 };
-
-const DAY: Time = 86_400_000;
 
 impl World {
     /// Asks for each key, and again just before its `ttl` ends. Then it waits for all to expire.
@@ -36,7 +33,7 @@ impl World {
         }
         self.sleep_until(QUIET_FROM + 3 * TTL).await;
         if self.has_entries(Stage::Parked) {
-            self.sleep_until(91 * DAY).await;
+            self.sleep_until(PARKED_FOR + DAY).await;
             self.engine(inspector).watch();
             self.sleep(30_000).await;
             self.stop_engines();
@@ -46,10 +43,14 @@ impl World {
         // holds a value.
         // A key whose owner died just before its first step has no entry, and waits for its client.
         if self.rest() != Rest::Unfinished {
-            self.expect_no_records_but(&['n', 'p']);
+            self.expect_no_records_but(&['n', 'p'], 0);
         }
         self.sleep(125 * DAY).await;
-        self.expect_no_records_but(&[]);
+        // The links of a parked operation are given ten years, and such a fence keeps them.
+        let is_parked = |written: &Written| written.stage == Some(Stage::Parked);
+        let was_parked = self.with(|state| state.history.writes.iter().any(is_parked));
+        self.expect_no_records_but(if was_parked { &['n'] } else { &[] }, 0);
+        self.expect_no_records_but(&[], 3650 * DAY);
         if Stage::ALL.iter().any(|stage| self.has_entries(*stage)) {
             self.report("an entry is left in the index".into());
         }
@@ -66,8 +67,8 @@ impl World {
         }
     }
 
-    fn expect_no_records_but(&self, allowed: &[char]) {
-        let kinds = self.with(|State { database, now, .. }| database.live_kinds(*now));
+    fn expect_no_records_but(&self, allowed: &[char], after: Time) {
+        let kinds = self.with(|State { database, now, .. }| database.live_kinds(*now + after));
         if kinds.iter().any(|kind| !allowed.contains(kind)) {
             self.report(format!("records outlive their ttl: {kinds:?}"));
         }
@@ -78,7 +79,8 @@ impl World {
     }
 
     pub(super) fn has_entries(&self, stage: Stage) -> bool {
-        self.with(|state| !state.database.listed(Listing::list("", ROUTE, stage)).is_empty())
+        let list = Listing::list("", self.plan.route().map_or(PATH, Route::name), stage);
+        self.with(|state| !state.database.listed(list).is_empty())
     }
 
     /// What the store says of the key that has steps.
@@ -87,10 +89,11 @@ impl World {
         let Some(entry) = self.with(|state| state.database.read(state.now, identity.id)) else {
             return Rest::Unbegun;
         };
-        if crate::record::is_finished(&entry.record) {
-            return Rest::Answered;
-        }
+        let is_finished = crate::record::is_finished(&entry.record);
         let record = Record::open(&self.codec, identity, entry.record).unwrap();
+        if is_finished {
+            return Rest::Answered(record.ended.map(|ended| ended.how));
+        }
         match record.progress.status().map(|status| status.parked) {
             None => Rest::Unbegun,
             Some(Some(parked)) if parked.is_alerted && self.has_entries(Stage::Parked) => {

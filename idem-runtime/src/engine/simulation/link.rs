@@ -220,6 +220,7 @@ impl Store for Link {
         let (record, replaces) =
             (Bytes::copy_from_slice(record), condition.prefix().map(Vec::from));
         let allows_absent = condition.allows_absent();
+        let written = self.world.describe(id, &record);
         let write = move |state: &mut State| {
             let condition = match (replaces.as_deref(), allows_absent) {
                 (None, _) => Condition::Absent,
@@ -228,7 +229,7 @@ impl Store for Link {
             };
             let reply = state.database.write(state.now, id, &record, lifetime, condition);
             if reply == Write::Done {
-                state.history.note_write(state.now, id, &record);
+                state.history.note_write(state.now, written);
             }
             Ok(reply)
         };
@@ -379,11 +380,10 @@ impl Transaction for Connection {
         let (link, key) = (self.link.clone(), self.key);
         // The connection travels with the call, so a commit that arrives late still counts.
         let connection = self;
+        let written = record.as_ref().and_then(|it| link.world.describe(it.id, &it.record));
         let commit = move |state: &mut State| {
             state.database.commit(state.now, connection.number, record.as_ref())?;
-            if let Some(Commit { id, record, .. }) = &record {
-                state.history.note_write(state.now, *id, record);
-            }
+            state.history.note_write(state.now, written);
             if !record.as_ref().is_some_and(|record| record.undo_writes) {
                 state.history.effects.extend(connection.effects.iter());
             }

@@ -17,6 +17,8 @@ mod link;
 mod operator;
 mod payment;
 mod plan;
+mod provider;
+mod sagas;
 mod world;
 
 use std::{
@@ -101,7 +103,7 @@ fn every_schedule_keeps_the_guarantees() {
     }
     // Schedules that never reach a situation would pass its checks for nothing.
     if chosen.is_none() {
-        assert_eq!(met.into_inner(), History::SITUATIONS.into());
+        assert_eq!(met.into_inner(), History::SITUATIONS.iter().copied().collect());
     }
 }
 
@@ -168,4 +170,30 @@ fn it_catches_a_charge_that_is_sent_after_the_provider_has_forgotten_its_key() {
 #[test]
 fn it_catches_a_decision_to_undo_that_is_not_recorded() {
     assert_caught(Sabotage::IgnoresReleases, Promise::TakesOneBranch);
+}
+
+#[test]
+fn it_catches_an_operation_that_ends_on_a_step_without_a_value() {
+    assert_caught(Sabotage::HidesErrors, Promise::EndsOnValues);
+}
+
+#[test]
+fn it_catches_a_try_that_does_not_retrace_the_last_one() {
+    assert_caught(Sabotage::ExcusesUnreadSteps, Promise::Retraces);
+}
+
+#[test]
+fn it_catches_an_undo_that_does_not_wait_for_a_charge_on_its_way() {
+    assert_caught(Sabotage::NeverSettles, Promise::WaitsToSettle);
+    assert_caught(Sabotage::NeverSettles, Promise::BooksBalance);
+}
+
+#[test]
+fn it_catches_a_method_that_gets_less_than_its_deadline() {
+    assert_caught(Sabotage::HalvesDeadlines, Promise::HasItsWholeDeadline);
+}
+
+#[test]
+fn it_catches_a_success_that_is_replayed_after_its_undo() {
+    assert_caught(Sabotage::IgnoresReleases, Promise::UndoneIsNoSuccess);
 }

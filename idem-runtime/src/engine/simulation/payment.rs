@@ -1,188 +1,220 @@
-//! A handler with steps, its recovery and undo functions, and the provider that they call.
+//! The steps of a payment, and what its code makes of their errors.
+//!
+//! An error here is how the run ends early. The history has each step under its stored name.
 
-use std::{sync::Arc, time::Duration};
+use std::future::pending;
 
 use uuid::Uuid;
 
 use super::{
-    Time,
-    handler::{Handled, Running},
-    history::{Charge, Effect, End, Reply, Request, Step},
+    database::Sabotage,
+    handler::Running,
+    history::{Effect, End, Read, Step},
     link::Effects,
-    plan::{CALM_FROM, LEASE, PROVIDER_BACK, Route, STEPPED_KEY},
-    world::{State, World, identity_of},
+    plan::{CALM_FROM, DEPLOYED, Form, LEASE, Route},
+    world::State,
 };
-use crate::{
-    engine::{
-        Task,
-        attempt::Start,
-        policy::Policy,
-        steps::{
-            functions::{Function, Functions, RouteFunctions},
-            handle::Steps,
-        },
-        transaction::slot::TxOf,
-    },
-    identity::Fingerprint,
-};
+use crate::engine::{steps::handle::Steps, transaction::slot::TxOf};
 
-pub(super) const ROUTE: &str = "POST /pay";
 /// The value that an operator gives a step. Any other value is the number of a step's start.
 pub(super) const RESOLVED: usize = usize::MAX;
-const RECOVER_AFTER: Duration = Duration::from_secs(4);
+/// The value of a step that has failed, under [`Sabotage::HidesErrors`].
+const HIDDEN: usize = usize::MAX - 1;
 const FAILED: End = End::Failed { cleanly: false };
+/// The calls of `run` and `then`.
+const CALLS: [&str; 3] = ["screen", "charge", "then/receipt"];
 
-/// An error is how the run ends early.
-pub(super) async fn pay(run: &Running, steps: &mut Steps, route: Route) -> Result<(), End> {
-    if !route.starts_with_call {
-        commit(run, steps, "order").await?;
-        run.work(&[0, 0, 300]).await;
-    }
-    if let Err(failed) = call(run, steps, "charge").await {
-        if route.branches {
-            call(run, steps, "fallback").await?;
-        }
-        return Err(failed);
-    }
-    run.work(&[0, 0, 300]).await;
-    let refuse = |State { dice, now, .. }: &mut State| {
-        let status = dice.pick(&[403, 409, 409, 408, 425, 429]);
-        (*now < CALM_FROM && dice.percent(25)).then_some(status)
-    };
-    if let Some(status) = run.world.with(refuse) {
-        return Err(End::Declined(status));
-    }
-    commit(run, steps, "paid").await
+/// One try of a handler in the simple form, or of a saga's method.
+pub(super) struct Payment<'a> {
+    pub(super) run: &'a Running,
+    pub(super) steps: &'a mut Steps,
+    pub(super) route: Route,
 }
 
-async fn finish(run: &Running, steps: &mut Steps, route: Route) -> Result<(), End> {
-    if steps.recorded::<usize>("paid").await.is_none() {
-        pay(run, steps, route).await?;
-    }
-    call(run, steps, "receipt").await
-}
-
-async fn undo(run: &Running, steps: &mut Steps) -> Result<(), End> {
-    let charge = steps.key("charge");
-    // The charge may have landed without a checkpoint, so the provider is asked by its key.
-    let refund = async |key| {
-        let refund = |state: &mut State| {
-            let charges = state.history.charges.iter_mut();
-            charges.filter(|it| it.key == charge).for_each(|it| it.is_refunded = true);
-        };
-        step(run, "refund", Some(key), refund).await
-    };
-    note_value(run, "refund", steps.run("refund", refund).await?);
-    commit(run, steps, "cancelled").await
-}
-
-async fn call(run: &Running, steps: &mut Steps, name: &'static str) -> Result<(), End> {
-    let memory = run.world.plan.route().map_or(0, Route::provider_memory);
-    let send = async |key| {
-        let charge = |State { history, now, .. }: &mut State| {
-            let is_known = |it: &Charge| it.key == key && *now < it.at + memory;
-            if name == "charge" && !history.charges.iter().any(is_known) {
-                history.charges.push(Charge { key, at: *now, is_refunded: false });
+impl Payment<'_> {
+    pub(super) async fn pay(&mut self) -> Result<(), End> {
+        let (run, route) = (self.run, self.route);
+        if run.meets(Sabotage::ExcusesUnreadSteps) {
+            for name in CALLS {
+                self.steps.recorded::<usize>(name).await;
             }
+        }
+        // Before any effect, a 403 is not kept, and so is no final refusal.
+        self.may_refuse(if route.is_careless { 5 } else { 0 }, 409)?;
+        if !route.starts_with_call {
+            self.order().await?;
+            run.work(&[0, 0, 300]).await;
+            // The simple form cannot know whether a try that crashed had got past this point.
+            self.may_refuse(if route.form == Form::Simple { 0 } else { 5 }, 403)?;
+        }
+        if route.drifts && run.process == DEPLOYED {
+            self.call("screen", |_, _| Some(true)).await?;
+        }
+        let charge = |state: &mut State, key| state.charge(route, key).then_some(true);
+        if let Err(end) = self.call("charge", charge).await {
+            if route.branches {
+                self.call("fallback", |_, _| Some(true)).await?;
+            }
+            return Err(end);
+        }
+        run.work(&[0, 0, 300]).await;
+        self.may_refuse(25, 403)?;
+        self.commit("paid").await
+    }
+
+    pub(super) async fn send_receipt(&mut self) -> Result<(), End> {
+        self.call("then/receipt", |_, _| Some(true)).await.map(drop)
+    }
+
+    /// Its refund and its cancellation have the names of the steps that they reverse.
+    pub(super) async fn undo(&mut self) -> Result<(), End> {
+        let (charge, mut is_charged) = (self.steps.key("charge"), false);
+        for name in CALLS {
+            if let Some(value) = self.steps.recorded(in_code(name)).await {
+                is_charged |= name == "charge";
+                self.note(name, value).ok();
+            }
+        }
+        let find = |state: &mut State, _| Some(state.search_shows(charge));
+        if is_charged || self.call("undo/find", find).await? {
+            let refund = |state: &mut State, _| {
+                state.refund(charge);
+                Some(true)
+            };
+            self.call("undo/charge", refund).await?;
+        }
+        self.commit("undo/order").await
+    }
+
+    /// Code outside a step may decide otherwise on each try.
+    fn may_refuse(&self, chance: u64, status: u16) -> Result<(), End> {
+        match self.run.chance(chance) {
+            true => Err(End::Declined(self.run.pick(&[status, 409, 409, 408, 425, 429]))),
+            false => Ok(()),
+        }
+    }
+
+    /// `send` gives the provider's reply, unless that is lost.
+    async fn call(
+        &mut self,
+        name: &'static str,
+        send: impl Fn(&mut State, Uuid) -> Option<bool> + Sync,
+    ) -> Result<bool, End> {
+        let (run, route, send) = (self.run, self.route, &send);
+        let is_careless = |chance| route.is_careless && run.chance(chance);
+        loop {
+            let has_timer = is_careless(15);
+            let timer = async { if has_timer { run.work(&[500]).await } else { pending().await } };
+            let call = async |key| step(run, route, name, Some(key), |it| send(it, key)).await;
+            let value = tokio::select! {
+                biased;
+                value = self.steps.run(in_code(name), call) => value,
+                () = timer => Err(()),
+            };
+            match value.and_then(|value| self.note(name, value)) {
+                Err(()) if is_careless(15) => {}
+                reply => return reply.map_err(|()| self.mishandle()),
+            }
+        }
+    }
+
+    async fn commit(&mut self, name: &'static str) -> Result<(), End> {
+        let (run, route) = (self.run, self.route);
+        let write = async |tx: &mut TxOf<Effects>| {
+            let written = step(run, route, name, None, |_| Some(true)).await;
+            written.inspect(|number| tx.push(Effect::Step(*number)))
         };
-        step(run, name, Some(key), charge).await
-    };
-    note_value(run, name, steps.run(name, send).await?);
-    Ok(())
+        let value = self.steps.commit(in_code(name), write).await;
+        value.and_then(|value| self.note(name, value)).map(drop).map_err(|()| self.mishandle())
+    }
+
+    /// It is refused if another buyer has the goods.
+    async fn order(&mut self) -> Result<(), End> {
+        let (run, route) = (self.run, self.route);
+        let write = async |tx: &mut TxOf<Effects>| {
+            let is_free = !run.chance(12);
+            let number = step(run, route, "order", None, |_| Some(is_free)).await?;
+            tx.push(Effect::Step(number));
+            Ok(if is_free { Ok(number) } else { Err(number) })
+        };
+        let value = self.steps.try_commit("order", write).await;
+        match value.and_then(|(Ok(value) | Err(value))| self.note("order", value)) {
+            Ok(is_free) => is_free.then_some(()).ok_or(End::Declined(409)),
+            Err(()) => Err(self.mishandle()),
+        }
+    }
+
+    /// Notes that this run has got a step's value, and gives the reply that it stands for.
+    fn note(&self, name: &'static str, value: usize) -> Result<bool, ()> {
+        if value == HIDDEN {
+            return Err(());
+        }
+        self.run.world.with(|State { history, now, .. }| {
+            let step = (value != RESOLVED).then_some(value);
+            let name = step.map_or(name, |step| history.steps[step].name);
+            history.reads.push(Read { at: *now, run: self.run.number, name, step });
+            Ok(step.is_none_or(|step| history.steps[step].says_yes))
+        })
+    }
+
+    /// How the run ends after a step that has no value.
+    fn mishandle(&self) -> End {
+        if !(self.route.is_careless && self.run.chance(80)) {
+            return FAILED;
+        }
+        let pause = End::Paused(self.run.pick(&[1_500, 6_000]));
+        let swallowed = End::Swallowed;
+        self.run.pick(&[
+            pause,
+            End::Parked,
+            End::Panicked,
+            swallowed,
+            swallowed,
+            End::Declined(409),
+        ])
+    }
 }
 
-async fn commit(run: &Running, steps: &mut Steps, name: &'static str) -> Result<(), End> {
-    let write = async |tx: &mut TxOf<Effects>| {
-        step(run, name, None, |_| ()).await.inspect(|number| tx.push(Effect::Step(*number)))
-    };
-    note_value(run, name, steps.commit(name, write).await?);
-    Ok(())
+/// A stored name without its method's prefix.
+fn in_code(name: &str) -> &str {
+    name.split_once('/').map_or(name, |(_, own)| own)
 }
 
-fn note_value(run: &Running, name: &'static str, value: usize) {
-    run.world.with(|State { history, now, .. }| match value {
-        RESOLVED => history.resolved_values.push((*now, name)),
-        _ => history.step_values.push((*now, value)),
-    });
-}
-
-/// Has its `effect` at once, and may still fail. Its value is its own number, so that each start of
-/// a step has another.
+/// Has its `effect` at once, and may still fail or hang. Its value is its own number, so that each
+/// start of a step has another.
 async fn step(
     run: &Running,
+    route: Route,
     name: &'static str,
     provider_key: Option<Uuid>,
-    effect: impl FnOnce(&mut State),
-) -> Result<usize, End> {
+    effect: impl FnOnce(&mut State) -> Option<bool>,
+) -> Result<usize, ()> {
     run.world.awake(run.process).await;
-    let number = run.world.with(|state| {
-        effect(state);
-        let step =
-            Step { run: run.number, name, started: state.now, succeeded: None, provider_key };
-        state.history.steps.push(step);
-        state.history.steps.len() - 1
-    });
-    run.work(&[0, 0, 0, 30, 300, 300, 1_200, 1_200, LEASE + 500]).await;
-    let hangs = name == "charge" && run.world.plan.route().is_some_and(|it| it.provider_hangs);
-    let works_from: Time = if hangs { PROVIDER_BACK } else { CALM_FROM };
-    run.world.with(|State { history, dice, now, .. }| {
-        let succeeded = (*now >= works_from || !hangs && dice.percent(88)).then_some(*now);
-        history.steps[number].succeeded = succeeded;
-        succeeded.map(|_| number).ok_or(FAILED)
-    })
-}
-
-pub(super) fn functions(world: &Arc<World>, process: usize, route: Route) -> Functions {
-    let function = |role: Reply| -> Function {
-        let world = Arc::clone(world);
-        Arc::new(move |steps, _| {
-            let running = run_function(Arc::clone(&world), process, route, role.clone(), steps);
-            Box::pin(async { running.await.into_returned() })
-        })
-    };
-    let own = RouteFunctions {
-        recover: route.recovers.then(|| (RECOVER_AFTER, function(Reply::Recovery))),
-        undo: route.undoes.then(|| function(Reply::Undo)),
-    };
-    let world = Arc::clone(world);
-    Functions {
-        routes: [(ROUTE.into(), own)].into(),
-        on_parked: Some(Arc::new(move |_, _| {
-            world.with(|state| state.history.alerts += 1);
-            Box::pin(async { true })
-        })),
-        ..Functions::default()
-    }
-}
-
-async fn run_function(
-    world: Arc<World>,
-    process: usize,
-    route: Route,
-    role: Reply,
-    mut steps: Steps,
-) -> Handled {
-    world.awake(process).await;
-    let request = world.with(|State { history, now, .. }| {
-        history.requests.push(Request {
-            key: STEPPED_KEY,
-            content: 0,
-            process,
-            // Its claim was made at some time before.
-            sent: 0,
-            ended: *now,
-            reply: Some(role.clone()),
-            met_cap: false,
+    let (number, reply) = run.world.with(|state| {
+        let reply = effect(state);
+        state.history.steps.push(Step {
+            run: run.number,
+            name,
+            started: state.now,
+            succeeded: None,
+            failed: None,
+            says_yes: reply == Some(true),
+            provider_key,
         });
-        history.requests.len() - 1
+        (state.history.steps.len() - 1, reply)
     });
-    // A start without a key would give the history a random downstream key.
-    let (secrets, identity) = (Default::default(), identity_of(STEPPED_KEY));
-    let task = Task::new(&secrets, identity, Fingerprint::NONE, Policy::DEFAULT);
-    let running = Running::start(world, request, Start::keyed(&task, true));
-    let early_end = match role {
-        Reply::Undo => undo(&running, &mut steps).await,
-        _ => finish(&running, &mut steps, route).await,
-    };
-    running.finish(early_end.err())
+    if route.is_careless && run.chance(4) {
+        pending::<()>().await;
+    }
+    run.work(&[0, 0, 0, 30, 300, 300, 1_200, 1_200, LEASE + 500]).await;
+    let hides_errors = provider_key.is_some() && run.meets(Sabotage::HidesErrors);
+    run.world.with(|State { history, dice, now, .. }| {
+        let is_unlucky = *now < CALM_FROM && dice.percent(if route.is_careless { 25 } else { 12 });
+        if reply.is_none() || is_unlucky {
+            history.steps[number].failed = Some(*now);
+            return hides_errors.then_some(HIDDEN).ok_or(());
+        }
+        history.steps[number].succeeded = Some(*now);
+        Ok(number)
+    })
 }

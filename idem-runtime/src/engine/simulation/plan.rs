@@ -16,6 +16,7 @@ use crate::{
 pub(super) const LEASE: Time = 3_000;
 pub(super) const STORE_TIMEOUT: Time = 800;
 pub(super) const DETACHED_TIMEOUT: Time = 6_000;
+pub(super) const SETTLE_TIME: Time = 5_000;
 /// The shorter `ttl`. Some processes have twice that, as during a deploy.
 pub(super) const TTL: Time = 600_000;
 /// Clients and faults begin before this time.
@@ -26,6 +27,9 @@ pub(super) const CALM_FROM: Time = 25_000;
 pub(super) const PROVIDER_BACK: Time = 60_000;
 /// By this time every fault is over, and all that it set off should be too.
 pub(super) const QUIET_FROM: Time = 200_000;
+pub(super) const DAY: Time = 86_400_000;
+/// With a limit, nothing at all may be left in the end.
+pub(super) const PARKED_FOR: Time = 90 * DAY;
 pub(super) const NEVER: Time = Time::MAX;
 
 /// A record of this size or more is large.
@@ -34,6 +38,10 @@ pub(super) const MAX_RESPONSE_BYTES: usize = 2 * LARGE;
 
 /// The one key whose handler may have steps. So the records that have no key are its own.
 pub(super) const STEPPED_KEY: usize = 0;
+
+pub(super) const PATH: &str = "POST /pay";
+/// The process that has newer code than the others, if its route drifts.
+pub(super) const DEPLOYED: usize = 1;
 
 const MACHINES: usize = 3;
 
@@ -99,15 +107,29 @@ pub(super) enum Handler {
 /// A route whose handler has steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Route {
-    pub(super) recovers: bool,
-    pub(super) undoes: bool,
+    pub(super) form: Form,
+    /// Otherwise it starts with a `try_commit`.
     pub(super) starts_with_call: bool,
+    /// Its steps fail more often, hang and race timers, and its code does anything with their errors.
+    pub(super) is_careless: bool,
+    /// The process [`DEPLOYED`] has a step more, and does not declare it.
+    pub(super) drifts: bool,
     /// The handler tries another step when its charge has failed.
     pub(super) branches: bool,
     /// Charges land, and none is answered.
     pub(super) provider_hangs: bool,
+    /// Charges land late, and show in the search later still.
+    pub(super) provider_lags: bool,
     pub(super) has_operator: bool,
     pub(super) deadline: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    /// The handler calls its steps itself.
+    Simple,
+    Saga,
+    SagaWithThen,
 }
 
 #[derive(Clone, Debug)]
@@ -210,14 +232,21 @@ impl Plan {
 impl Route {
     fn new(dice: &mut Dice) -> Self {
         Self {
-            recovers: dice.percent(70),
-            undoes: dice.percent(60),
+            form: dice.pick(&[Form::Simple, Form::Saga, Form::SagaWithThen, Form::SagaWithThen]),
+            is_careless: dice.percent(50),
+            drifts: dice.percent(15),
+            provider_lags: dice.percent(30),
             starts_with_call: dice.percent(50),
             branches: dice.percent(30),
             provider_hangs: dice.percent(10),
-            has_operator: dice.percent(30),
+            has_operator: dice.percent(40),
             deadline: dice.pick(&[2_000, 8_000, 15_000]),
         }
+    }
+
+    /// What the store lists its operations under.
+    pub(super) fn name(self) -> &'static str {
+        if self.form == Form::Simple { PATH } else { "saga sale" }
     }
 
     /// How long the provider knows a key. As in life, the deadline leaves a margin.

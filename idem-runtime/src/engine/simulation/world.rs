@@ -20,13 +20,14 @@ use super::{
     Time,
     database::{Database, Sabotage},
     handler::{Answer, CLOSED, Handled, Job},
-    history::{End, History, Reply, Request, Rest},
+    history::{End, History, Reply, Request, Rest, Written},
     link::{Fate, Link},
-    operator, payment,
+    operator,
     plan::{
         Client, DETACHED_TIMEOUT, Dice, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, Plan, QUIET_FROM,
         STEPPED_KEY, STORE_TIMEOUT,
     },
+    sagas::Shop,
 };
 use crate::{
     engine::{self, Engine, Outcome, Task, jobs::Jobs, policy::Policy},
@@ -116,6 +117,7 @@ pub(super) async fn play(plan: Plan, sabotage: Option<Sabotage>) -> History {
 impl World {
     /// The process's engine, which is started if need be.
     pub(super) fn engine(self: &Arc<Self>, process: usize) -> Arc<Engine> {
+        let sabotage = self.with(|state| state.database.sabotage);
         let start = || {
             let mut engine = Engine::new(Link { world: Arc::clone(self), process });
             engine.max_response_bytes = MAX_RESPONSE_BYTES;
@@ -123,7 +125,8 @@ impl World {
             engine.detached_timeout = Duration::from_millis(DETACHED_TIMEOUT);
             (engine.jobs, engine.codec) = (self.jobs[process].clone(), self.codec.clone());
             if let Some(route) = self.plan.route() {
-                engine.functions = payment::functions(self, process, route);
+                engine.functions =
+                    Shop { world: Arc::clone(self), process, route }.into_functions(sabotage);
             }
             Arc::new(engine)
         };
@@ -229,6 +232,15 @@ impl World {
         outage.map(|it| it.fate).or_else(|| is_noisy.then(|| Fate::random(&mut state.dice)))
     }
 
+    /// What the history is to say of a record, once the database has taken it.
+    pub(super) fn describe(&self, id: RecordId, record: &[u8]) -> Option<Written> {
+        let key = key_of(id)?;
+        let has_steps = key == STEPPED_KEY && self.plan.route().is_some();
+        let open = || Record::open(&self.codec, identity_of(key), Bytes::copy_from_slice(record));
+        let stage = has_steps.then(open).and_then(|it| Some(it.ok()?.progress.status()?.stage()));
+        Some(Written { at: NEVER, key, kind: record[1].into(), stage })
+    }
+
     /// Keeps an eye on how long the engine holds a large answer in memory.
     pub(super) fn watch_answer(&self, id: RecordId, record: &Arc<[u8]>) {
         let watched = Arc::downgrade(record);
@@ -272,8 +284,8 @@ impl World {
                 (patience, dice.pick(&[0, 100, 1_000, LEASE + 200]))
             });
             match self.send(client, process, patience).await {
-                // A client may also send a request again that was refused for good.
-                Some(Reply::Ran(run)) if self.was_declined(run) => self.sleep(pause).await,
+                // A client may also send a request again that was refused for good, or got a promise.
+                Some(Reply::Ran(run)) if self.is_unsatisfying(run) => self.sleep(pause).await,
                 Some(Reply::Ran(_) | Reply::Replayed(_) | Reply::Closed) => return,
                 Some(Reply::Refused(refusal)) if !refusal.is_temporary() => return,
                 _ => self.sleep(pause).await,
@@ -281,8 +293,13 @@ impl World {
         }
     }
 
-    fn was_declined(&self, run: usize) -> bool {
-        self.with(|state| matches!(state.history.runs[run].end, End::Declined(_)))
+    fn is_unsatisfying(&self, run: usize) -> bool {
+        self.with(|state| {
+            matches!(
+                state.history.runs[run].end,
+                End::Declined(_) | End::Refused(_) | End::Swallowed
+            )
+        })
     }
 
     pub(super) async fn send(
@@ -301,8 +318,10 @@ impl World {
                 requests.len() - 1
             });
             let mut policy = self.plan.policy(key, process);
-            if self.with(|state| state.database.sabotage == Some(Sabotage::IgnoresDeadlines)) {
-                policy.deadline = Policy::DEFAULT.deadline;
+            match self.with(|state| state.database.sabotage) {
+                Some(Sabotage::IgnoresDeadlines) => policy.deadline = Policy::DEFAULT.deadline,
+                Some(Sabotage::HalvesDeadlines) => policy.deadline /= 2,
+                _ => {}
             }
             let fingerprint = Fingerprint([content; 16]);
             let task = Task::new(&engine.secrets, identity_of(key), fingerprint, policy);
@@ -343,8 +362,8 @@ fn reply_to(outcome: Outcome<Handled>) -> Reply {
             End::Failed { .. } => Reply::Failed,
             _ => Reply::Ran(handled.run),
         },
-        Outcome::Recovered(answer) if answer.status.is_server_error() => Reply::Failed,
-        Outcome::Recovered(answer) => Reply::Ran(run(&answer)),
+        Outcome::Rendered(Handled { end: End::Failed { .. }, .. }) => Reply::NotRendered,
+        Outcome::Rendered(handled) => Reply::Replayed(handled.run),
         Outcome::Replayed(answer) if run(&answer) == CLOSED => Reply::Closed,
         Outcome::Replayed(answer) => Reply::Replayed(run(&answer)),
         Outcome::Refused(refusal) => Reply::Refused(refusal),

@@ -1,45 +1,97 @@
 //! How an operation ends, and what its provider's books then say.
 
 use super::{Judge, Promise, require};
-use crate::engine::simulation::{
-    Time,
-    history::{Effect, End, Mend, Reply, Rest, Run, Step},
-    operator::Choice,
-    plan::{Handler, NEVER, QUIET_FROM, Route},
+use crate::{
+    engine::simulation::{
+        Time,
+        history::{Effect, End, Mend, Reply, Request, Rest, Run, Step},
+        link::Fate,
+        operator::Choice,
+        plan::{DEPLOYED, Form, Handler, NEVER, QUIET_FROM, Route},
+    },
+    record::{ending::Ending, status::Phase},
 };
 
 impl Judge<'_> {
-    pub(super) fn ending(&self, route: Route) -> Result<(), Promise> {
+    pub(super) fn is_not_stranded(&self, route: Route) -> Result<(), Promise> {
+        let history = self.history;
+        // A saga's value is recorded before its first step, so it goes on even if that rolls back.
+        let has_saga =
+            route.form != Form::Simple && history.steps.iter().any(|it| it.started < QUIET_FROM);
+        let is_at_rest = match history.rest {
+            Rest::Answered(_) => true,
+            Rest::Parked => history.alerts > 0,
+            Rest::Unbegun | Rest::Unfinished => self.has_had_no_effect() && !has_saga,
+        };
+        require(Promise::NothingIsStranded, is_at_rest)
+    }
+
+    pub(super) fn books(&self, route: Route) -> Result<(), Promise> {
         let history = self.history;
         if self.has_had_no_effect() {
             return Ok(());
         }
-        require(Promise::NothingIsStranded, matches!(history.rest, Rest::Answered | Rest::Parked))?;
-        require(Promise::NothingIsStranded, history.rest != Rest::Parked || history.alerts > 0)?;
-        // With an undo function, only work that follows a response is ever parked.
-        let has_continued = self.runs().any(|(_, run)| run.end == End::Continued);
-        require(
-            Promise::NothingIsStranded,
-            history.rest != Rest::Parked || !route.undoes || has_continued,
-        )?;
-
         // An operator who resumes is told that the provider may have forgotten its key.
         let may_charge_again = self.mends(Choice::Resume).next().is_some();
         require(Promise::BooksBalance, history.charges.len() <= 1 || may_charge_again)?;
-        if history.rest == Rest::Parked || self.mends(Choice::Close).next().is_some() {
-            return Ok(());
-        }
         let is_committed = |name| self.effects().any(|step| step.name == name);
         let refunds = history.charges.iter().filter(|it| it.is_refunded).count();
-        if self.runs().any(|(_, run)| self.is_undo(run)) {
-            return require(
-                Promise::BooksBalance,
-                refunds == history.charges.len() && is_committed("cancelled"),
-            );
-        }
-        let was_refused = !route.undoes && self.runs().any(|(_, run)| run.end.is_final_refusal());
-        let is_paid = is_committed("paid") && !history.charges.is_empty();
-        require(Promise::BooksBalance, refunds == 0 && (is_paid || was_refused))
+        let is_balanced = match history.rest {
+            Rest::Answered(Some(Ending::Closed)) => self.mends(Choice::Close).next().is_some(),
+            Rest::Answered(Some(Ending::Undone)) => {
+                refunds == history.charges.len() && is_committed("undo/order")
+            }
+            Rest::Answered(Some(Ending::Finished)) => {
+                let was_refused = route.form == Form::Simple
+                    && self.runs().any(|(_, run)| run.end.is_final_refusal());
+                let is_paid = is_committed("paid") && !history.charges.is_empty();
+                let has_receipt = self.has_value("then/receipt", NEVER);
+                self.runs_of(Phase::Undoing).next().is_none()
+                    && (is_paid || was_refused)
+                    && has_receipt == (route.form == Form::SagaWithThen)
+            }
+            Rest::Answered(None) => false,
+            Rest::Parked | Rest::Unbegun | Rest::Unfinished => true,
+        };
+        require(Promise::BooksBalance, is_balanced)
+    }
+
+    /// A call without a value is left behind only for an undo or a person to look into.
+    pub(super) fn ends_on_values(&self) -> Result<(), Promise> {
+        let history = self.history;
+        let is_swallowed = |run: usize| history.runs[run].end == End::Swallowed;
+        require(Promise::EndsOnValues, !self.replays().any(is_swallowed))?;
+        let is_undone = match history.rest {
+            Rest::Answered(Some(Ending::Closed)) => return Ok(()),
+            Rest::Answered(_) => self.runs_of(Phase::Undoing).next().is_some(),
+            _ => return Ok(()),
+        };
+        let counts = |step: &&Step| {
+            let run = &history.runs[step.run];
+            // Code that lacks a step learns of its call only if that call's owner could say so.
+            let is_known = step.name != "screen" || self.is_undisturbed(run);
+            (run.method == Phase::Undoing) == is_undone && is_known
+        };
+        let mut calls = history.steps.iter().filter(|it| it.provider_key.is_some()).filter(counts);
+        require(Promise::EndsOnValues, calls.all(|call| self.has_value(call.name, NEVER)))
+    }
+
+    /// A request that comes after the decision to undo is told of no success.
+    pub(super) fn tells_of_the_undo(&self, request: &Request) -> Result<(), Promise> {
+        let is_success = matches!(
+            request.reply,
+            Some(Reply::Ran(run) | Reply::Replayed(run)) if self.history.runs[run].end.is_success()
+        );
+        let is_stale = self
+            .troubles(request.process, &(request.sent..request.ended))
+            .any(|trouble| matches!(trouble.fate, Fate::Standby(_)));
+        let is_late = request.sent > self.decided_to_undo();
+        require(Promise::UndoneIsNoSuccess, !(is_success && is_late) || is_stale)
+    }
+
+    fn decided_to_undo(&self) -> Time {
+        let undos = self.runs_of(Phase::Undoing).map(|run| run.started);
+        undos.chain(self.done_at(Choice::Undo)).min().unwrap_or(NEVER)
     }
 
     /// Its first step can only have been a `commit` that rolled back, or a call never sent.
@@ -49,53 +101,33 @@ impl Judge<'_> {
 
     /// Whether the step was allowed to start, given what came before it.
     pub(super) fn direction(&self, step: &Step, route: Route) -> Result<(), Promise> {
-        let run = &self.history.runs[step.run];
         require(Promise::TakesOneBranch, step.name != "fallback")?;
-        if self.is_undo(run) {
-            let was_asked = self.mends(Choice::Undo).any(|mend| mend.began <= step.started);
-            let was_told = self.first_reply(|end| end == End::Continued) < NEVER;
-            return require(Promise::TakesOneBranch, was_asked || !was_told);
-        }
         // A late owner may still start a `commit` step, which then cannot commit.
         if !self.effects().any(|it| std::ptr::eq(it, step)) {
             return Ok(());
         }
-        let undos = self.runs().filter(|(_, run)| self.is_undo(run)).map(|(_, run)| run.started);
-        let orders = self.mends(Choice::Undo).chain(self.mends(Choice::Close));
-        let orders = orders.filter(|mend| mend.is_done == Some(true)).map(|mend| mend.ended);
-        let decided = undos.chain(orders).fold(self.first_reply(End::is_final_refusal), Time::min);
-        require(Promise::TakesOneBranch, step.started <= decided)?;
-
-        let began = self.effects().next().map_or(0, |first| first.started);
-        let is_resumed = self.mends(Choice::Resume).any(|mend| mend.began <= step.started);
-        // A record that is written late makes its operation look younger by as much.
-        let delays: Time =
-            self.history.troubles.iter().map(|it| it.fate.delay()).max().unwrap_or(0);
-        let is_in_time = step.started <= began + route.deadline + 2 * delays + 100;
-        require(Promise::KeepsItsDeadline, is_in_time || is_resumed)
-    }
-
-    /// After a 4xx that asks for a retry, recovery waits for a client or an operator.
-    pub(super) fn awaits_its_client(&self, run: &Run) -> Result<(), Promise> {
-        let request = self.request_of(run);
-        let asks_for_retry = |reply: &Reply| match reply {
-            Reply::Ran(run) => {
-                matches!(self.history.runs[*run].end, End::Declined(408 | 425 | 429))
-            }
-            _ => false,
-        };
-        let clients = self
-            .requests()
-            .map(|(_, it)| it)
-            .filter(|it| it.has_client() && it.sent <= run.started);
-        let Some(last) = clients.max_by_key(|it| it.ended) else { return Ok(()) };
-        let is_last = |it: &Run| it.started <= last.ended || it.started >= run.started;
-        let waits = request.reply == Some(Reply::Recovery)
-            && last.reply.as_ref().is_some_and(asks_for_retry)
-            && last.ended < run.started
-            && self.runs().all(|(_, it)| is_last(it))
-            && !self.fell_silent(run, run.started);
-        require(Promise::TakesOneBranch, !waits || self.mends(Choice::Resume).next().is_some())
+        let closed = self.done_at(Choice::Close).min().unwrap_or(NEVER);
+        require(Promise::TakesOneBranch, step.started <= closed)?;
+        let earlier = || self.runs_of(Phase::Forward).filter(|run| run.ended <= step.started);
+        let method = self.history.runs[step.run].method;
+        if method == Phase::Undoing {
+            let was_asked = self.mends(Choice::Undo).any(|mend| mend.began <= step.started);
+            let was_told = self.first_reply(|end| matches!(end, End::Answered(_))) < NEVER;
+            let was_promised = self.first_reply(|end| end == End::Swallowed) < NEVER;
+            let is_taken_back =
+                earlier().any(|run| run.end.is_final_refusal() && !self.is_recovery(run));
+            let may_undo = was_asked || !was_told && (!was_promised || is_taken_back);
+            require(Promise::TakesOneBranch, may_undo)?;
+            // A first call may have been about to start, and an operator's value stands for an effect.
+            let may_have_effects = route.starts_with_call
+                || self.effects().any(|it| it.name == "order")
+                || self.mends(Choice::Mistype).next().is_some();
+            return require(Promise::UndoesOnlyEffects, may_have_effects);
+        }
+        let has_finished = earlier().any(|run| matches!(run.end, End::Answered(_)));
+        require(Promise::TakesOneBranch, method == Phase::Forward || has_finished)?;
+        let decided = self.decided_to_undo().min(self.first_reply(End::is_final_refusal));
+        require(Promise::TakesOneBranch, step.started <= decided)
     }
 
     /// Whether the engine had a reason to stop the run between two steps.
@@ -103,7 +135,10 @@ impl Judge<'_> {
         let Handler::Steps(_) = self.handler else { return false };
         let is_turned_away =
             self.plan.places.is_some() && self.effects().all(|it| it.started > run.ended);
-        self.may_be_overdue(run.ended) || self.branches_on_failure(run) || is_turned_away
+        self.may_be_overdue(run.ended)
+            || self.branches_on_failure(run)
+            || self.may_stray(run.ended)
+            || is_turned_away
     }
 
     pub(super) fn may_be_overdue(&self, now: Time) -> bool {
@@ -111,11 +146,24 @@ impl Judge<'_> {
         self.runs().next().is_some_and(|(_, first)| now >= first.started + route.deadline)
     }
 
+    /// Whether a try may have found a step that its code does not have.
+    pub(super) fn may_stray(&self, now: Time) -> bool {
+        let Handler::Steps(route) = self.handler else { return false };
+        let has_run = |is_deployed| {
+            let mut runs = self.runs_of(Phase::Forward).filter(|run| run.started <= now);
+            runs.any(|run| (self.request_of(run).process == DEPLOYED) == is_deployed)
+        };
+        let is_given = |choice| self.mends(choice).any(|mend| mend.began <= now);
+        is_given(Choice::Mistype)
+            || route.drifts && has_run(true) && (has_run(false) || is_given(Choice::Resolve))
+    }
+
     pub(super) fn branches_on_failure(&self, run: &Run) -> bool {
         let is_own = |step: &&Step| std::ptr::eq(&self.history.runs[step.run], run);
         let last = self.history.steps.iter().rfind(is_own);
-        matches!(self.handler, Handler::Steps(route) if route.branches)
-            && last.is_some_and(|step| step.name == "charge" && step.succeeded.is_none())
+        let has_failed = last.is_some_and(|step| step.name == "charge" && step.succeeded.is_none());
+        // A timer may drop the step before its call, or after.
+        matches!(self.handler, Handler::Steps(it) if it.branches && (has_failed || it.is_careless))
     }
 
     /// The steps that have had an effect.
@@ -125,6 +173,11 @@ impl Judge<'_> {
             step.provider_key.is_some() || self.history.effects.contains(&Effect::Step(*number))
         };
         steps.filter(has_effect).map(|(_, step)| step)
+    }
+
+    /// Whether any code has got a value for the step by this time.
+    pub(super) fn has_value(&self, name: &str, by: Time) -> bool {
+        self.history.reads.iter().any(|read| read.name == name && read.at <= by)
     }
 
     /// When a client was first given the response of a run that ended in this way.
@@ -141,7 +194,12 @@ impl Judge<'_> {
         self.history.mends.iter().filter(move |it| it.choice == choice && it.is_done != Some(false))
     }
 
-    pub(super) fn is_undo(&self, run: &Run) -> bool {
-        self.request_of(run).reply == Some(Reply::Undo)
+    /// When each verb of this kind was known to have taken effect.
+    fn done_at(&self, choice: Choice) -> impl Iterator<Item = Time> {
+        self.mends(choice).filter(|mend| mend.is_done == Some(true)).map(|mend| mend.ended)
+    }
+
+    pub(super) fn runs_of(&self, method: Phase) -> impl Iterator<Item = &Run> {
+        self.runs().map(|(_, run)| run).filter(move |run| run.method == method)
     }
 }

@@ -2,6 +2,7 @@
 
 mod endings;
 mod steps;
+mod timing;
 
 use std::ops::Range;
 
@@ -11,7 +12,8 @@ use super::{
     link::{Fate, LATENCY},
     operator::Choice,
     plan::{
-        DETACHED_TIMEOUT, Handler, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, Plan, STORE_TIMEOUT,
+        DETACHED_TIMEOUT, Form, Handler, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, Plan,
+        STORE_TIMEOUT,
     },
 };
 use crate::{
@@ -50,7 +52,22 @@ pub(super) enum Promise {
     NothingIsStranded,
     /// No step follows a failed one, and none goes forward after a refusal or a decision to undo.
     TakesOneBranch,
+    /// No operation ends on a step that has no value.
+    EndsOnValues,
+    /// A try retraces the last one, and reads an operator's value, before it does anything new.
+    Retraces,
+    /// An undo waits for the settle time after a call that has no value.
+    WaitsToSettle,
+    /// No step starts past its method's deadline.
     KeepsItsDeadline,
+    /// An operation is undone or parked only when asked to, or after its method's whole deadline.
+    HasItsWholeDeadline,
+    /// No try starts during the pause that a saga has asked for, or once it has asked for a person.
+    HeedsItsFailures,
+    /// No undo runs after a first `try_commit` that was refused or rolled back.
+    UndoesOnlyEffects,
+    /// No retry gets a success for an operation that is being undone, or has been.
+    UndoneIsNoSuccess,
     /// A finished operation has one charge, and an undone one has none that is not refunded.
     BooksBalance,
     /// A handler that has started goes on, until `detached_timeout` after its client left.
@@ -85,13 +102,24 @@ pub(super) fn check(plan: &Plan, history: &History) -> Vec<Violation> {
         }
         if let Handler::Steps(route) = judge.handler {
             report("key", key, judge.stays_finished().err());
-            report("key", key, judge.ending(route).err());
+            report("key", key, judge.is_not_stranded(route).err());
+            report("key", key, judge.books(route).err());
+            report("key", key, judge.ends_on_values().err());
+            report("key", key, judge.has_its_time(route).err());
+            for (number, request) in judge.requests() {
+                report("request", number, judge.tells_of_the_undo(request).err());
+            }
             for (number, run) in judge.runs() {
-                report("run", number, judge.awaits_its_client(run).err());
+                report("run", number, judge.is_heeded(number, run).err());
             }
             for (number, step) in history.steps.iter().enumerate() {
                 report("step", number, judge.step(number, step).err());
                 report("step", number, judge.direction(step, route).err());
+                report("step", number, judge.has_settled(step).err());
+                if judge.effects().any(|it| std::ptr::eq(it, step)) {
+                    report("step", number, judge.is_in_time(step, route).err());
+                    report("step", number, judge.retraces(step).err());
+                }
             }
         }
     }
@@ -184,13 +212,14 @@ impl Judge<'_> {
         match *reply {
             Reply::Ran(run) => {
                 let own = &self.history.runs[run];
-                require(Promise::ReplaysAgree, own.request == number || self.is_recovery(own))?;
+                require(Promise::ReplaysAgree, own.request == number)?;
                 require(Promise::CommitsOnce, !is_tx || self.committed(run))?;
-                let goes_on = own.end == End::Continued || own.end.is_final_refusal();
+                let goes_on = own.end.is_final_refusal()
+                    || matches!(self.handler, Handler::Steps(it) if it.form == Form::SagaWithThen);
                 let is_stored = self.replays_agree(run) && (goes_on || self.settled().is_some());
                 let withholds = self.plan.withholds || matches!(self.handler, Handler::Steps(_));
                 let is_exempt = !withholds
-                    || matches!(own.end, End::Declined(408 | 425 | 429))
+                    || matches!(own.end, End::Declined(408 | 425 | 429) | End::Swallowed)
                     || self.may_be_unprotected(own);
                 require(Promise::ReplaysAgree, is_stored || is_exempt)?;
             }
@@ -203,11 +232,11 @@ impl Judge<'_> {
             Reply::Refused(ref refusal) => {
                 require(Promise::RefusalsHaveACause, self.has_cause(request, refusal))?;
             }
-            Reply::Failed | Reply::Panicked | Reply::HungUp => {}
+            Reply::Failed | Reply::Panicked | Reply::NotRendered | Reply::HungUp => {}
             Reply::Closed => {
                 require(Promise::ReplaysAgree, self.mends(Choice::Close).next().is_some())?
             }
-            Reply::Recovery | Reply::Undo => return Ok(()),
+            Reply::NoClient => return Ok(()),
         }
         let reads_work = !self.was_frozen(request.process, &during)
             && self.troubles(request.process, &during).all(|trouble| {
@@ -215,7 +244,10 @@ impl Judge<'_> {
             });
         let is_final = match reply {
             Reply::Refused(refusal) => !refusal.is_temporary(),
-            reply => matches!(reply, Reply::Replayed(_) | Reply::Closed | Reply::HungUp),
+            reply => matches!(
+                reply,
+                Reply::Replayed(_) | Reply::NotRendered | Reply::Closed | Reply::HungUp
+            ),
         };
         let is_settled = self.settled().is_some_and(|at| at < request.sent);
         require(Promise::ReplaysGoOn, is_final || !(is_settled && reads_work))
@@ -240,7 +272,15 @@ impl Judge<'_> {
                     && (runs().any(|run| self.crashed(run, now))
                         || earlier().any(|other| self.may_leave_claim(other, now)))
             }
-            Refusal::Parked => self.may_be_overdue(now),
+            Refusal::Parked => {
+                let has_ended = |end| runs().any(|run| run.end == end);
+                let is_taken_back =
+                    has_ended(End::Swallowed) && runs().any(|it| it.end.is_final_refusal());
+                self.may_be_overdue(now) || has_ended(End::Parked) || is_taken_back
+            }
+            Refusal::Undone => {
+                self.may_be_overdue(now) || self.mends(Choice::Undo).next().is_some()
+            }
             // No key is stuck once the faults are over. But if its owner died just before the first
             // step, only a retry finds that its deadline has passed.
             _ if process == self.plan.inspector() => {
@@ -263,7 +303,12 @@ impl Judge<'_> {
                 let is_tight = self.plan.caps != Caps::DEFAULT || self.plan.places.is_some();
                 !has_begun && (is_tight || self.may_be_overdue(now))
             }
-            Refusal::Misconfigured => runs().any(|run| self.branches_on_failure(run)),
+            Refusal::TryAgain { .. } => runs().any(|run| {
+                run.saga_value.is_some() && matches!(run.end, End::Failed { .. } | End::Paused(_))
+            }),
+            Refusal::Misconfigured => {
+                runs().any(|run| self.branches_on_failure(run)) || self.may_stray(now)
+            }
             Refusal::StoreUnavailable => {
                 let own_run = runs().find(|run| std::ptr::eq(self.request_of(run), request));
                 let sat_idle = |run: &Run| run.ended - run.started + 4 * LATENCY >= LEASE;
@@ -402,11 +447,8 @@ impl Judge<'_> {
         self.history.effects.contains(&Effect::Run(run))
     }
 
-    /// Only an operator changes the response that a key replays.
     fn replays_agree(&self, run: usize) -> bool {
-        let is_overruled = self.mends(Choice::Undo).next().is_some()
-            && self.replays().chain([run]).any(|it| self.history.runs[it].end == End::Continued);
-        is_overruled || self.replays().all(|it| it == run)
+        self.replays().all(|it| it == run)
     }
 
     fn replays(&self) -> impl Iterator<Item = usize> {

@@ -1,10 +1,14 @@
-//! The contract of `Steps` and of recovery.
+//! The contract of `Steps`.
 
 use super::{Judge, Promise, require};
-use crate::engine::simulation::{
-    history::{Effect, Run, Step},
-    link::LATENCY,
-    plan::{Handler, LEASE, NEVER},
+use crate::{
+    engine::simulation::{
+        history::{Effect, Run, Step},
+        link::LATENCY,
+        operator::Choice,
+        plan::{DETACHED_TIMEOUT, Handler, LEASE, NEVER},
+    },
+    record::status::Phase,
 };
 
 impl Judge<'_> {
@@ -12,7 +16,7 @@ impl Judge<'_> {
         let (history, run) = (self.history, &self.history.runs[step.run]);
         let is_namesake = |other: usize| other != number && history.steps[other].name == step.name;
         let is_committed = |step| history.effects.contains(&Effect::Step(step));
-        let was_returned = |step| history.step_values.iter().any(|(_, value)| *value == step);
+        let was_returned = |step| history.reads.iter().any(|read| read.step == Some(step));
         let is_recorded = |step| is_committed(step) || was_returned(step);
 
         for (other, Step { name, provider_key, .. }) in history.steps.iter().enumerate() {
@@ -22,15 +26,16 @@ impl Judge<'_> {
             let is_second = is_namesake(other) && is_recorded(other) && is_recorded(number);
             require(Promise::StepsRunOnce, !is_second)?;
         }
-        let is_resolved = history.resolved_values.iter().any(|(_, name)| *name == step.name);
+        let is_resolved = history.reads.iter().any(|it| it.step.is_none() && it.name == step.name);
         require(Promise::StepsRunOnce, !(is_resolved && is_recorded(number)))?;
         let is_call = step.provider_key.is_some();
-        require(Promise::StepsRunOnce, is_call || is_committed(number) || !was_returned(number))?;
+        let commits = !is_call && step.says_yes;
+        require(Promise::StepsRunOnce, !was_returned(number) || is_committed(number) == commits)?;
 
         // A late owner may still start a `commit` step, which then cannot commit.
         let is_late = !is_call && self.fell_silent(run, step.started);
-        let mut earlier_values = history.step_values.iter().filter(|(at, _)| *at < step.started);
-        require(Promise::StepsRunOnce, is_late || !earlier_values.any(|(_, it)| is_namesake(*it)))?;
+        let mut earlier_reads = history.reads.iter().filter(|read| read.at < step.started);
+        require(Promise::StepsRunOnce, is_late || !earlier_reads.any(|it| it.name == step.name))?;
 
         for (later_number, later) in self.runs().filter(|(it, _)| *it > step.run) {
             // That one may itself be an earlier owner, which was slow to start.
@@ -40,10 +45,10 @@ impl Judge<'_> {
             require(Promise::LateOwnersAreFenced, !is_call || step.started <= later.started)?;
             let is_in_time = step.succeeded.is_some_and(|at| at <= later.started);
             require(Promise::LateOwnersAreFenced, is_in_time || !is_recorded(number))?;
-            // A function that has begun a step may have taken another way than the handler would.
-            let has_diverged = self.is_recovery(run) && (is_call || is_committed(number));
-            require(Promise::LateOwnersAreFenced, self.is_recovery(later) || !has_diverged)?;
-            require(Promise::TakesOneBranch, self.is_undo(later) || !self.is_undo(run))?;
+            let goes_back = later.method != run.method
+                && (later.method == Phase::Forward || run.method == Phase::Undoing);
+            require(Promise::TakesOneBranch, !goes_back)?;
+            require(Promise::KeyStaysBound, later.saga_value == run.saga_value)?;
             let is_same = self.content_of(later_number) == self.content_of(step.run);
             require(Promise::KeyStaysBound, is_same || !(is_call || is_committed(number)))?;
         }
@@ -57,27 +62,50 @@ impl Judge<'_> {
         require(Promise::LateOwnersAreFenced, later.all(|it| it.is_final()))
     }
 
-    /// Whether it is a run of the recovery function or of the undo function.
+    /// A step has no effect while one of an earlier try, or an operator's value, lies unread.
+    pub(super) fn retraces(&self, step: &Step) -> Result<(), Promise> {
+        let (history, run) = (self.history, &self.history.runs[step.run]);
+        let is_withdrawn = |since| {
+            self.mends(Choice::Withdraw).any(|mend| (since..=step.started).contains(&mend.began))
+        };
+        let is_held_up = self.mends(Choice::Mistype).any(|mend| {
+            let is_given = mend.is_done == Some(true) && mend.ended < step.started;
+            is_given && mend.method == run.method && !is_withdrawn(mend.began)
+        });
+        require(Promise::Retraces, !is_held_up)?;
+        if run.method != Phase::Forward {
+            return Ok(());
+        }
+        let recorded = history.reads.iter().filter(|read| read.run < step.run).map(|it| it.name);
+        let in_doubt = history.steps.iter().filter(|call| {
+            let is_earlier = call.run < step.run && self.is_undisturbed(&history.runs[call.run]);
+            is_earlier && call.provider_key.is_some() && call.name != step.name
+        });
+        let is_read = |name| {
+            history
+                .reads
+                .iter()
+                .any(|it| (it.run, it.name) == (step.run, name) && it.at <= step.started)
+        };
+        require(Promise::Retraces, recorded.chain(in_doubt.map(|call| call.name)).all(is_read))
+    }
+
+    /// Whether nothing kept the run's owner from storing how it ended.
+    pub(super) fn is_undisturbed(&self, run: &Run) -> bool {
+        let request = self.request_of(run);
+        let during = request.sent..run.ended.saturating_add(DETACHED_TIMEOUT);
+        self.troubles(request.process, &during).next().is_none()
+            && !self.was_frozen(request.process, &during)
+            && self.death(request.process) > during.end
+    }
+
+    /// Whether it is a call of a saga's method in the background.
     pub(super) fn is_recovery(&self, run: &Run) -> bool {
         !self.request_of(run).has_client()
     }
 
-    /// A recovery works for the request whose steps it finds.
     pub(super) fn content_of(&self, run: usize) -> u8 {
-        let Self { history, .. } = self;
-        let has_effect = |(number, step): &(usize, &Step)| {
-            step.provider_key.is_some() || history.effects.contains(&Effect::Step(*number))
-        };
-        let begun_by = || {
-            let steps = history.steps.iter().enumerate().filter(has_effect);
-            let runs = steps.map(|(_, step)| &history.runs[step.run]);
-            let latest = history.runs[..run].iter().rev();
-            let mut handlers = runs.chain(latest).map(|it| self.request_of(it));
-            handlers.find(|it| it.key == self.key && it.has_client())
-        };
-        let own = &history.runs[run];
-        let request = self.is_recovery(own).then(begun_by).flatten();
-        request.unwrap_or(self.request_of(own)).content
+        self.request_of(&self.history.runs[run]).content
     }
 
     /// Steps stop when a checkpoint fails, and a fault of any owner can make one fail.
