@@ -16,7 +16,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 struct Purchase {
     item: &'static str,
     card: &'static str,
-    /// The provider takes the charge and never answers, and the deadline is no longer than a lease.
+    /// The provider takes the charge and never answers, and the deadline is near.
     hangs: bool,
     status: u16,
 }
@@ -60,7 +60,12 @@ impl Purchase {
     }
 
     async fn kill_at(self, point: String, retries: bool, expected: Value) {
-        let deadline = if self.hangs { "5" } else { "3600" };
+        let deadline = match self.hangs {
+            true if point.contains("order") => "5",
+            // An undo has the same time, and must outlast the lease of the process that is killed.
+            true => "20",
+            false => "3600",
+        };
         let (client, shop) =
             (client(), Running::start("payments", &[("DEADLINE", deadline)]).await);
         if self.hangs {
