@@ -55,6 +55,15 @@ impl Ledger {
             );
             CREATE TABLE IF NOT EXISTS moods (kind TEXT PRIMARY KEY, mood TEXT);";
         sqlx::raw_sql(create).execute(&pool).await?;
+        // An earlier version's file has each key beside its entry. A payment may still need it.
+        let has_keys = sqlx::query("SELECT 1 FROM pragma_table_info('entries') WHERE name = 'key'");
+        if has_keys.fetch_optional(&pool).await?.is_some() {
+            let copy = r#"
+                UPDATE entries SET entry = replace(entry, '"declined"', '"failed"');
+                INSERT INTO replies SELECT key, at, parameters, 200, entry FROM entries;
+                ALTER TABLE entries DROP COLUMN key;"#;
+            sqlx::raw_sql(copy).execute(&pool).await?;
+        }
         Ok(Self { pool, keeps_keys_for })
     }
 
