@@ -79,8 +79,9 @@ refunds and receipts can each be told to:
 
 To kill this process in mid-payment, use a new key and add -H 'X-Crash: before-charge-is-recorded'.
 Start it again, and then retry without that header, or just wait ten seconds. A retry gets 409 for
-up to five seconds. The header is
-{points},
+up to five seconds.
+
+The header is {points},
 with one of: {steps}.
 Only an undo reaches the last three, and the first payment to reach the step is the one that crashes.
 ",
