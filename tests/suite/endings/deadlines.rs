@@ -1,6 +1,9 @@
 //! The deadline, parked operations, and what becomes of a key after its operation.
 
-use idem_runtime::{Idempotency, KeyState, MemoryStore, Refusal, operations::Stage};
+use idem_runtime::{
+    Idempotency, KeyState, MemoryStore, Refusal,
+    operations::{Cause, Stage},
+};
 use idem_tests::eventually;
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 use tokio::time::{Instant, sleep};
@@ -160,7 +163,7 @@ async fn a_saga_whose_app_was_down_past_its_deadline_is_undone_and_goes_no_furth
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_parked_operation_is_counted_until_it_is_dropped_with_an_error() {
+async fn a_parked_operation_is_counted_and_is_dropped_only_at_a_limit_that_the_app_has_set() {
     for kept_for in [None, Some(2 * HOUR)] {
         let (logs, recorder) = (Logs::capture(), DebuggingRecorder::new());
         let _installed = metrics::set_default_local_recorder(&recorder);
@@ -187,8 +190,12 @@ async fn a_parked_operation_is_counted_until_it_is_dropped_with_an_error() {
         assert_eq!(gauge(), Some(DebugValue::Gauge(1.0.into())));
         assert!(!logs.text().contains("dropped"));
         sleep(2 * MINUTE).await;
-        assert_eq!(shop.idempotency.unfinished().await.unwrap(), []);
-        logs.have(&["ERROR", "dropped", "POST /hasty"]);
+        if kept_for.is_some() {
+            assert_eq!(shop.idempotency.unfinished().await.unwrap(), []);
+            logs.have(&["ERROR", "dropped", "POST /hasty"]);
+        } else {
+            shop.send("charge").await.refused(424, "parked");
+        }
         assert_eq!(app.alerts().len(), 1);
     }
 }
@@ -273,25 +280,31 @@ async fn a_request_just_after_ttl_gets_new_provider_keys_on_a_slow_store() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_operation_that_the_store_has_lost_is_reported() {
+async fn an_operation_that_the_store_has_lost_is_parked_with_its_steps() {
     let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
     let shop = app.instance(store.idempotency()).saga().start();
     shop.send("charge pause ship").await.refused(503, "try_again");
     store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
     sleep(2 * MINUTE).await;
-    logs.have(&["ERROR", "has lost", "saga order", "charge"]);
+    logs.have(&["ERROR", "has lost", "saga order"]);
+    let [parked] = &app.alerts()[..] else { panic!("{:?}", app.alerts()) };
+    assert_eq!((parked.cause, &*parked.steps[0].name), (Some(Cause::LostKey), "charge"));
+    shop.send("charge ship").await.refused(424, "parked");
+    assert_eq!(app.effects(), "charge");
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_parked_operation_whose_key_has_expired_is_reported_as_dropped_and_not_as_lost() {
+async fn a_parked_operation_whose_key_is_lost_stays_parked_with_its_steps() {
     let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
     let shop = app.instance(store.idempotency().keep_parked_for(HOUR)).route("/hasty").start();
     shop.send("charge 502").await.ran(502);
     sleep(MINUTE).await;
     store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
     sleep(HOUR).await;
-    logs.have(&["ERROR", "dropped", "POST /hasty"]);
-    assert!(!logs.text().contains("has lost"), "{}", logs.text());
+    logs.have(&["ERROR", "has lost", "POST /hasty"]);
+    let parked = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
+    assert_eq!((parked.stage, &*parked.steps[0].name), (Stage::Parked, "charge"));
+    shop.send("charge").await.refused(424, "parked");
 }
 
 #[tokio::test(start_paused = true)]

@@ -4,11 +4,16 @@ use std::{sync::Arc, time::Duration};
 
 use idem_runtime::{
     Store,
+    operations::Stage,
     store::{Condition, Put, Source},
 };
 use tokio::time::{sleep, timeout};
 
-use super::{HOUR, MINUTE, SECOND, SOON, app::App, spy::Spy};
+use super::{
+    HOUR, MINUTE, SECOND, SOON,
+    app::{Act, App, Instance},
+    spy::Spy,
+};
 
 #[tokio::test(start_paused = true)]
 async fn no_step_is_recorded_behind_a_checkpoint_that_may_be_lost() {
@@ -27,7 +32,7 @@ async fn no_step_is_recorded_behind_a_checkpoint_that_may_be_lost() {
 async fn steps_keep_their_values_while_the_answer_may_be_lost() {
     let (app, store) = (App::default(), Spy::default());
     let shop = app.instance(store.idempotency()).start();
-    store.leave_unconfirmed(Some(b'a'));
+    store.leave_unconfirmed(Some(b'e'));
     shop.send("order charge").await.refused(503, "store_unavailable");
     sleep(2 * MINUTE).await;
     store.fail_over().await;
@@ -52,23 +57,21 @@ async fn an_operation_whose_answer_is_lost_after_its_end_does_not_run_again() {
     assert_eq!((app.calls("order"), app.calls("charge")), (1, 1));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_status_that_lands_while_its_entry_is_being_tidied_up_keeps_that_entry() {
-    let (app, store) = (App::default(), Spy::default());
-    let shop = app.instance(store.idempotency()).saga().start();
+/// Puts the first claim back in the key's place, and lets the status land again while recovery is
+/// writing a record of this `kind` over that claim.
+async fn land_the_status_late(store: &Spy, shop: &Instance, kind: u8) {
     let id = shop.idempotency.record_id(&shop.operation()).unwrap();
     let replace_key = async |record: &[u8], lifetime| {
         let record = Arc::from(record);
         store.write(Put::new(id, &record, lifetime).condition(Condition::Prefix(&[]))).await
     };
-    shop.send("charge pause ship").await.refused(503, "try_again");
     let with_status = store.read(id, Source::Primary).await.unwrap().unwrap();
     let first_claim = store.written().remove(0);
     replace_key(&first_claim, HOUR).await.unwrap();
 
     // Recovery finds a claim whose lease is over, and sends the write that would fence it.
     store.delay_writes(SECOND);
-    let is_fenced = || store.written().last().is_some_and(|record| record[1] == b'c');
+    let is_fenced = || store.written().last().is_some_and(|record| record[1] == kind);
     timeout(2 * MINUTE, async {
         while !is_fenced() {
             sleep(SOON).await;
@@ -79,5 +82,23 @@ async fn a_status_that_lands_while_its_entry_is_being_tidied_up_keeps_that_entry
     store.delay_writes(Duration::ZERO);
     replace_key(&with_status.record, with_status.remaining).await.unwrap();
     sleep(5 * MINUTE).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_status_that_lands_while_its_entry_is_being_tidied_up_keeps_that_entry() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).route("/hasty").start();
+    app.set("charge", Act::TimesOut);
+    shop.send("charge").await.ran(504);
+    land_the_status_late(&store, &shop, b'c').await;
+    assert_eq!((shop.stage().await, app.alerts().len()), (Some(Stage::Parked), 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_status_that_lands_while_its_key_is_being_restored_goes_on() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).saga().start();
+    shop.send("charge pause ship").await.refused(503, "try_again");
+    land_the_status_late(&store, &shop, b'f').await;
     assert_eq!((shop.stage().await, &*app.effects()), (None, "charge ship"));
 }

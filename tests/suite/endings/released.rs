@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use idem_runtime::{KeyState, Operation, Unfinished, operations::Stage};
+use idem_runtime::{KeyState, Operation, Unfinished, operations::Stage, testing::pass_deadline};
 use idem_tests::eventually;
 
 use super::{HOUR, MINUTE};
@@ -40,6 +40,11 @@ async fn they_are_finished_undone_or_parked(kind: Kind) {
             eventually("every payment has ended", has_ended).await;
             for fate in Fate::UNFINISHED {
                 if (status, fate) == (410, Fate::Begun) {
+                    let [payment] = &shop.idempotency.unfinished().await.unwrap()[..] else {
+                        panic!("{setup:?}")
+                    };
+                    assert_eq!((&*payment.route, payment.stage), ("saga Begun", Stage::Undoing));
+                    pass_deadline(&shop.idempotency, &Operation::with_id(payment.id)).await;
                     let is_parked = async || (shop.send(fate).await.0 == 424).then_some(());
                     eventually("it is parked", is_parked).await;
                     assert_eq!(shop.calls(fate), [], "{age:?} {setup:?}");

@@ -140,7 +140,7 @@ async fn a_late_owner_does_not_bring_back_an_operation_that_has_finished_and_exp
 async fn a_response_that_is_not_stored_is_withheld() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
     let router = app.routes().layer(idempotency);
-    store.on_writes(|sent| if sent.record.starts_with(b"\x02a") { DOWN } else { Fault::None });
+    store.on_writes(|sent| if sent.record.starts_with(b"\x02e") { DOWN } else { Fault::None });
     assert_eq!(call(&router, "/orders", &[]).await.0, 503);
     store.heal();
     sleep(Duration::from_secs(10)).await;

@@ -257,7 +257,7 @@ async fn a_spent_log_outlasts_its_key() {
     let (store, idempotency) = Scripted::new();
     call(&Router::new().route("/", post(lasting)).layer(idempotency.clone()), "/", &[]).await;
     idempotency.drain().await;
-    let [answer, spent] = [b'a', b'x'].map(|kind| store.sent(kind)[0].lifetime);
+    let [answer, spent] = [b'e', b'x'].map(|kind| store.sent(kind)[0].lifetime);
     // A key can be held for a `detached_timeout` after its log was last written, and its answer
     // can then be as late again.
     assert!(spent >= answer + 2 * Duration::from_mins(5), "{spent:?}");

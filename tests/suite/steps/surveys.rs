@@ -41,10 +41,10 @@ async fn an_operation_that_is_not_due_costs_no_read() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_read_of_an_operation_that_is_due_is_not_sent_again() {
-    let (store, _router) = abandon(&App::with_saga(), Some(SECOND / 10)).await;
-    store.delay_reads(SECOND);
+    let (store, _router) = abandon(&App::with_saga(), Some(2 * SECOND)).await;
+    store.delay_reads(5 * SECOND / 2);
     let before = store.reads();
-    sleep(SECOND).await;
+    sleep(4 * SECOND + SECOND / 4).await;
     assert_eq!(store.reads(), before + 1);
 }
 
