@@ -22,7 +22,9 @@ use sqlx::{MySqlPool, SqlitePool};
 use crate::{
     app::Case,
     payments::{Build, Fate, Kind, Payment, RECOVERYS_STEPS, Setup, Shop},
-    writing::{Row, fill, journal, lines, postgres_rows, redis_keys, redis_rows},
+    writing::{
+        MYSQL_ROWS, SQLITE_ROWS, fill, journal, lines, postgres_rows, redis_index, redis_rows, with,
+    },
 };
 
 #[tokio::main]
@@ -82,24 +84,11 @@ async fn pay(kind: Kind, setup: Setup, idempotency: Idempotency) -> Value {
     json!({ "receipt": receipt, "keys": BTreeMap::from(keys) })
 }
 
-fn with(mut written: Value, schema: &str, rows: Vec<Row>) -> Value {
-    written["schema"] = schema.into();
-    written["records"] = json!(lines(rows));
-    written
-}
-
 async fn on_redis() -> Value {
     let redis = Redis::start().await;
     let mut written = run(Kind::Redis, &redis.url(), &[]).await;
     written["records"] = json!(lines(redis_rows(&redis).await));
-    for hash in redis_keys(&redis, "hash").await {
-        let hash = String::from_utf8(hash).unwrap();
-        assert_eq!(redis.run::<i64>(&format!("TTL {hash}")).await.unwrap(), -1);
-        let entries: Vec<(String, Vec<u8>)> = redis.run(&format!("HGETALL {hash}")).await.unwrap();
-        for (field, entry) in entries {
-            written["index"][&hash][field] = hex::encode(entry).into();
-        }
-    }
+    written["index"] = redis_index(&redis).await;
     written
 }
 
@@ -112,10 +101,7 @@ async fn on_postgres() -> Value {
 async fn on_mysql() -> Value {
     let mysql = MySql::start().await;
     let written = run(Kind::MySql, &mysql.url(), &[]).await;
-    let rows = sqlx::query_as(
-        "SELECT id, TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(6), expires_at), record
-         FROM idempotency_records",
-    );
+    let rows = sqlx::query_as(MYSQL_ROWS);
     let pool = MySqlPool::connect(&mysql.url()).await.unwrap();
     with(written, MySqlStore::SCHEMA, rows.fetch_all(&pool).await.unwrap())
 }
@@ -124,9 +110,7 @@ async fn on_sqlite() -> Value {
     let directory = tempfile::tempdir().unwrap();
     let url = format!("sqlite://{}/shop.db", directory.path().display());
     let written = run(Kind::Sqlite, &url, &[]).await;
-    let rows = sqlx::query_as(
-        "SELECT id, expires_at / 1000 - unixepoch(), record FROM idempotency_records",
-    );
+    let rows = sqlx::query_as(SQLITE_ROWS);
     let pool = SqlitePool::connect(&url).await.unwrap();
     with(written, SqliteStore::SCHEMA, rows.fetch_all(&pool).await.unwrap())
 }

@@ -3,6 +3,7 @@
 //! `scripts/check-release --write` builds this inside that release's `tests` package.
 
 mod app;
+#[expect(dead_code, reason = "some of it is for later releases")]
 mod writing;
 
 use idem_runtime::{Idempotency, PostgresStore};

@@ -53,6 +53,15 @@ impl Setup {
     pub fn name(self) -> String {
         format!("{self:?}")
     }
+
+    pub fn apply(self, idempotency: Idempotency) -> Idempotency {
+        let idempotency = idempotency.namespace(self.name());
+        match self {
+            Self::Encryption => idempotency.encryption(Keyring::new(ENCRYPTION_KEY)),
+            Self::FingerprintSecret => idempotency.fingerprint_secret([9; 32]),
+            Self::Plain | Self::DerivedKey => idempotency,
+        }
+    }
 }
 
 /// What becomes of a payment under the release. Each has a route of its own.
@@ -208,12 +217,7 @@ pub struct Shop {
 
 impl Shop {
     pub fn new(idempotency: Idempotency, kind: Kind, setup: Setup, build: Build) -> Self {
-        let idempotency = idempotency.namespace(setup.name());
-        let mut idempotency = match setup {
-            Setup::Encryption => idempotency.encryption(Keyring::new(ENCRYPTION_KEY)),
-            Setup::FingerprintSecret => idempotency.fingerprint_secret([9; 32]),
-            Setup::Plain | Setup::DerivedKey => idempotency,
-        };
+        let mut idempotency = setup.apply(idempotency);
         let calls = Arc::default();
         let mut router = Router::new().route("/corrected", post(corrected));
         for fate in Fate::UNFINISHED.into_iter().chain([Fate::Finished]) {

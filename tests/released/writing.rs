@@ -37,6 +37,17 @@ pub fn lines(rows: Vec<Row>) -> BTreeMap<String, String> {
     rows.into_iter().map(line).collect()
 }
 
+/// Adds a SQL store's schema and rows.
+pub fn with(mut written: Value, schema: &str, rows: Vec<Row>) -> Value {
+    written["schema"] = schema.into();
+    written["records"] = json!(lines(rows));
+    written
+}
+
+pub const MYSQL_ROWS: &str = "SELECT id, TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(6), expires_at), record FROM idempotency_records";
+pub const SQLITE_ROWS: &str =
+    "SELECT id, expires_at / 1000 - unixepoch(), record FROM idempotency_records";
+
 pub async fn redis_keys(redis: &Redis, kind: &str) -> Vec<Vec<u8>> {
     let scan = format!("SCAN 0 COUNT 100000 TYPE {kind}");
     let (cursor, keys): (u64, _) = redis.run(&scan).await.unwrap();
@@ -52,6 +63,20 @@ pub async fn redis_rows(redis: &Redis) -> Vec<Row> {
         rows.push((key, seconds, bytes));
     }
     rows
+}
+
+/// The entries of each hash.
+pub async fn redis_index(redis: &Redis) -> Value {
+    let mut index = json!({});
+    for hash in redis_keys(redis, "hash").await {
+        let hash = String::from_utf8(hash).unwrap();
+        assert_eq!(redis.run::<i64>(&format!("TTL {hash}")).await.unwrap(), -1);
+        let entries: Vec<(String, Vec<u8>)> = redis.run(&format!("HGETALL {hash}")).await.unwrap();
+        for (field, entry) in entries {
+            index[&hash][field] = hex::encode(entry).into();
+        }
+    }
+    index
 }
 
 pub async fn postgres_rows(url: &str) -> Vec<Row> {

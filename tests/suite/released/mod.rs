@@ -6,8 +6,11 @@ mod app;
 #[path = "../../released/payments.rs"]
 pub mod payments;
 pub mod sagas;
+#[path = "../../released/sales.rs"]
+mod sales;
 pub mod site;
 mod steps;
+mod takeover;
 
 use std::{sync::Arc, time::Duration};
 
@@ -26,10 +29,17 @@ use self::{
         recovery_resumes_an_unfinished_payment, unfinished_payments_are_listed_and_keep_their_keys,
         without_a_saga_a_retry_resumes_all_that_recovery_has_not_begun,
     },
+    takeover::{
+        a_retry_goes_on_in_the_saga, a_saga_ends_each_sale_without_its_client,
+        past_its_deadline_a_saga_undoes_a_sale_by_its_key,
+        without_a_saga_each_sale_is_parked_and_can_be_taken_over_later,
+        without_a_saga_each_sale_waits_for_one,
+    },
 };
 
 const FIRST: &str = include_str!("../../released/4bd1617.json");
 pub const SECOND: &str = include_str!("../../released/4a2913d.json");
+const THIRD: &str = include_str!("../../released/87d5b05.json");
 
 fn written(release: &str, part: &str) -> Value {
     serde_json::from_str::<Value>(release).unwrap()[part].take()
@@ -110,7 +120,7 @@ async fn the_first_releases_postgres_schema_takes_steps_once_it_is_migrated() {
 
 #[tokio::test]
 async fn each_releases_journal_gives_the_same_key() {
-    for release in [FIRST, SECOND] {
+    for release in [FIRST, SECOND, THIRD] {
         let (directory, journal) = (tempfile::tempdir().unwrap(), written(release, "journal"));
         for (name, text) in journal["files"].as_object().unwrap() {
             std::fs::write(directory.path().join(name), text.as_str().unwrap()).unwrap();
@@ -122,6 +132,10 @@ async fn each_releases_journal_gives_the_same_key() {
 
 async fn the_second_releases_records_count(kind: Kind) {
     check(SECOND, kind).await;
+}
+
+async fn the_third_releases_records_count(kind: Kind) {
+    check(THIRD, kind).await;
 }
 
 macro_rules! on_every_store {
@@ -145,4 +159,10 @@ on_every_store! {
     a_retry_resumes_an_unfinished_payment
     without_a_saga_a_retry_resumes_all_that_recovery_has_not_begun
     recovery_resumes_an_unfinished_payment
+    the_third_releases_records_count
+    a_saga_ends_each_sale_without_its_client
+    a_retry_goes_on_in_the_saga
+    past_its_deadline_a_saga_undoes_a_sale_by_its_key
+    without_a_saga_each_sale_waits_for_one
+    without_a_saga_each_sale_is_parked_and_can_be_taken_over_later
 }

@@ -108,6 +108,12 @@ impl Site {
                         commands.cmd("HSET").arg((hash, field, entry));
                     }
                 }
+                for (set, times) in members(&self.written["due_in"]) {
+                    for (member, seconds) in members(times) {
+                        let due = (now - age).as_millis() as i64 + seconds.as_i64().unwrap() * 1000;
+                        commands.cmd("ZADD").arg((set, due, member));
+                    }
+                }
                 commands.exec_async(&mut redis.connection().await.unwrap()).await.unwrap();
             }
         }
@@ -127,10 +133,11 @@ fn members(object: &Value) -> impl Iterator<Item = (&String, &Value)> {
     object.as_object().into_iter().flatten()
 }
 
-/// Steps and index entries hold the time at which their operation began. This adds `shift`
+/// In format 1, steps and index entries hold the time at which their operation began. This adds `shift`
 /// milliseconds to it, so that the operations do not grow older as the files do.
 fn move_origin(id: &[u8], record: &mut [u8], shift: i64) {
     let offset = match record[1] {
+        _ if record[0] != 1 => return,
         b'k' | b'b' => 26,
         b'i' => 66,
         b's' => {
