@@ -13,6 +13,7 @@ mod proxy;
 mod recipes;
 mod redis;
 mod released;
+mod sagas;
 mod sql;
 mod steps;
 mod stores;

@@ -124,6 +124,18 @@ impl Backend {
         }
     }
 
+    /// Removes a record, as a store that loses it does.
+    pub async fn lose(&self, id: RecordId) {
+        let removed = match self.kind {
+            Kind::Memory => self.memory.remove(id, &[]).await,
+            Kind::Redis => RedisStore::connect(&self.url).await.unwrap().remove(id, &[]).await,
+            Kind::Postgres => PostgresStore::new(pool(&self.url)).remove(id, &[]).await,
+            Kind::MySql => MySqlStore::new(pool_of(2, &self.url)).remove(id, &[]).await,
+            Kind::Sqlite => SqliteStore::new(pool_of(2, &self.url)).remove(id, &[]).await,
+        };
+        assert!(removed.unwrap());
+    }
+
     /// The stored bytes, after they are replaced with `planted` if that is given.
     pub async fn raw(&self, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {
         async fn on(store: impl Store, id: RecordId, planted: Option<&[u8]>) -> Option<Vec<u8>> {

@@ -1,0 +1,135 @@
+//! A call that has no value may still have landed.
+
+use idem_runtime::{
+    Idempotency, Refusal,
+    operations::{Cause, Ending, Stage},
+    testing::pass_deadline,
+};
+use tokio::time::{sleep, timeout};
+
+use super::{
+    HOUR, MINUTE, SECOND,
+    bank::{Act, Bank},
+    shop::*,
+};
+use crate::harness::Backend;
+
+on_every_store!(a_charge_that_lands_late_is_finished, an_undo_waits_until_a_charge_can_be_found);
+
+async fn a_charge_that_lands_late_is_finished(backend: Backend) {
+    let bank = Bank::default();
+    let shop = Shop::open(backend.idempotency().await, &bank, CAREFUL);
+    bank.set("charge", Act::LandsAfter(SECOND * 5 / 2));
+    shop.pay().await.refused(503, "try_again");
+    assert_eq!(shop.ending().await, (Ending::Finished, None));
+    assert_eq!(bank.effects(), "charge ship receipt");
+}
+
+async fn an_undo_waits_until_a_charge_can_be_found(backend: Backend) {
+    let bank = Bank::default();
+    let shop = Shop::open(backend.idempotency().await.settle_time(2 * SECOND), &bank, CAREFUL);
+    bank.lag_search_by(SECOND * 3 / 2);
+    bank.set("charge", Act::LosesReply);
+    shop.pay().await.refused(503, "try_again");
+    shop.mend(async |operator, seen| operator.undo(seen).await).await;
+    assert_eq!(shop.ending().await, (Ending::Undone, Some(Cause::Operator)));
+    assert_eq!(bank.effects(), "charge refund");
+}
+
+/// It takes any error for a refusal.
+const GIVES_UP: Code = Code {
+    run: method!(|bank, steps| Ok(step(bank, steps, "charge").await.map_or(SOLD_OUT, |_| PAID))),
+    ..CAREFUL
+};
+
+#[tokio::test(start_paused = true)]
+async fn by_default_an_undo_waits_two_minutes_even_if_it_is_resumed() {
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, GIVES_UP);
+    bank.lag_search_by(MINUTE);
+    bank.set("charge", Act::LandsAfter(50 * SECOND));
+    let first = shop.pay().await.ran(409);
+    shop.mend(async |operator, seen| operator.resume(seen).await).await;
+    sleep(2 * MINUTE - SECOND).await;
+    assert_eq!(shop.unfinished().await.unwrap().steps, []);
+    shop.pay().await.replays(&first);
+    sleep(2 * SECOND).await;
+    assert_eq!((shop.unfinished().await, &*bank.effects()), (None, "charge refund"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_test_can_skip_that_wait() {
+    let (bank, start) = (Bank::default(), tokio::time::Instant::now());
+    let shop = Shop::open(Idempotency::default(), &bank, GIVES_UP);
+    bank.set("charge", Act::LosesReply);
+    shop.pay().await.ran(409);
+    pass_deadline(&shop.idempotency, &payment()).await;
+    assert_eq!(bank.effects(), "charge refund");
+    assert!(start.elapsed() < SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_charge_is_repeated_after_the_provider_has_forgotten_its_key() {
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, CAREFUL);
+    bank.set("charge", Act::LosesReply);
+    shop.pay().await.refused(503, "try_again");
+    bank.set("charge", Act::Gives(500));
+    sleep(7 * HOUR).await;
+    bank.set("charge", Act::Works);
+    shop.pay().await.refused(410, "undone");
+    assert_eq!(bank.effects(), "charge refund");
+}
+
+/// Each races the charge against a timer, and reports success.
+const RACES: [Code; 2] = [
+    Code {
+        run: method!(|bank, steps| {
+            let Ok(charge) = timeout(SECOND, step(bank, steps, "charge")).await else {
+                return Ok(PAID);
+            };
+            if charge.is_err() {
+                return Ok(SOLD_OUT);
+            }
+            step(bank, steps, "ship").await?;
+            Ok(PAID)
+        }),
+        ..CAREFUL
+    },
+    Code {
+        handler: handler!(|_, steps| -> Result<Checkout, Refusal> {
+            timeout(SECOND, steps.start(Sale::default())).await.unwrap_or(Ok(Checkout::Paid))
+        }),
+        ..CAREFUL
+    },
+];
+
+#[tokio::test(start_paused = true)]
+async fn a_success_that_outruns_its_charge_is_not_stored() {
+    for code in RACES {
+        let bank = Bank::default();
+        let shop = Shop::open(Idempotency::default(), &bank, code);
+        bank.set("charge", Act::Hangs);
+        shop.pay().await.ran(201);
+        assert_eq!(shop.unfinished().await.unwrap().stage, Stage::Forward);
+        bank.set("charge", Act::Works);
+        assert_eq!(shop.ending().await, (Ending::Finished, None));
+        assert_eq!(bank.effects(), "charge ship receipt");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn such_a_success_is_never_undone_by_itself() {
+    for (code, later) in
+        [(RACES[0], Act::Hangs), (RACES[0], Act::Gives(402)), (RACES[1], Act::Gives(500))]
+    {
+        let bank = Bank::default();
+        let shop = Shop::open(Idempotency::default(), &bank, code);
+        bank.set("charge", Act::Hangs);
+        shop.pay().await.ran(201);
+        bank.set("charge", later);
+        sleep(4 * HOUR).await;
+        assert_eq!(shop.parked().await.resumes_as, Stage::Forward);
+        assert_eq!(bank.effects(), "charge");
+    }
+}

@@ -1,0 +1,150 @@
+//! A try retraces the last one before it does anything new.
+
+use idem_runtime::{
+    Idempotency, MemoryStore,
+    operations::{Ending, MendError, Stage},
+    testing::pass_deadline,
+};
+use tokio::time::sleep;
+
+use super::{
+    HOUR, MINUTE,
+    bank::{Act, Bank},
+    shop::*,
+};
+use crate::harness::{Backend, Logs};
+
+on_every_store!(a_slip_in_a_steps_name_charges_nothing);
+
+/// A payment that has stopped at the step `failing`, after a deploy of `run`.
+async fn after_deploy(
+    bank: &Bank,
+    failing: &'static str,
+    run: Work<idem_runtime::Outcome<Checkout>>,
+) -> Shop {
+    let store = MemoryStore::new();
+    bank.set(failing, Act::LosesReply);
+    Shop::open(Idempotency::new(store.clone()), bank, CAREFUL)
+        .pay()
+        .await
+        .refused(503, "try_again");
+    bank.set(failing, Act::Works);
+    Shop::open(Idempotency::new(store), bank, Code { run, ..CAREFUL })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rename_that_is_not_declared_stops_before_any_effect_and_calls_a_person() {
+    // The charge is recorded, or it is in doubt.
+    for (failing, effects) in [("ship", "charge ship"), ("charge", "charge")] {
+        let (bank, logs) = (Bank::default(), Logs::capture());
+        let shop = after_deploy(
+            &bank,
+            failing,
+            method!(|bank, steps| {
+                steps.run("capture", async move |key| bank.call("charge", key).await).await?;
+                Ok(PAID)
+            }),
+        )
+        .await;
+        shop.pay().await.refused(500, "misconfigured");
+        logs.have(&["ERROR", "\"capture\"", "\"charge\"", "Steps::renamed", "Steps::recorded"]);
+        // Its undo would look for the charge under the new name.
+        sleep(4 * HOUR).await;
+        assert_eq!(shop.parked().await.resumes_as, Stage::Forward);
+        assert_eq!(bank.effects(), effects);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deploy_that_says_what_it_has_changed_goes_on() {
+    let renames: Work<_> = method!(|bank, steps| {
+        steps.renamed("charge", "capture");
+        steps.run("capture", async move |key| bank.call("charge", key).await).await?;
+        step(bank, steps, "ship").await?;
+        Ok(PAID)
+    });
+    let adds: Work<_> = method!(|bank, steps| {
+        if steps.recorded::<String>("charge").await.is_none() {
+            step(bank, steps, "screen").await?;
+        }
+        (CAREFUL.run)(bank, steps).await
+    });
+    let removes: Work<_> = method!(|bank, steps| {
+        steps.recorded::<String>("charge").await;
+        step(bank, steps, "ship").await?;
+        Ok(PAID)
+    });
+    let cases = [
+        (renames, "ship", "charge ship receipt"),
+        (renames, "charge", "charge ship receipt"),
+        (adds, "ship", "charge ship receipt"),
+        (adds, "charge", "charge screen ship receipt"),
+        (removes, "ship", "charge ship receipt"),
+    ];
+    for (run, failing, effects) in cases {
+        let bank = Bank::default();
+        let shop = after_deploy(&bank, failing, run).await;
+        shop.pay().await.ran(201);
+        sleep(MINUTE).await;
+        assert_eq!(bank.effects(), effects);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_cannot_finish_by_skipping_a_call_in_doubt() {
+    let bank = Bank::default();
+    let shop = after_deploy(&bank, "charge", method!(|_, _| Ok(PAID))).await;
+    sleep(MINUTE).await;
+    shop.failure("\"charge\" had no value").await;
+    assert_eq!(bank.effects(), "charge");
+}
+
+async fn a_slip_in_a_steps_name_charges_nothing(backend: Backend) {
+    // It parks, so that no try comes between the verbs.
+    let run: Work<_> = method!(|bank, steps| {
+        step(bank, steps, "charge").await.map_err(idem_runtime::Failure::park)?;
+        step(bank, steps, "ship").await?;
+        Ok(PAID)
+    });
+    for slip in ["Charge", "charge "] {
+        let bank = Bank::default();
+        let shop =
+            Shop::open(backend.idempotency().await.namespace(slip), &bank, Code { run, ..CAREFUL });
+        bank.set("charge", Act::LosesReply);
+        shop.pay().await.refused(424, "parked");
+        shop.mend(async |operator, seen| operator.resolve(seen, slip, "ch_1").await).await;
+        shop.mend(async |operator, seen| operator.resume(seen).await).await;
+        shop.failure(&format!("gave to {slip:?} lies unread")).await;
+        assert_eq!(bank.calls("charge").len(), 1);
+
+        shop.mend(async |operator, seen| operator.resolve(seen, "charge", "ch_1").await).await;
+        shop.mend(async |operator, seen| operator.withdraw(seen, slip).await).await;
+        assert_eq!(shop.ending().await.0, Ending::Finished);
+        assert_eq!((bank.calls("charge").len(), &*bank.effects()), (1, "charge ship receipt"));
+        assert_eq!(shop.inspect().await.steps, ["charge", "ship", "then/receipt"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_value_for_an_undos_step_needs_no_prefix_and_a_slip_refunds_nothing() {
+    for name in ["refund", "undo/refund"] {
+        let bank = Bank::default();
+        let shop = Shop::open(Idempotency::default(), &bank, SELLS_OUT);
+        bank.set("refund", Act::LosesReply);
+        shop.pay().await.ran(409);
+        bank.called("refund", 1).await;
+        pass_deadline(&shop.idempotency, &payment()).await;
+        let calls = bank.calls("refund").len();
+        shop.mend(async |operator, seen| operator.resolve(seen, "refnud", "re_1").await).await;
+        shop.mend(async |operator, seen| operator.resume(seen).await).await;
+        let seen = shop.failure("lies unread").await.seen;
+        let never_given =
+            shop.idempotency.operator("grace", "A slip.").withdraw(seen, "charge").await;
+        assert!(matches!(never_given, Err(MendError::Invalid(_))), "{never_given:?}");
+
+        shop.mend(async |operator, seen| operator.withdraw(seen, "refnud").await).await;
+        shop.mend(async |operator, seen| operator.resolve(seen, name, "re_1").await).await;
+        assert_eq!(shop.ending().await.0, Ending::Undone);
+        assert_eq!(bank.calls("refund").len(), calls);
+    }
+}
