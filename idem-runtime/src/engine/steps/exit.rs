@@ -8,6 +8,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::Instrument;
 
 use super::{
+    index::EntryKey,
     log::Log,
     method,
     schedule::Duty,
@@ -110,8 +111,10 @@ fn go_on(
 ) -> BoxFuture<'static, ()> {
     Box::pin(async move {
         let turn = async {
+            // They are chosen before the try, which may move the operation to an entry that it lacks yet.
+            let earlier = session.earlier_entries();
             let (tried, _) =
-                join(Box::pin(method::try_alone(&session)), session.unlist_earlier_entries()).await;
+                join(Box::pin(method::try_alone(&session)), session.unlist(earlier)).await;
             (session.exit_of(tried), ())
         };
         within_detached_timeout(&session, hold_and_leave(owner, &session, Box::pin(turn))).await;
@@ -183,13 +186,16 @@ impl Session {
         };
         let due_in = self.abilities(&status).due_in(&status, age).max(held_back);
         self.calls().list(self.id(), &status, age, due_in).await?;
-        self.unlist_earlier_entries().await
+        self.unlist(self.earlier_entries()).await
     }
 
-    async fn unlist_earlier_entries(&self) -> Result<(), Refusal> {
+    fn earlier_entries(&self) -> Vec<EntryKey> {
         let own = self.status().map(|status| self.engine().entry_of(&status));
-        let entries = self.state.lock().entries.clone();
-        for earlier in entries.into_iter().filter(|entry| Some(*entry) != own) {
+        self.state.lock().entries.iter().copied().filter(|entry| Some(*entry) != own).collect()
+    }
+
+    async fn unlist(&self, entries: Vec<EntryKey>) -> Result<(), Refusal> {
+        for earlier in entries {
             self.calls().unlist(earlier).await?;
             self.state.lock().entries.retain(|entry| *entry != earlier);
         }
