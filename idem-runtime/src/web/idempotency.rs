@@ -112,7 +112,9 @@ impl Idempotency {
     /// saga's operations to their ends, whichever instance has started them.
     ///
     /// Unlike a setting, it also reaches the earlier clones of this value. If one of them has the
-    /// same saga already, those keep the state that they had.
+    /// same saga already, those keep the state that they had. Any instance may go on with any operation
+    /// of its namespace, so states that are not interchangeable, such as two tenants' accounts, need a
+    /// namespace each.
     ///
     /// # Panics
     ///

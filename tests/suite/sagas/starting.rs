@@ -191,3 +191,16 @@ fn two_types_cannot_have_one_name() {
     }
     let _ = Idempotency::default().saga::<Tip>(Bank::default()).saga::<Gratuity>(());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_saga_that_is_made_of_one_without_then_keeps_its_own() {
+    let run: Work<_> = method!(|bank, steps| {
+        Tip(5).run(bank, steps).await?;
+        Tip(5).then(bank, steps).await.map(|()| PAID)
+    });
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, Code { run, ..CAREFUL });
+    shop.pay().await.ran(201);
+    shop.ending().await;
+    assert_eq!(bank.effects(), "charge receipt");
+}

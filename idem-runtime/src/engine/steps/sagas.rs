@@ -59,8 +59,8 @@ pub(crate) struct Registered {
 pub(crate) struct Sagas(Arc<RwLock<HashMap<Arc<str>, Registered>>>);
 
 impl Sagas {
-    /// Adds `S`. If it is here already, these stay as they are and the result is a copy. So two
-    /// clones that serve different tenants never get each other's state.
+    /// Adds `S`. If it is here already, these stay as they are and the result is a copy. So
+    /// clones for different namespaces keep their own states.
     #[track_caller]
     pub(crate) fn with<S: Saga>(&self, state: S::State) -> Self {
         let sagas = match self.get::<S>() {
@@ -149,9 +149,11 @@ impl<S: Saga> WithState<S> {
         Ok(match saga.run(&self.0, steps).await? {
             Outcome::Refused(answer) => Returned::Refused { answer: json(answer)? },
             Outcome::Finished(answer) => {
+                // `run` may have called the `then` of a saga that it is made of.
+                steps.0.take_default_then();
                 // The future is never polled. Only the default `then` does anything at the call.
                 drop(saga.then(&self.0, steps));
-                Returned::Finished { answer: json(answer)?, has_then: !steps.0.has_default_then() }
+                Returned::Finished { answer: json(answer)?, has_then: !steps.0.take_default_then() }
             }
         })
     }

@@ -117,8 +117,9 @@ impl StepsSlot {
         self.has_default_then.store(true, SeqCst);
     }
 
-    pub(super) fn has_default_then(&self) -> bool {
-        self.has_default_then.load(SeqCst)
+    /// Whether a default `then` has been called since this was last asked.
+    pub(super) fn take_default_then(&self) -> bool {
+        self.has_default_then.swap(false, SeqCst)
     }
 
     /// Runs a handler or a saga's method until it returns, one of its steps cannot go on, or it is
