@@ -59,7 +59,7 @@ pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) ->
             let status = answer.ended.status();
             return Decision::Refuse(Refusal::ResponseNotStored { status, location: None });
         }
-        (State::Unstored(answer), _) if answer.status == Refusal::Undone.status() && is_undone => {
+        (State::Unstored(_), _) if is_undone => {
             return Decision::Refuse(Refusal::Undone);
         }
         (State::Unstored(answer), _) => return Decision::Refuse(not_stored(answer)),

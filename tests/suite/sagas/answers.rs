@@ -181,7 +181,7 @@ async fn a_retry_gets_the_answer_whatever_status_the_handler_gave_it() {
         let answer = steps.start(Sale::default()).await.unwrap();
         bank.call("query", uuid::Uuid::nil()).await.map(|_| answer)
     });
-    for status in [500, 429, 401] {
+    for status in [500, 429, 401, 404] {
         let bank = Bank::default();
         let shop = Shop::open(Idempotency::default(), &bank, Code { handler, ..CAREFUL });
         bank.set("query", Act::Gives(status));

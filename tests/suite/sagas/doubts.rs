@@ -133,3 +133,16 @@ async fn such_a_success_is_never_undone_by_itself() {
         assert_eq!(bank.effects(), "charge");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_success_that_outruns_the_first_step_still_leads_to_it() {
+    let run: Work<_> = method!(|bank, steps| {
+        sleep(2 * SECOND).await;
+        (CAREFUL.run)(bank, steps).await
+    });
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, Code { run, ..RACES[1] });
+    shop.pay().await.ran(201);
+    assert_eq!(shop.ending().await, (Ending::Finished, None));
+    assert_eq!(bank.effects(), "charge ship receipt");
+}

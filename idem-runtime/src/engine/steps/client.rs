@@ -14,11 +14,10 @@ use super::{
 };
 use crate::{
     engine::{
-        Outcome, Output, Work,
+        Outcome, Output, Task, Work,
         attempt::Start,
         detach,
         owner::{Owner, withheld},
-        policy::KeepRule,
     },
     record::{
         Writer,
@@ -93,12 +92,12 @@ async fn try_handler<O: Output>(
         SagaTry::Returned(Verdict::Unfinished(refusal)) => {
             return Ok((Exit::RELEASE, Reply::refused(refusal)));
         }
-        SagaTry::Returned(Verdict::Promised) => (Exit::RELEASE, true),
+        SagaTry::Returned(Verdict::Promised) if !remarks.is_refusal() => (Exit::RELEASE, true),
         SagaTry::Returned(Verdict::Answered(answer)) => {
             output.hold_back();
             // Any other response is made anew for each retry, so a passing fault of the handler
             // does not become the saga's answer.
-            let record = match is_final(&mut output, &remarks, session.lease.task.policy.keep) {
+            let record = match is_final(&mut output, &remarks, answer.ended, &session.lease.task) {
                 true => output.capture(session.writer().ending(answer.ended)).await,
                 false => method::unrendered(session, &answer)?,
             };
@@ -110,14 +109,26 @@ async fn try_handler<O: Output>(
                 format!("The handler answered {} before its saga had ended.", remarks.status);
             return Ok((Exit::RELEASE, Reply::refused(method::fail(session, message.into()))));
         }
-        _ => (leave_unfinished(session, &remarks, false), remarks.is_success()),
+        _ => {
+            // A client that is told of success will not come back to start the saga again.
+            if remarks.is_success() {
+                session.record_saga().await?;
+            }
+            (leave_unfinished(session, &remarks, false), remarks.is_success())
+        }
     };
     Ok((exit, Reply { outcome: Outcome::Ran(output), is_binding }))
 }
 
 /// Whether a handler's response to a saga's answer may stand for every retry.
-pub(super) fn is_final(output: &mut impl Output, remarks: &Remarks, keep: KeepRule) -> bool {
-    output.ending(keep).is_stored() && (remarks.is_success() || remarks.is_refusal())
+pub(super) fn is_final(
+    output: &mut impl Output,
+    remarks: &Remarks,
+    ended: Ended,
+    task: &Task,
+) -> bool {
+    let fits = remarks.is_success() || remarks.is_refusal() && ended.how != Ending::Finished;
+    fits && output.ending(task.policy.keep).is_stored()
 }
 
 /// Acts on the response of a handler that calls its steps itself, and says whether that is binding.

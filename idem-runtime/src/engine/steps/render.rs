@@ -45,15 +45,14 @@ pub(crate) async fn render<W: Work>(
     let remarks = output.remarks();
     match rendering.is_read.load(SeqCst) {
         false if remarks.is_success() || remarks.is_refusal() => not_rendered(),
-        false => Outcome::Ran(output),
-        true => {
-            if is_final(&mut output, &remarks, task.policy.keep) {
-                output.hold_back();
-                let record = output.capture(engine.writer(task).ending(answer.ended)).await;
-                let _ = replace(engine, task, answer, &record).await;
-            }
+        true if is_final(&mut output, &remarks, answer.ended, task) => {
+            output.hold_back();
+            let record = output.capture(engine.writer(task).ending(answer.ended)).await;
+            let _ = replace(engine, task, answer, &record).await;
             Outcome::Rendered(output)
         }
+        // A client would not retry what is marked as a replay.
+        _ => Outcome::Ran(output),
     }
 }
 
