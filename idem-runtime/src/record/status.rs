@@ -82,6 +82,9 @@ pub(crate) struct Status {
     /// It began as no saga, so the steps of this phase have their names and keys among those of `run`.
     #[serde(default)]
     pub(crate) shares_names: Option<Phase>,
+    /// The former name of each step of `run` that a deploy has renamed, for `then` and `undo`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) renames: BTreeMap<String, String>,
     #[serde(default)]
     pub(crate) request: Option<Request>,
 }
@@ -280,6 +283,7 @@ impl Status {
             has_strayed: false,
             cause: None,
             shares_names: None,
+            renames: BTreeMap::new(),
             request: None,
         }
     }

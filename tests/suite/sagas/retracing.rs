@@ -148,3 +148,26 @@ async fn a_value_for_an_undos_step_needs_no_prefix_and_a_slip_refunds_nothing() 
         assert_eq!(bank.calls("refund").len(), calls);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_knows_of_a_rename_that_only_run_declares() {
+    let code = Code {
+        run: method!(|bank, steps| {
+            steps.renamed("charge", "capture");
+            steps.run("capture", async move |key| bank.call("charge", key).await).await?;
+            Ok(SOLD_OUT)
+        }),
+        undo: method!(|bank, steps| {
+            if bank.finds(steps.key("capture"))? {
+                step(bank, steps, "refund").await?;
+            }
+            Ok(())
+        }),
+        ..CAREFUL
+    };
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, code);
+    shop.pay().await.ran(409);
+    shop.ending().await;
+    assert_eq!(bank.effects(), "charge refund");
+}

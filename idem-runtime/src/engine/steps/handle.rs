@@ -28,7 +28,7 @@ use crate::{
     },
     record::{
         link::{Content, Origin, Step},
-        status::{Doubt, Status},
+        status::{Doubt, Phase, Status},
     },
     refusal::Refusal,
     store::{Commit, Priority},
@@ -231,8 +231,12 @@ impl Steps {
     /// [`key`](Self::key). After a further rename, add a call and keep this one. Removing a call
     /// changes that key, so do that only while no operation of the route is unfinished.
     pub fn renamed(&mut self, former: &str, name: &str) {
-        if let Some(session) = self.0.session() {
-            session.state.lock().names.rename(former, name);
+        let Some(session) = self.0.session() else { return };
+        let state = &mut *session.state.lock();
+        state.names.former.insert(name.to_owned(), former.to_owned());
+        if let Some(status) = state.status.as_mut().filter(|it| it.phase == Phase::Forward) {
+            let earlier = status.renames.insert(name.to_owned(), former.to_owned());
+            state.is_unsaved |= earlier.as_deref() != Some(former);
         }
     }
 
@@ -258,7 +262,7 @@ impl Steps {
 
     /// Goes on as a new try of `phase` would, to which the steps so far are no fault.
     #[cfg(feature = "testing")]
-    pub(crate) fn start_over(&mut self, phase: crate::record::status::Phase) {
+    pub(crate) fn start_over(&mut self, phase: Phase) {
         use super::names::{Names, prefix};
         if let Some(session) = self.0.session() {
             session.state.lock().names = Names::lenient(prefix(phase));

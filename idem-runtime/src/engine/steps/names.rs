@@ -3,7 +3,7 @@
 //! The code gives a step its name. In a saga's `then` and `undo`, the store has it under that name
 //! with a prefix, so that each method has names and downstream keys of its own.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use super::{
     conclusion::Gap,
@@ -51,8 +51,10 @@ pub(super) struct Names {
     read: HashSet<String>,
     /// Nothing lay unread when it last started a step. It has read all that was recorded since.
     has_retraced: bool,
-    /// The name that a step had before a deploy.
-    former: HashMap<String, String>,
+    /// The name that a step had before a deploy, as this try has declared it.
+    pub(super) former: BTreeMap<String, String>,
+    /// The same as `run` has declared it.
+    former_in_run: BTreeMap<String, String>,
     /// The stored name of the step that it has started and not recorded. It may have failed or
     /// been dropped.
     pub(super) unrecorded: Option<String>,
@@ -63,21 +65,29 @@ impl Names {
         Self { prefix, must_retrace: phase == Phase::Forward, ..Self::default() }
     }
 
+    /// Starts a call of the method that `status` is at. What the handler has declared still counts.
+    pub(super) fn begin_method(&mut self, status: &Status) {
+        let former = std::mem::take(&mut self.former);
+        *self = Self::new(status.phase, prefix_in(status));
+        match status.phase {
+            Phase::Forward => self.former = former,
+            _ => self.former_in_run = status.renames.clone(),
+        }
+    }
+
     /// For a try that need not retrace anything.
     #[cfg(feature = "testing")]
     pub(super) fn lenient(prefix: &'static str) -> Self {
         Self { prefix, ..Self::default() }
     }
 
-    pub(super) fn rename(&mut self, former: &str, name: &str) {
-        self.former.insert(name.to_owned(), former.to_owned());
-    }
-
     /// The names that a step has had, from `name` back to its first. A step that got its first name
     /// back makes a circle, which ends at that name.
-    fn history<'a>(&'a self, name: &'a str) -> Vec<&'a str> {
+    fn history<'a>(&'a self, name: &'a str, is_own: bool) -> Vec<&'a str> {
+        let former =
+            |name| self.former.get(name).or(self.former_in_run.get(name).filter(|_| !is_own));
         let mut names = vec![name];
-        while let Some(former) = self.former.get(names[names.len() - 1]) {
+        while let Some(former) = former(names[names.len() - 1]) {
             let is_circle = names.contains(&former.as_str());
             names.push(former);
             if is_circle {
@@ -94,17 +104,17 @@ impl Names {
 
     /// Every name that this try's own step `name` may be stored under.
     pub(super) fn all_stored(&self, name: &str) -> Vec<String> {
-        self.history(name).into_iter().map(|name| self.stored(name)).collect()
+        self.history(name, true).into_iter().map(|name| self.stored(name)).collect()
     }
 
     /// What the downstream key of a step of `run` is made from, which is its first name.
     pub(super) fn label(&self, name: &str) -> String {
-        self.history(name).pop().unwrap_or(name).to_owned()
+        self.history(name, false).pop().unwrap_or(name).to_owned()
     }
 
     /// The same for this try's own step.
     pub(super) fn own_label(&self, name: &str) -> String {
-        self.stored(&self.label(name))
+        self.stored(self.history(name, true).pop().unwrap_or(name))
     }
 
     /// The checkpoint of this try's own step, under the latest of its names that has one.
@@ -114,7 +124,7 @@ impl Names {
 
     /// The checkpoint of the step of that name in `run`, or else in `then`, or else in this try.
     pub(super) fn any<'a>(&mut self, log: &'a Log, name: &str) -> Option<&'a Step> {
-        let history = self.history(name);
+        let history = self.history(name, false);
         let under =
             |prefix: &'static str| history.iter().map(move |name| format!("{prefix}{name}"));
         let names = ["", THEN, self.prefix].into_iter().flat_map(under).collect();

@@ -15,7 +15,7 @@ use super::{
     index::{EntryKey, MEMORY},
     log::{Log, superseded},
     method::Verdict,
-    names::{self, Names},
+    names::Names,
     sagas::Registered,
     schedule::Abilities,
     slot::{Moment, Saboteur, Stop},
@@ -344,6 +344,7 @@ impl Session {
             has_strayed: false,
             cause: None,
             shares_names: None,
+            renames: state.names.former.clone(),
             request: Some(self.request()),
         })
     }
@@ -425,11 +426,8 @@ impl Session {
     /// Starts a call of a saga's method. Gives its phase, and the saga's value unless it has none.
     pub(super) async fn begin_method(&self) -> (Phase, Option<Bytes>) {
         let (log, state) = (self.log.lock().await, &mut *self.state.lock());
-        let (phase, prefix) = state
-            .status
-            .as_ref()
-            .map_or((Phase::Forward, ""), |it| (it.phase, names::prefix_in(it)));
-        state.names = Names::new(phase, prefix);
+        let phase = state.status.as_ref().map_or(Phase::Forward, |status| status.phase);
+        state.status.iter().for_each(|status| state.names.begin_method(status));
         let own = log.saga().or(state.unrecorded_saga.as_ref().map(|(_, value)| value)).cloned();
         let taken_over = || {
             let first = log.step(log.names().first()?)?;
