@@ -64,6 +64,12 @@ pub(crate) struct Status {
     pub(crate) failure: Option<FailedTry>,
     #[serde(default)]
     pub(crate) doubt: Doubt,
+    /// What was in doubt when the undo was decided on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) left_in_doubt: Option<Doubt>,
+    /// The `commit` steps of this phase that have started and have no value.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) rolled_back: BTreeSet<String>,
     /// The saga has asked for no try before this.
     #[serde(default, with = "as_millis")]
     pub(crate) retry_at: Duration,
@@ -115,7 +121,7 @@ impl Request {
 pub(crate) struct Doubt {
     /// The steps whose last call failed or was dropped.
     pub(crate) steps: BTreeSet<String>,
-    /// An owner has crashed since the last checkpoint, perhaps within a call.
+    /// An owner has crashed since the last call's checkpoint, perhaps within a call.
     pub(crate) is_unnamed: bool,
     /// When the last of those calls ended.
     #[serde(with = "as_millis")]
@@ -277,6 +283,8 @@ impl Status {
             labels: BTreeMap::new(),
             failure: None,
             doubt: Doubt::default(),
+            left_in_doubt: None,
+            rolled_back: BTreeSet::new(),
             retry_at: Duration::ZERO,
             settles_at: Duration::ZERO,
             is_promised: false,

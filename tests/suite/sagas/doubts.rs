@@ -146,3 +146,40 @@ async fn a_success_that_outruns_the_first_step_still_leads_to_it() {
     assert_eq!(shop.ending().await, (Ending::Finished, None));
     assert_eq!(bank.effects(), "charge ship receipt");
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_that_takes_no_value_for_no_charge_is_parked() {
+    let undo: Work<()> = method!(|bank, steps| {
+        if steps.recorded::<String>("charge").await.is_some() {
+            step(bank, steps, "refund").await?;
+        }
+        Ok(())
+    });
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, Code { undo, ..GIVES_UP });
+    bank.set("charge", Act::LosesReply);
+    shop.pay().await.ran(409);
+    sleep(4 * HOUR).await;
+    shop.parked().await;
+    shop.failure("no value for the call \"charge\", which may have landed").await;
+
+    shop.mend(async |operator, seen| operator.resolve(seen, "charge", "ch_1").await).await;
+    shop.mend(async |operator, seen| operator.resume(seen).await).await;
+    assert_eq!((shop.ending().await.0, &*bank.effects()), (Ending::Undone, "charge refund"));
+}
+
+#[tokio::test]
+async fn a_later_try_cannot_end_by_skipping_a_transaction_that_failed() {
+    let undo: Work<()> = method!(|bank, steps| {
+        if !bank.effects().contains("refund") {
+            step(bank, steps, "refund").await?;
+            let book = async |_: &mut idem_runtime::sqlite::Tx| Err::<(), _>("The disk is full.");
+            steps.commit("ledger", book).await?;
+        }
+        Ok(())
+    });
+    let (backend, bank) = (Backend::start(crate::harness::Kind::Sqlite).await, Bank::default());
+    let shop = Shop::open(backend.idempotency().await, &bank, Code { undo, ..SELLS_OUT });
+    shop.pay().await.ran(409);
+    shop.failure("\"undo/ledger\" had no value").await;
+}

@@ -92,11 +92,17 @@ async fn a_deploy_that_says_what_it_has_changed_goes_on() {
 
 #[tokio::test(start_paused = true)]
 async fn a_try_cannot_finish_by_skipping_a_call_in_doubt() {
-    let bank = Bank::default();
-    let shop = after_deploy(&bank, "charge", method!(|_, _| Ok(PAID))).await;
-    sleep(MINUTE).await;
-    shop.failure("\"charge\" had no value").await;
-    assert_eq!(bank.effects(), "charge");
+    let skips: [Work<_>; 2] = [
+        method!(|_, _| Ok(PAID)),
+        method!(|_, steps| Ok(steps.recorded::<String>("charge").await.map_or(PAID, |_| SOLD_OUT))),
+    ];
+    for run in skips {
+        let bank = Bank::default();
+        let shop = after_deploy(&bank, "charge", run).await;
+        sleep(4 * HOUR).await;
+        shop.failure("\"charge\" had no value").await;
+        assert_eq!((shop.parked().await.resumes_as, &*bank.effects()), (Stage::Forward, "charge"));
+    }
 }
 
 async fn a_slip_in_a_steps_name_charges_nothing(backend: Backend) {

@@ -167,3 +167,24 @@ async fn it_is_parked_at_its_deadline_and_a_saga_can_take_it_over() {
     assert_eq!(shop.ending().await, (Ending::Finished, Some(Cause::Deadline)));
     assert_eq!((&shop.pay().await.body[..], &*bank.effects()), (&b"order"[..], "order charge"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_after_a_crash_within_a_call_is_parked() {
+    let handler: Handler = handler!(|bank, mut steps| -> Result<String, StatusCode> {
+        step(&bank, &mut steps, "reserve").await?;
+        if bank.effects().contains("charge") {
+            return Err(StatusCode::CONFLICT);
+        }
+        step(&bank, &mut steps, "charge").await
+    });
+    let (bank, store) = (Bank::default(), idem_runtime::MemoryStore::new());
+    bank.set("charge", Act::Hangs);
+    // A future that is never polled again stands for a process that has died.
+    let dead = Shop::without_saga(Idempotency::new(store.clone()), &bank, handler);
+    let mut paying = Box::pin(dead.pay());
+    assert!(timeout(SECOND, &mut paying).await.is_err());
+    sleep(MINUTE).await;
+    let shop = Shop::without_saga(Idempotency::new(store), &bank, handler);
+    shop.pay().await.ran(409);
+    shop.parked().await;
+}

@@ -62,6 +62,8 @@ pub(super) struct Try {
     /// A step has had an effect, or may have.
     pub(super) has_effects: bool,
     pub(super) gap: Option<Gap>,
+    /// An earlier try has crashed, and no call has been recorded since.
+    pub(super) has_crashed: bool,
     /// A client gets this try's answer.
     pub(super) has_client: bool,
     /// An earlier try has told its client of a success.
@@ -75,6 +77,7 @@ impl Try {
         let is_final = remarks.is_refusal() && self.has_effects && keep != KeepRule::Only2xx;
         match self.gap {
             Some(Gap::InDoubt) if is_final => Conclusion::GoOn(Phase::Undoing),
+            _ if is_final && self.has_crashed => Conclusion::GoOn(Phase::Undoing),
             _ if is_final => Conclusion::End,
             Some(_) if remarks.is_success() && self.has_effects => Conclusion::Promise,
             Some(Gap::RolledBack) if remarks.is_refusal() && is_kept => Conclusion::End,
@@ -109,7 +112,13 @@ mod tests {
     use super::{Conclusion::*, *};
     use crate::engine::steps::saga::Failure;
 
-    const WHOLE: Try = Try { has_effects: true, gap: None, has_client: true, is_promised: false };
+    const WHOLE: Try = Try {
+        has_effects: true,
+        gap: None,
+        has_crashed: false,
+        has_client: true,
+        is_promised: false,
+    };
     const IN_DOUBT: Try = Try { gap: Some(Gap::InDoubt), ..WHOLE };
     const ROLLED_BACK: Try = Try { gap: Some(Gap::RolledBack), ..WHOLE };
     const UNDO: Conclusion = GoOn(Phase::Undoing);
@@ -150,6 +159,12 @@ mod tests {
         assert_eq!(of_handler(ROLLED_BACK, KeepRule::All, true), [Promise, End, Fail, Fail]);
         let first = Try { has_effects: false, ..ROLLED_BACK };
         assert_eq!(of_handler(first, KeepRule::All, true), [Fail, End, Fail, Fail]);
+    }
+
+    #[test]
+    fn a_handlers_refusal_after_a_crash_leaves_a_doubt() {
+        let crashed = Try { has_crashed: true, ..WHOLE };
+        assert_eq!(of_handler(crashed, KeepRule::All, true), [End, UNDO, Fail, End]);
     }
 
     #[test]

@@ -28,7 +28,7 @@ use crate::{
     },
     record::{
         link::{Content, Origin, Step},
-        status::{Doubt, Phase, Status},
+        status::{Doubt, Phase},
     },
     refusal::Refusal,
     store::{Commit, Priority},
@@ -102,7 +102,7 @@ impl Steps {
         let session = slot.or_stop(owner(slot)).await;
         if !slot.or_stop(reach(session, name, &span)).await {
             slot.or_stop(prepare(slot, session, name, true).instrument(span.clone())).await;
-            let label = session.state.lock().names.own_label(name);
+            let label = session.state.lock().names.own_key_label(name);
             let key = attempt::downstream_key(self.seed(), &label);
             let call = InDoubt::begin(session, name);
             let json = values::encode(&step(key).instrument(span.clone()).await?);
@@ -192,6 +192,7 @@ impl Steps {
     ///
     /// For a [`run`](Self::run) step, `None` does not mean that nothing happened: the process may
     /// have died between the call and its checkpoint. Its [`key`](Self::key) finds the effect.
+    /// An undo that gets `None` for such a call has failed unless it asks for that key.
     ///
     /// Like a step, it stops the try with 500 if the value does not read as a `T`.
     pub async fn recorded<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
@@ -213,7 +214,7 @@ impl Steps {
     ///
     /// An undo uses it to look up the effect of a step that has no value.
     pub fn key(&self, name: &str) -> Uuid {
-        let label = self.0.session().map(|session| session.state.lock().names.label(name));
+        let label = self.0.session().map(|session| session.state.lock().names.key_label(name));
         attempt::downstream_key(self.seed(), label.as_deref().unwrap_or(name))
     }
 
@@ -310,6 +311,12 @@ async fn reach(session: &Session, name: &str, span: &Span) -> Result<bool, Refus
         let doubt = state.status.as_ref().map_or(&no_doubt, |status| &status.doubt);
         let reached = state.names.reach(&log, doubt, name);
         state.has_strayed |= matches!(reached, Err(Fault::Strayed(_)));
+        if let (Ok(true), Some(status)) = (&reached, &mut state.status) {
+            for name in state.names.all_stored(name) {
+                status.doubt.steps.remove(&name);
+                status.rolled_back.remove(&name);
+            }
+        }
         reached
     };
     let is_recorded = reached
@@ -429,6 +436,10 @@ async fn begin<'a>(
         lent.abort().await;
         return Err(out_of_time);
     }
+    let state = &mut *session.state.lock();
+    if let Some(status) = &mut state.status {
+        status.rolled_back.insert(state.names.stored(name));
+    }
     Ok(lent)
 }
 
@@ -442,7 +453,9 @@ async fn record_call(
     let json = json.map_err(|fault| misused(session, name, fault)).ok();
     session.pass(name, Moment::BeforeCheckpoint)?;
     slot.uncancellable(session.append(finished(session, name, json, Origin::Ran))).await?;
-    recorded(session, name).await
+    // A try that crashed had got no further than the first call without a value.
+    session.state.lock().status.iter_mut().for_each(|status| status.doubt.is_unnamed = false);
+    after_checkpoint(session, name).await
 }
 
 async fn commit(
@@ -477,7 +490,7 @@ async fn commit(
     })?;
     log.push(stored);
     drop((log, lent));
-    recorded(session, name).await
+    after_checkpoint(session, name).await
 }
 
 fn finished(session: &Session, name: &str, value: Option<Bytes>, origin: Origin) -> Content {
@@ -485,18 +498,9 @@ fn finished(session: &Session, name: &str, value: Option<Bytes>, origin: Origin)
     Content::Step(Step { name, at: session.lease.age(), value, origin })
 }
 
-/// Counts the name of a step that has just been recorded as used, and its call as settled.
-async fn recorded(session: &Session, name: &str) -> Result<(), Stop> {
+/// Counts the name of a step that has just been recorded as used.
+async fn after_checkpoint(session: &Session, name: &str) -> Result<(), Stop> {
     reach(session, name, &Span::none()).await?;
-    {
-        let state = &mut *session.state.lock();
-        if let Some(Status { doubt, .. }) = &mut state.status {
-            let names = state.names.all_stored(name);
-            doubt.steps.retain(|step| !names.contains(step));
-            // A try that crashed had got no further than the first step without a value.
-            doubt.is_unnamed = false;
-        }
-    }
     session.pass(name, Moment::AfterCheckpoint)
 }
 

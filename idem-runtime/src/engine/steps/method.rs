@@ -117,15 +117,17 @@ async fn judge(
     returned: &Returned,
     has_client: bool,
 ) -> Result<Verdict, Refusal> {
-    let (tried, step) = session.review(has_client).await;
+    let (tried, fault) = session.review(has_client).await;
     let conclusion = tried.of_saga(returned);
     if conclusion != Conclusion::End {
         session.record_saga().await?;
     }
     let first_cause = session.status().and_then(|status| status.cause);
-    let no_value = || match &step {
-        Some(step) => format!("The saga returned `Ok` while the step {step:?} had no value."),
-        None => "The saga returned `Ok` without retracing the try that crashed.".into(),
+    let no_value = || {
+        // If no step has failed in this try, it has passed by one of an earlier try.
+        let state = &mut *session.state.lock();
+        state.has_strayed |= state.names.unrecorded.is_none();
+        format!("The saga returned `Ok` {}.", fault.as_deref().unwrap_or_default())
     };
     let failure = match (conclusion, returned) {
         (

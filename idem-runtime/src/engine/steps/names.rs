@@ -49,6 +49,10 @@ pub(super) struct Names {
     used: HashSet<String>,
     /// The stored names that it has looked for.
     read: HashSet<String>,
+    /// Those of them that it has asked for with `recorded`, and got no value for.
+    missed: HashSet<String>,
+    /// The stored names whose keys it has asked for.
+    keyed: HashSet<String>,
     /// Nothing lay unread when it last started a step. It has read all that was recorded since.
     has_retraced: bool,
     /// The name that a step had before a deploy, as this try has declared it.
@@ -108,12 +112,15 @@ impl Names {
     }
 
     /// What the downstream key of a step of `run` is made from, which is its first name.
-    pub(super) fn label(&self, name: &str) -> String {
-        self.history(name, false).pop().unwrap_or(name).to_owned()
+    pub(super) fn key_label(&mut self, name: &str) -> String {
+        let history: Vec<_> = self.history(name, false).into_iter().map(str::to_owned).collect();
+        let first = history.last().map_or(name, String::as_str).to_owned();
+        self.keyed.extend(history);
+        first
     }
 
     /// The same for this try's own step.
-    pub(super) fn own_label(&self, name: &str) -> String {
+    pub(super) fn own_key_label(&self, name: &str) -> String {
         self.stored(self.history(name, true).pop().unwrap_or(name))
     }
 
@@ -127,8 +134,12 @@ impl Names {
         let history = self.history(name, false);
         let under =
             |prefix: &'static str| history.iter().map(move |name| format!("{prefix}{name}"));
-        let names = ["", THEN, self.prefix].into_iter().flat_map(under).collect();
-        self.find(log, names)
+        let names: Vec<_> = ["", THEN, self.prefix].into_iter().flat_map(under).collect();
+        let found = self.find(log, names.clone());
+        if found.is_none() {
+            self.missed.extend(names);
+        }
+        found
     }
 
     /// A value that an operator gave under one name does not hide one that was recorded under another.
@@ -187,7 +198,8 @@ impl Names {
             ));
         }
         let recorded = self.unread(log).map(|step| (&step.name, "is recorded and lies unread"));
-        let called = self.unread_calls(doubt).map(|name| (name, "may have had its effect"));
+        let called = doubt.steps.iter().filter(|name| !self.read.contains(*name));
+        let called = called.map(|name| (name, "may have had its effect"));
         match recorded.chain(called).next().filter(|_| self.must_retrace) {
             None => Ok(()),
             Some((name, state)) => Err(format!(
@@ -202,26 +214,38 @@ impl Names {
         log.steps().filter(|step| !self.read.contains(&step.name))
     }
 
-    fn unread_calls<'a>(&self, doubt: &'a Doubt) -> impl Iterator<Item = &'a String> {
-        doubt.steps.iter().filter(|name| !self.read.contains(*name))
-    }
-
-    /// Whether a step has no value now that the try has returned, and which one if that is known.
-    pub(super) fn gap(&self, log: &Log, status: &Status) -> Option<(Gap, Option<String>)> {
-        let doubt = &status.doubt;
-        let failed_here = self.unrecorded.as_ref().filter(|name| doubt.steps.contains(*name));
-        if let Some(name) = failed_here.or(self.unread_calls(doubt).next()) {
-            return Some((Gap::InDoubt, Some(name.clone())));
+    /// Whether a step has no value now that the try has returned. The text follows "returned `Ok`".
+    pub(super) fn gap(&self, log: &Log, status: &Status) -> Option<(Gap, String)> {
+        let no_value = |name: &String| format!("while the step {name:?} had no value");
+        if let Some(name) = status.doubt.steps.iter().find(|name| log.step(name).is_none()) {
+            return Some((Gap::InDoubt, no_value(name)));
         }
         // A try that has returned early cannot know that the one which crashed had got no further.
         let is_early = || match log.count_of_steps() {
             0 => status.has_called,
             _ => self.unread(log).next().is_some(),
         };
-        if doubt.is_unnamed && self.must_retrace && is_early() {
-            return Some((Gap::InDoubt, None));
+        if status.doubt.is_unnamed && self.must_retrace && is_early() {
+            return Some((Gap::InDoubt, "without retracing the try that crashed".into()));
         }
-        self.unrecorded.clone().map(|name| (Gap::RolledBack, Some(name)))
+        if let Some(call) = status.left_in_doubt.as_ref().and_then(|doubt| self.overlooked(doubt)) {
+            let fix = "look for its effect by `Steps::key`";
+            return Some((
+                Gap::InDoubt,
+                format!("after it found no value for {call}, which may have landed: {fix}"),
+            ));
+        }
+        let skipped = status.rolled_back.iter().find(|name| !self.read.contains(*name));
+        self.unrecorded.as_ref().or(skipped).map(|name| (Gap::RolledBack, no_value(name)))
+    }
+
+    /// The call in doubt that an undo has taken for one that never happened.
+    fn overlooked(&self, doubt: &Doubt) -> Option<String> {
+        let is_overlooked =
+            |name: &&String| self.missed.contains(*name) && !self.keyed.contains(*name);
+        let named = doubt.steps.iter().find(is_overlooked).map(|name| format!("the call {name:?}"));
+        let after_crash = doubt.is_unnamed && !self.missed.is_empty() && self.keyed.is_empty();
+        named.or_else(|| after_crash.then(|| "a step of the try that crashed".into()))
     }
 
     /// Counts a step as read whose value is that of the saga which has taken its operation over.

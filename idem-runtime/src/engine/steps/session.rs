@@ -1,7 +1,7 @@
 //! One owner's view of an operation: its status and its log, from the takeover to the release.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -338,6 +338,8 @@ impl Session {
             labels: std::mem::take(&mut state.labels),
             failure: None,
             doubt: Doubt::default(),
+            left_in_doubt: None,
+            rolled_back: BTreeSet::new(),
             retry_at: Duration::ZERO,
             settles_at: Duration::ZERO,
             is_promised: false,
@@ -456,14 +458,16 @@ impl Session {
         Ok(())
     }
 
-    /// What is known of the try that has just returned, and the step that has no value, if any.
+    /// What is known of the try that has just returned, and the end of a sentence about any step
+    /// that has no value.
     pub(super) async fn review(&self, has_client: bool) -> (Try, Option<String>) {
         let (has_effects, log) = (self.has_effects().await, self.log.lock().await);
         let state = self.state.lock();
         let status = state.status.as_ref();
-        let (gap, step) = status.and_then(|status| state.names.gap(&log, status)).unzip();
+        let (gap, fault) = status.and_then(|status| state.names.gap(&log, status)).unzip();
         let is_promised = status.is_some_and(|status| status.is_promised);
-        (Try { has_effects, gap, has_client, is_promised }, step.flatten())
+        let has_crashed = status.is_some_and(|status| status.doubt.is_unnamed);
+        (Try { has_effects, gap, has_crashed, has_client, is_promised }, fault)
     }
 
     /// Lets a test stop the operation at this moment of this step.

@@ -17,6 +17,7 @@ impl Status {
     pub(super) fn start_undo(&mut self, cause: Cause, now: Duration) {
         if self.doubt.exists() {
             self.settles_at = self.doubt.at + self.options.settle_time;
+            self.left_in_doubt = Some(self.doubt.clone());
         }
         self.cause.get_or_insert(cause);
         self.enter(Phase::Undoing, now.max(self.settles_at));
@@ -26,6 +27,7 @@ impl Status {
         (self.phase, self.deadline) = (phase, starts_at + self.options.time_allowed);
         (self.parked, self.tries, self.retry_at) = (None, 0, Duration::ZERO);
         (self.doubt, self.has_strayed) = (Doubt::default(), false);
+        self.rolled_back.clear();
     }
 
     pub(super) fn park(&mut self, cause: Cause, now: Duration) {
