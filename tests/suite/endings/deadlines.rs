@@ -254,8 +254,10 @@ async fn provider_keys_change_for_a_week_after_a_key_ends_but_not_when_it_is_los
     let (app, store) = (App::default(), Spy::default());
     let start = || app.instance(store.idempotency()).route("/brief").start();
     let shop = start();
-    shop.send("charge 502").await.ran(502);
+    app.set("charge", Act::TimesOut);
+    shop.send("charge").await.ran(504);
     store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
+    app.set("charge", Act::Works);
     shop.send("charge").await.ran(200);
     assert_eq!((app.calls("charge"), &*app.effects()), (2, "charge"));
     let first = app.keys();

@@ -28,6 +28,8 @@ async fn a_payment_whose_key_is_lost_is_parked_with_its_steps(backend: Backend) 
     bank.set("ship", Act::Gives(500));
     shop.pay().await.refused(503, "try_again");
     backend.lose(shop.idempotency.record_id(&payment()).unwrap()).await;
+    // Its client may come back before recovery does.
+    assert!([503, 424].contains(&shop.pay().await.status));
     let parked = shop.parked().await;
     assert_eq!(
         (parked.cause, parked.steps[0].json.as_deref()),

@@ -212,10 +212,20 @@ impl Session {
         } else {
             self.calls().pointer(task.id(), Source::Primary).await?
         };
-        let epoch = earlier.map_or(0, |(pointer, remaining)| {
-            let has_ended = pointer.is_forgotten || remaining <= MEMORY;
-            pointer.epoch.wrapping_add(has_ended.into())
-        });
+        let has_ended =
+            earlier.is_some_and(|(it, remaining)| it.is_forgotten || remaining <= MEMORY);
+        if let Some((pointer, _)) = earlier.filter(|_| !has_ended) {
+            let mut lost = Log::new(self.id(), pointer.log);
+            let _opened = lost.read(self.calls(), Source::Primary).await?;
+            // Starting over would repeat those steps. Recovery parks the operation with them.
+            if lost.has_values() && !lost.is_spent() {
+                return Err(telemetry::unavailable(
+                    self.id(),
+                    "it has the operation's steps, and has lost its key",
+                ));
+            }
+        }
+        let epoch = earlier.map_or(0, |(pointer, _)| pointer.epoch.wrapping_add(has_ended.into()));
         let state = &mut *self.state.lock();
         (state.seed, state.epoch) = (Some(attempt::steps_seed(task, generation, epoch)), epoch);
         Ok(())

@@ -34,8 +34,7 @@ pub(super) async fn tidy_up(
     }
     let mut log = Log::new(id, listed.log);
     log.read(calls, Source::Primary).await?.map_err(|why| telemetry::unavailable(id, why))?;
-    let is_own = |found: &Loaded| matches!(found.record.progress, Progress::Unbegun { generation, .. } if generation == listed.generation);
-    if log.has_values() && !log.is_spent() && found.as_ref().is_none_or(is_own) {
+    if log.has_values() && !log.is_spent() && (found.is_none() || unbegun.is_some()) {
         return restore(calls, id, listed, found.as_ref()).await;
     }
     let write = async |put: Put<'_>| calls.write(put).await.map_err(|error| refusal(id, error));
