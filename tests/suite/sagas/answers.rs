@@ -2,7 +2,7 @@
 
 use axum::http::StatusCode;
 use idem_runtime::{
-    Idempotency, Refusal, Tx, mysql,
+    Idempotency, Tx, mysql,
     operations::{Cause, Ending, Stage},
     sqlite,
     testing::{fail_each_step, pass_deadline},
