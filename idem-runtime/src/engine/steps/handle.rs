@@ -225,8 +225,8 @@ impl Steps {
         }
     }
 
-    /// Says that the step `name` was called `former` before a deploy. Call it before that step, in
-    /// each method of the saga that names it.
+    /// Says that the step `name` was called `former` before a deploy. Call it before that step.
+    /// What a saga's `run` declares also holds for `recorded` and `key` in its other methods.
     ///
     /// A value that was recorded under either name is found, and the step keeps its former
     /// [`key`](Self::key). After a further rename, add a call and keep this one. Removing a call
