@@ -20,6 +20,11 @@ use crate::store::{StoreError, Write};
 const MAX_RECORD: usize = 32 << 10;
 
 pub(super) trait Batches: Sql {
+    /// Whether the server can be trusted with a batch, as far as its connections have shown.
+    fn allows_batches(&self) -> bool {
+        true
+    }
+
     /// Gives the answer to each of `puts`, whose ids all differ. `None` means that the write has had
     /// no effect, and must be sent alone.
     fn write_batch(
@@ -32,7 +37,8 @@ pub(super) async fn submit<D: Driver, L: Batches>(
     database: Arc<Database<D, L>>,
     put: Put,
 ) -> Outcome {
-    if put.lane() == Lane::Shared && put.record.len() <= MAX_RECORD {
+    if put.lane() == Lane::Shared && put.record.len() <= MAX_RECORD && database.sql.allows_batches()
+    {
         if let Some(_lone) = database.queue.pass_if_idle() {
             return database.write_alone(put).await;
         }
@@ -49,7 +55,13 @@ async fn work<D: Driver, L: Batches>(database: Arc<Database<D, L>>, mut worker: 
         // The batch is taken first, so that a dead link holds the worker only while callers wait.
         let mut batch = worker.take_batch();
         let puts: Vec<_> = batch.iter().map(|job| job.put.clone()).collect();
-        let write = |_, mut on| async move { L::write_batch(&mut on, &puts).await };
+        let write = |sql: Arc<L>, mut on| async move {
+            // This connection may be the first to have shown what the server is.
+            match sql.allows_batches() {
+                true => L::write_batch(&mut on, &puts).await,
+                false => Ok(vec![None; puts.len()]),
+            }
+        };
         let all_have_left = async {
             for job in &mut batch {
                 job.abandoned().await;

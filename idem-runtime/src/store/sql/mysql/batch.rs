@@ -43,6 +43,10 @@ const LIVE: i64 = 1;
 const STAGE: &str = "SET @idem_batch = CAST(? AS BINARY)";
 
 impl Batches for MySql {
+    fn allows_batches(&self) -> bool {
+        !self.is_galera()
+    }
+
     async fn write_batch(
         connection: &mut Checkout<impl Session>,
         puts: &[Put],

@@ -3,6 +3,7 @@
 use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const DUPLICATE_KEY: &str = "1062";
+pub(super) const UNKNOWN_VARIABLE: &str = "1193";
 pub(super) const OUT_OF_RANGE: &str = "1690";
 
 pub(super) fn classify(code: &str, cause: Cause) -> StoreError {

@@ -2,14 +2,22 @@
 //!
 //! MySQL cannot return a row from a write, so a write is a read followed by a statement that
 //! checks the same condition again. Each names its row by the primary key, and so locks no other.
+//!
+//! On Galera, another node's commit can abort a transaction between two statements of a script. The
+//! server reports nothing, and commits the remaining statements one by one. So a write there is one
+//! statement that commits by itself, and each statement of a sweep is right on its own.
 
 mod batch;
 mod errors;
+mod session;
 mod transaction;
 
 use std::{
     fmt::{Display, Write as _},
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use bytes::Bytes;
@@ -19,7 +27,7 @@ use super::{
     database::Database,
     dialect::{LockOutcome, NOT_PRIMARY, Put, Sql, SweepCursor, entry, id_bytes},
     driver::{Begin, Driver, Isolation, Row, Session, Statement},
-    error::Cause,
+    error::{Cause, SqlError},
     index::IndexSql,
     transaction::BeginOptions,
 };
@@ -103,11 +111,17 @@ const DATABASE: &str = "SELECT CAST(DATABASE() AS BINARY) AS bytes, CAST(0 AS SI
 pub(super) struct MySql {
     /// The database that the pool's connections use.
     database: OnceLock<String>,
+    /// Whether any of the store's connections has led to a Galera node.
+    is_galera: AtomicBool,
 }
 
 impl MySql {
     fn database(&self) -> &str {
         self.database.get().expect("probed before the first transaction")
+    }
+
+    fn is_galera(&self) -> bool {
+        self.is_galera.load(SeqCst)
     }
 }
 
@@ -157,6 +171,12 @@ impl Sql for MySql {
             }
             _ => error,
         }
+    }
+
+    async fn connect<D: Driver>(&self, driver: &D) -> Result<D::Connection, SqlError> {
+        let mut connection = driver.connect().await?;
+        self.is_galera.fetch_or(session::set_up(&mut connection).await?, SeqCst);
+        Ok(connection)
     }
 
     fn submit<D: Driver>(
@@ -228,7 +248,10 @@ impl Sql for MySql {
         let mut script = String::new();
         for id in expired.iter().filter_map(|row| row.bytes.as_deref()?.try_into().ok()) {
             let id = RecordId::from_bytes(id);
-            let _ = write!(script, "DELETE FROM idempotency_records WHERE id=X'{id}';");
+            let _ = write!(
+                script,
+                "DELETE FROM idempotency_records WHERE id=X'{id}' AND expires_at<=UTC_TIMESTAMP(6);"
+            );
         }
         connection.run_script(&(script + transaction::COMMIT)).await?;
         connection.in_transaction = false;

@@ -1,0 +1,27 @@
+//! Sets up the sessions behind the store's own connections, and learns what their server is.
+
+use super::errors::UNKNOWN_VARIABLE;
+use crate::store::sql::{
+    driver::{Session, Statement},
+    error::SqlError,
+};
+
+const IS_GALERA: &str =
+    "SELECT CAST(NULL AS BINARY) AS bytes, CAST(@@wsrep_on AS SIGNED) AS number";
+
+/// A node applies the others' commits a moment late. With this, it catches up before each read,
+/// update and deletion, so that none takes a record that it has not seen yet for absent.
+const SEE_ALL_COMMITS: &str = "SET SESSION wsrep_sync_wait=@@wsrep_sync_wait|3";
+
+/// Says whether the server is a node of a Galera cluster.
+pub(super) async fn set_up(connection: &mut impl Session) -> Result<bool, SqlError> {
+    let is_galera = match connection.fetch(Statement::new(IS_GALERA)).await {
+        Ok(rows) => rows.iter().any(|row| row.number == Some(1)),
+        Err(error) if error.code() == Some(UNKNOWN_VARIABLE) => false,
+        Err(error) => return Err(error),
+    };
+    if is_galera {
+        connection.run_script(SEE_ALL_COMMITS).await?;
+    }
+    Ok(is_galera)
+}
