@@ -204,7 +204,8 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         id: RecordId,
     ) -> impl Future<Output = Result<bool, StoreError>> + Send;
 
-    fn begin(&self, name: RecordId, options: &BeginOptions) -> Begin;
+    /// Fails if the server is known to have no transactions that are fit for a handler.
+    fn begin(&self, name: RecordId, options: &BeginOptions) -> Result<Begin, StoreError>;
 
     /// Runs right after [`begin`](Self::begin). One of the two fails on a server that refuses writes.
     fn look(

@@ -77,11 +77,19 @@ impl SqlError {
         }
     }
 
-    /// Nothing has been written yet, so no error here leaves a doubt.
     pub(super) fn in_connecting(self, classify: Classify) -> StoreError {
+        match self.in_beginning(classify) {
+            StoreError::Rejected(cause) => StoreError::Denied(cause),
+            error => error,
+        }
+    }
+
+    /// A driver may log in as it begins a transaction, but a refusal that the dialect knows is that
+    /// of a statement. Nothing has been written yet, so no error here leaves a doubt.
+    pub(super) fn in_beginning(self, classify: Classify) -> StoreError {
         match self.in_statement(classify) {
             StoreError::Interrupted(cause) => StoreError::Unreachable(cause),
-            StoreError::Failed(cause) | StoreError::Rejected(cause) => StoreError::Denied(cause),
+            StoreError::Failed(cause) => StoreError::Denied(cause),
             error => error,
         }
     }

@@ -62,9 +62,9 @@ async fn open<D: Driver, L: Sql>(
     (until_begun, until_ended): (Locks, Locks),
 ) -> Result<(Box<Open<D, L>>, Result<LockOutcome, StoreError>), StoreError> {
     let (sql, name) = (Arc::clone(&database.sql), RecordId::from_bytes(rand::random()));
-    let begun = database.driver.begin(&sql.begin(name, &options)).await;
+    let begun = database.driver.begin(&sql.begin(name, &options)?).await;
     drop(until_begun);
-    let begun = begun.map_err(|error| error.in_connecting(L::classify))?;
+    let begun = begun.map_err(|error| error.in_beginning(L::classify))?;
     let mut transaction = Checkout::of_transaction(begun, name, L::classify);
     let outcome = sql.look(&mut transaction, &options).await;
     let transaction = Some((transaction, until_ended));

@@ -19,6 +19,8 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
             )
             .into(),
         ),
+        // The server lacks a feature, such as XA.
+        1235 => StoreError::Rejected(cause),
         // The row breaks a constraint, or is too large for its column or for a packet.
         1062 | 3819 | 4025 | 1118 | 1153 | 1301 | 1406 => StoreError::Rejected(cause),
         // `read_only`, a read-only transaction, and InnoDB's read-only mode.

@@ -107,6 +107,9 @@ const HAS_TABLE: &str = "
 
 const DATABASE: &str = "SELECT CAST(DATABASE() AS BINARY) AS bytes, CAST(0 AS SIGNED) AS number";
 
+const NO_XA_ON_GALERA: &str = "`Tx` and `commit` steps need XA transactions, which a Galera cluster \
+    does not have; use plain handlers and `run` steps, or a server outside a cluster";
+
 #[derive(Default)]
 pub(super) struct MySql {
     /// The database that the pool's connections use.
@@ -282,8 +285,11 @@ impl Sql for MySql {
         transaction::is_held(connection, self.database(), id).await
     }
 
-    fn begin(&self, name: RecordId, options: &BeginOptions) -> Begin {
-        transaction::begin(name, self.database(), options)
+    fn begin(&self, name: RecordId, options: &BeginOptions) -> Result<Begin, StoreError> {
+        if self.is_galera() {
+            return Err(StoreError::Rejected(NO_XA_ON_GALERA.into()));
+        }
+        Ok(transaction::begin(name, self.database(), options))
     }
 
     async fn look(

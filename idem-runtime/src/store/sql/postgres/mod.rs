@@ -257,8 +257,8 @@ impl Sql for Postgres {
         transaction::is_held(connection, id).await
     }
 
-    fn begin(&self, _: RecordId, options: &BeginOptions) -> Begin {
-        transaction::begin(self.server(), options)
+    fn begin(&self, _: RecordId, options: &BeginOptions) -> Result<Begin, StoreError> {
+        Ok(transaction::begin(self.server(), options))
     }
 
     async fn look(

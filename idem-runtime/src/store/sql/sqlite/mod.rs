@@ -261,9 +261,9 @@ impl Sql for Sqlite {
         Ok(self.sidecar(connection).await?.is_locked(id))
     }
 
-    fn begin(&self, _: RecordId, _: &BeginOptions) -> Begin {
+    fn begin(&self, _: RecordId, _: &BeginOptions) -> Result<Begin, StoreError> {
         let setup = "SAVEPOINT idem_handler".into();
-        Begin { statement: "BEGIN IMMEDIATE".into(), isolation: None, setup }
+        Ok(Begin { statement: "BEGIN IMMEDIATE".into(), isolation: None, setup })
     }
 
     async fn look(
