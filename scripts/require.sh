@@ -6,6 +6,8 @@ have() {
         # Debian keeps PostgreSQL's server programs off the PATH.
         initdb) command -v initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' ;;
         pgbouncer) command -v pgbouncer || command -v /usr/sbin/pgbouncer ;;
+        # A library, which MariaDB loads.
+        galera) compgen -G '/usr/lib*/galera*/libgalera_smm.so' ;;
         chromium) [[ -n ${CHROMIUM:-} ]] || command -v chromium{-headless-shell,,-browser} google-chrome ;;
         *) command -v "$1" ;;
     esac >/dev/null

@@ -1,5 +1,6 @@
 //! Real servers for the tests, each on a free loopback port and stopped when it is dropped.
 
+mod galera;
 mod mysql;
 mod pgbouncer;
 mod postgres;
@@ -10,6 +11,7 @@ mod redis;
 use std::time::Duration;
 
 pub use crate::{
+    galera::Galera,
     mysql::MySql,
     pgbouncer::PgBouncer,
     postgres::Postgres,

@@ -88,9 +88,7 @@ impl MySql {
         self.process = None;
         let mut command = match mysqld() {
             Some(mysqld) => self.command(mysqld, &["--mysqlx=OFF", "--sync-binlog=0"]),
-            // Debian keeps the server off the `PATH` of most users.
-            None if PathBuf::from(DEBIANS).exists() => self.command(DEBIANS.into(), &[]),
-            None => self.command("mariadbd".into(), &[]),
+            None => self.command(mariadbd(), &[]),
         };
         command.arg(format!("--port={}", self.port)).args(self.settings).args([
             "--bind-address=127.0.0.1",
@@ -136,7 +134,10 @@ impl MySql {
     }
 }
 
-const DEBIANS: &str = "/usr/sbin/mariadbd";
+/// Debian keeps the server off the `PATH` of most users.
+pub(crate) fn mariadbd() -> PathBuf {
+    Some(PathBuf::from("/usr/sbin/mariadbd")).filter(|it| it.exists()).unwrap_or("mariadbd".into())
+}
 
 fn mysqld() -> Option<PathBuf> {
     std::env::var_os("IDEM_TEST_MYSQL").map(PathBuf::from)

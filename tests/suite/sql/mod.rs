@@ -1,9 +1,10 @@
-//! SQLite and MySQL, and the batches, round trips and overload of all three databases.
+//! SQLite, MySQL and Galera, and the batches, locks, round trips and overload of each database.
 //!
-//! The first two each have a copy of the modules `ledger` and `both`, on the types that it names.
+//! SQLite and MySQL each have a copy of the modules `ledger` and `both`, on the types that it names.
 #![expect(clippy::duplicate_mod)]
 
 mod batches;
+mod galera;
 mod mysql;
 mod overload;
 mod round_trips;
