@@ -1,7 +1,7 @@
 //! PostgreSQL: start-up, upkeep and a pool that the app shares.
 
 mod failover;
-mod pooler;
+pub mod pooler;
 
 use std::{sync::Arc, time::Duration};
 

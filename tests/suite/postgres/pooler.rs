@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Transaction pooling, or session pooling on a release that is too old for that.
-async fn supported(url: &str, size: usize) -> PgBouncer {
+pub async fn supported(url: &str, size: usize) -> PgBouncer {
     let mode = match PgBouncer::tracks_prepared_statements() {
         true => "pool_mode = transaction\nmax_prepared_statements = 100",
         false => "pool_mode = session",

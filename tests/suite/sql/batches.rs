@@ -226,27 +226,25 @@ async fn sqlite_shares_commits() {
     a_rejected_row_fails_alone(&store).await;
 }
 
+/// Such a row cannot be skipped, so this is what the statements' own timeouts are for.
 #[tokio::test]
-async fn a_locked_row_holds_up_no_other_write_and_leaves_no_timeout_behind() {
+async fn on_postgres_an_uncommitted_insert_holds_up_no_other_write() {
     let (store, pool) = postgres(2).await;
-    write(&store, 10, b"old", None).await.unwrap();
-    let mut locker = pool.begin().await.unwrap();
-    sqlx::query("SELECT FROM idempotency_records FOR UPDATE").execute(&mut *locker).await.unwrap();
+    let mut inserter = pool.begin().await.unwrap();
+    let insert = "INSERT INTO idempotency_records VALUES (encode($1, 'hex')::uuid, now(), '')";
+    sqlx::query(insert).bind(&id(10).as_bytes()[..]).execute(&mut *inserter).await.unwrap();
 
-    let locked = write(&store, 10, b"new", Some(b"old"));
-    let others = async {
-        for written in
-            join_all((0..20).filter(|at| *at != 10).map(|at| write(&store, at, b"new", None))).await
-        {
-            assert_eq!(written.unwrap(), Write::Done);
+    let record = b"new"[..].into();
+    let writes = join_all((0..20).map(async |at| match at {
+        10 => {
+            let written = store.write(Put::new(id(at), &record, LONG)).await;
+            assert!(matches!(written, Err(StoreError::Busy(_))), "{written:?}");
         }
-        let waits = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
-                     AND wait_event_type = 'Lock' AND query_start < now() - interval '0.2 s'";
-        let count = async || sqlx::query_scalar(waits).fetch_one(&pool).await.ok();
-        eventually("one write waits", async || count().await.filter(|n: &i64| *n == 1)).await;
-        locker.rollback().await.unwrap();
-    };
-    assert_eq!(tokio::join!(locked, others).0.unwrap(), Write::Done);
+        _ => assert_eq!(write(&store, at, b"new", None).await.unwrap(), Write::Done),
+    }));
+    tokio::time::timeout(Duration::from_secs(30), writes).await.unwrap();
+    inserter.rollback().await.unwrap();
+    assert_eq!(write(&store, 10, b"new", None).await.unwrap(), Write::Done);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -5,6 +5,7 @@
 
 mod batches;
 mod galera;
+mod locked_rows;
 mod mysql;
 mod overload;
 mod round_trips;

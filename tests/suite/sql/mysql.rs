@@ -102,7 +102,7 @@ async fn nothing_stays_in_the_session_whatever_the_handler_did() {
     let server = ledger.serve_on(Idempotency::new(DbStore::new(pool.clone()))).await;
     let session = async || -> String {
         let state = "SELECT CAST(CONCAT_WS(' ', CONNECTION_ID(), DATABASE(), @@wait_timeout,
-                     @@net_write_timeout, RELEASE_ALL_LOCKS()) AS CHAR)";
+                     @@net_write_timeout, @@innodb_lock_wait_timeout, RELEASE_ALL_LOCKS()) AS CHAR)";
         sqlx::query_scalar(state).fetch_one(&pool).await.unwrap()
     };
     let before = session().await;
@@ -187,7 +187,7 @@ async fn a_server_that_refuses_names_its_cause_and_records_outlive_its_crash() {
     for (url, cause) in [
         // MySQL takes a password only over TLS, and has a certificate of its own.
         (url.replace("app@", "app:hunter2@").replace("=disabled", "=preferred"), "Access denied"),
-        (url.replace("app@", "reader@"), "INSERT command denied"),
+        (url.replace("app@", "reader@"), "command denied to user 'reader'"),
         (root.replace("/idem?", "/shop?"), "Unknown database"),
         (root.replace("/idem?", "?"), "No database selected"),
         (url.replace(&port, &free_port().to_string()), "refused"),

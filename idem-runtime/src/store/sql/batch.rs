@@ -1,8 +1,7 @@
 //! Lets concurrent claims and answers share a commit, on a server that has row locks.
 //!
-//! A batch gives up on a locked row almost at once. Its writes are then sent one by one, and only the
-//! one whose row is locked goes on waiting. The same happens if the table rejects a row. Renewals and
-//! large records are never batched.
+//! A batch that meets a locked row, or whose row the table rejects, hands its writes back to be sent one
+//! by one. Only the write of that row then fails. Renewals and large records are never batched.
 
 use std::sync::Arc;
 
@@ -37,8 +36,11 @@ pub(super) async fn submit<D: Driver, L: Batches>(
     database: Arc<Database<D, L>>,
     put: Put,
 ) -> Outcome {
-    if put.lane() == Lane::Shared && put.record.len() <= MAX_RECORD && database.sql.allows_batches()
-    {
+    let may_share = put.lane() == Lane::Shared
+        && put.record.len() <= MAX_RECORD
+        && database.sql.allows_batches()
+        && !database.locked_rows.contains(put.id);
+    if may_share {
         if let Some(_lone) = database.queue.pass_if_idle() {
             return database.write_alone(put).await;
         }

@@ -12,6 +12,7 @@ use super::{
     dialect::{Put, Sql, SweepCursor},
     driver::{Driver, Row, Statement},
     index::IndexSql,
+    locked_rows::LockedRows,
     pool::{Lane, Pool},
     queue::Queue,
     transaction::{self, BeginOptions},
@@ -32,6 +33,7 @@ pub(super) struct Database<D: Driver, L> {
     pool: Pool<D::Connection>,
     /// Writes that wait to share a commit.
     pub(super) queue: Arc<Queue>,
+    pub(super) locked_rows: LockedRows,
     pub(super) abandoned_calls: AbandonedQueries,
     pub(super) abandoned_transactions: AbandonedQueries,
     probed: OnceCell<()>,
@@ -63,6 +65,7 @@ impl<D: Driver, L: Sql> Database<D, L> {
             pool: Pool::new(shared),
             // Batches leave a connection to the reads, where there is more than one.
             queue: Queue::new(L::MAX_BATCHES.min(shared - 1).max(1), L::MAX_WRITES),
+            locked_rows: LockedRows::default(),
             abandoned_calls: AbandonedQueries::for_pool_of(shared),
             abandoned_transactions: AbandonedQueries::for_pool_of(driver.max_connections()),
             probed: OnceCell::new(),
@@ -107,8 +110,11 @@ impl<D: Driver, L: Sql> Database<D, L> {
 
     /// Sends a write outside any batch.
     pub(super) async fn write_alone(&self, put: Put) -> Result<Write, StoreError> {
-        let lane = put.lane();
-        self.run(lane, |sql, mut on| async move { sql.write(&mut on, put).await }).await
+        let (id, lane) = (put.id, put.lane());
+        let outcome =
+            self.run(lane, |sql, mut on| async move { sql.write(&mut on, put).await }).await;
+        self.locked_rows.note(id, &outcome);
+        outcome
     }
 }
 

@@ -12,6 +12,7 @@ mod dialect;
 pub(crate) mod driver;
 mod error;
 mod index;
+mod locked_rows;
 mod mysql;
 mod pool;
 mod postgres;

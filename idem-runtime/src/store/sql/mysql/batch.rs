@@ -137,7 +137,7 @@ impl Script {
         self.replacements.push(Replacement { id, record, lifetime, has_prefix });
     }
 
-    /// It first tests the rows' locks, since no timeout is shorter than a second. That is outside
+    /// It first tests the rows' locks, since MySQL has no timeout below a second. That is outside
     /// the transaction, or the gaps of the absent ids would stay locked. For a plain `COUNT(*)`,
     /// MariaDB would scan and lock all of a small table.
     fn text(&self) -> String {

@@ -62,13 +62,21 @@ const READ: &str = "
     FROM idempotency_records WHERE id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)";
 
 /// The same, but it always gives a row, whose number may say that the session is unfit.
-const READ_TO_WRITE: &str = concat!(
-    "SELECT record AS bytes, CAST(COALESCE(",
-    unfit!(),
-    ", (TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) + 999) DIV 1000) AS SIGNED) AS number
-    FROM (SELECT 1) AS one LEFT JOIN idempotency_records
-      ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)"
-);
+macro_rules! read_to_write {
+    () => {
+        concat!(
+            "SELECT record AS bytes, CAST(COALESCE(",
+            unfit!(),
+            ", (TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) + 999) DIV 1000) AS SIGNED) AS number
+            FROM (SELECT 1) AS one LEFT JOIN idempotency_records
+              ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)"
+        )
+    };
+}
+const READ_TO_WRITE: &str = read_to_write!();
+
+/// On MySQL this also fails if the row is locked. MariaDB skips the comment, and needs no such test.
+const READ_UNLESS_LOCKED: &str = concat!(read_to_write!(), " /*!80000 FOR UPDATE NOWAIT */");
 
 const INSERT: &str = "
     INSERT INTO idempotency_records (record, expires_at, id)
@@ -89,7 +97,7 @@ const REMOVE: &str = "
 const LOGS_STATEMENTS: &str = "
     SELECT CAST(NULL AS BINARY) AS bytes, CAST(@@binlog_format = 'STATEMENT' AS SIGNED) AS number";
 
-/// A row that a claim is replacing is skipped, and a claim waits for one batch at most.
+/// A row that a claim is replacing is skipped, and a claim is held up by one batch at most.
 const EXPIRED: &str = "
     SELECT id AS bytes, TIMESTAMPDIFF(MICROSECOND, '1970-01-01', expires_at) AS number
     FROM idempotency_records
@@ -196,7 +204,13 @@ impl Sql for MySql {
     ) -> Result<Write, StoreError> {
         // A round is lost only if a rival wrote between the read and the write.
         loop {
-            let live = self.read(connection, put.id, Source::Primary).await?;
+            let live = match read(connection, READ_UNLESS_LOCKED, put.id).await {
+                // A record in the way is an answer, whoever has locked it.
+                Err(busy @ StoreError::Busy(_)) => {
+                    return put.refusal(read(connection, READ_TO_WRITE, put.id).await?).ok_or(busy);
+                }
+                live => live?,
+            };
             let is_absent = live.is_none();
             if let Some(refusal) = put.refusal(live) {
                 return Ok(refusal);
@@ -213,9 +227,7 @@ impl Sql for MySql {
         id: RecordId,
         source: Source,
     ) -> Result<Option<Entry>, StoreError> {
-        let read = if source == Source::Primary { READ_TO_WRITE } else { READ };
-        let rows = fetch_if_fit(connection, Statement::new(read).bytes(id_bytes(id))).await?;
-        Ok(rows.into_iter().find_map(entry))
+        read(connection, if source == Source::Primary { READ_TO_WRITE } else { READ }, id).await
     }
 
     async fn remove(
@@ -224,7 +236,7 @@ impl Sql for MySql {
         id: RecordId,
         prefix: Bytes,
     ) -> Result<bool, StoreError> {
-        fetch_if_fit(connection, Statement::new(FITNESS)).await?;
+        read(connection, READ_UNLESS_LOCKED, id).await?;
         let remove = with_prefix(Statement::new(REMOVE).bytes(id_bytes(id)), Some(prefix));
         Ok(connection.execute(remove).await? > 0)
     }
@@ -266,7 +278,13 @@ impl Sql for MySql {
         if connection.fetch_number(Statement::new(HAS_TABLE)).await? > 0 {
             return Ok(());
         }
-        connection.run_script(SCHEMA.trim_end()).await
+        // This may wait for other DDL. If it fails, the connection is closed with its long timeout.
+        connection.in_transaction = true;
+        let limit_waits = session::LIMIT_WAITS;
+        let create = format!("SET SESSION innodb_lock_wait_timeout=DEFAULT;{SCHEMA}{limit_waits}");
+        connection.run_script(&create).await?;
+        connection.in_transaction = false;
+        Ok(())
     }
 
     async fn probe(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
@@ -316,6 +334,15 @@ impl Sql for MySql {
     }
 }
 
+async fn read(
+    connection: &mut Checkout<impl Session>,
+    sql: &'static str,
+    id: RecordId,
+) -> Result<Option<Entry>, StoreError> {
+    let rows = fetch_if_fit(connection, Statement::new(sql).bytes(id_bytes(id))).await?;
+    Ok(rows.into_iter().find_map(entry))
+}
+
 /// Fails if a row's number says that the session is unfit to write.
 async fn fetch_if_fit(
     connection: &mut Checkout<impl Session>,
@@ -324,9 +351,13 @@ async fn fetch_if_fit(
     let rows = connection.fetch(statement).await?;
     match rows.iter().filter_map(|row| row.number).min() {
         Some(NOT_PRIMARY) => Err(connection.refuses_writes()),
-        Some(NO_AUTOCOMMIT) => Err(StoreError::Rejected(
-            "`autocommit` is off, so no record would be committed: turn it on".into(),
-        )),
+        Some(NO_AUTOCOMMIT) => {
+            // The statement has begun one, which may hold a lock.
+            connection.in_transaction = true;
+            Err(StoreError::Rejected(
+                "`autocommit` is off, so no record would be committed: turn it on".into(),
+            ))
+        }
         _ => Ok(rows),
     }
 }

@@ -13,8 +13,13 @@ const IS_GALERA: &str =
 /// update and deletion, so that none takes a record that it has not seen yet for absent.
 const SEE_ALL_COMMITS: &str = "SET SESSION wsrep_sync_wait=@@wsrep_sync_wait|3";
 
+/// MariaDB then never waits for a row. MySQL's shortest wait is a second, so its writes test the lock
+/// first. Each server runs only its own comment.
+pub(super) const LIMIT_WAITS: &str = "SET SESSION innodb_lock_wait_timeout=/*M! 0 */ /*!80000 1 */";
+
 /// Says whether the server is a node of a Galera cluster.
 pub(super) async fn set_up(connection: &mut impl Session) -> Result<bool, SqlError> {
+    connection.run_script(LIMIT_WAITS).await?;
     let is_galera = match connection.fetch(Statement::new(IS_GALERA)).await {
         Ok(rows) => rows.iter().any(|row| row.number == Some(1)),
         Err(error) if error.code() == Some(UNKNOWN_VARIABLE) => false,

@@ -23,6 +23,7 @@ use crate::{
             checkout::Checkout,
             dialect::{LockOutcome, entry},
             driver::{Begin, Row, Session, Statement},
+            locked_rows::COMMIT_WAIT_SECONDS,
             transaction::BeginOptions,
         },
     },
@@ -31,9 +32,11 @@ use crate::{
 /// Whatever `completion_type` says.
 pub(super) const COMMIT: &str = "COMMIT AND NO CHAIN NO RELEASE";
 
-const SAVE_SESSION: &str = "SET @idem_wait=@@wait_timeout,@idem_write=@@net_write_timeout";
+const SAVE_SESSION: &str = "SET @idem_wait=@@wait_timeout,@idem_write=@@net_write_timeout,\
+     @idem_row_wait=@@innodb_lock_wait_timeout";
 const RESTORE_SESSION: &str = "SET @idem_released=RELEASE_LOCK(@idem_lock),@idem_locked=NULL,\
-     @idem_record=NULL,@idem_replaces=NULL,wait_timeout=@idem_wait,net_write_timeout=@idem_write";
+     @idem_record=NULL,@idem_replaces=NULL,wait_timeout=@idem_wait,net_write_timeout=@idem_write,\
+     innodb_lock_wait_timeout=@idem_row_wait";
 
 /// The longest timeout, in seconds, that a server takes on every platform.
 const MAX_TIMEOUT: u128 = 2_147_483;
@@ -129,7 +132,8 @@ pub(super) async fn prepare_commit(
         );
         let _ = write!(
             script,
-            "INSERT INTO idempotency_records(id,record,expires_at) \
+            "SET innodb_lock_wait_timeout={COMMIT_WAIT_SECONDS};\
+             INSERT INTO idempotency_records(id,record,expires_at) \
              VALUES(X'{id}',@idem_record,{expiry}) ON DUPLICATE KEY UPDATE \
              record=IF({may_replace},@idem_record,record),expires_at={expiry};"
         );

@@ -1,4 +1,5 @@
-//! A batch as one statement. It takes its rows in the order of their ids, so two cannot deadlock.
+//! A batch as one statement. It skips locked rows and inserts in the order of the ids, so two cannot
+//! deadlock.
 
 use std::fmt::Write as _;
 
@@ -37,18 +38,20 @@ const WRITE_BATCH: &str = "
         ) WITH ORDINALITY AS writes (start, size, prefix_size, lifetime, allows_absent, position)
         WHERE (SELECT set_config('lock_timeout', '10ms', true)) IS NOT NULL
     ), looked AS MATERIALIZED (
-        SELECT batch.*, (
-            SELECT held.record FROM idempotency_records AS held
-            WHERE held.id = batch.id AND expires_at > clock_timestamp()
-              AND (substr(held.record, 1, length(prefix)) = prefix) IS NOT TRUE
-        ) AS blocking FROM batch
+        SELECT batch.*, seen.* FROM batch LEFT JOIN LATERAL (
+            SELECT true AS has_row, CASE
+                WHEN expires_at > clock_timestamp()
+                 AND (substr(held.record, 1, length(prefix)) = prefix) IS NOT TRUE THEN held.record
+            END AS blocking
+            FROM idempotency_records AS held WHERE held.id = batch.id LIMIT 1
+        ) AS seen ON true
     ), written AS (
         INSERT INTO idempotency_records AS held (id, record, expires_at)
         SELECT id, record, date_trunc('milliseconds', clock_timestamp()) + lifetime * interval '1 ms'
-        FROM looked WHERE blocking IS NULL AND (allows_absent OR (
-            SELECT true FROM idempotency_records AS own
-            WHERE own.id = looked.id AND own.expires_at > clock_timestamp() FOR UPDATE
-        ))
+        FROM looked WHERE CASE WHEN has_row IS NULL THEN allows_absent WHEN blocking IS NULL THEN (
+            SELECT allows_absent OR own.expires_at > clock_timestamp()
+            FROM idempotency_records AS own WHERE own.id = looked.id FOR NO KEY UPDATE SKIP LOCKED
+        ) END
         ORDER BY id
         ON CONFLICT (id) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
         WHERE held.expires_at <= clock_timestamp() OR (
@@ -65,8 +68,8 @@ impl Batches for Postgres {
         connection: &mut Checkout<impl Session>,
         puts: &[Put],
     ) -> Result<Vec<Option<Write>>, StoreError> {
-        // A write with no row found no record to replace, or its rival committed after the
-        // statement began.
+        // A write with no row found no record to replace, or a locked one, or its rival committed
+        // after the statement began.
         let mut answers = vec![None; puts.len()];
         for row in connection.fetch(statement(puts)).await? {
             let at = row.number.and_then(|position| usize::try_from(position).ok()?.checked_sub(1));

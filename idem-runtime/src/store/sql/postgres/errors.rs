@@ -4,6 +4,7 @@ use super::session::LOST_STATEMENTS;
 use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const SERIALIZATION_FAILURE: &str = "40001";
+pub(super) const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub(super) const NO_SUCH_CURSOR: &str = "34000";
 pub(super) const UNDEFINED_OBJECT: &str = "42704";
 pub(super) const INVALID_SETTING: &str = "22023";
@@ -23,7 +24,7 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
         ("25006", _) => StoreError::ReadOnly(cause),
         ("53100", _) => StoreError::Full,
         // A conflict, a deadlock or a lock timeout.
-        (SERIALIZATION_FAILURE | "40P01" | "55P03", _) => StoreError::Busy(cause),
+        (SERIALIZATION_FAILURE | "40P01" | LOCK_NOT_AVAILABLE, _) => StoreError::Busy(cause),
         // The server is closing the link.
         ("57P01" | "57P02" | "57P05", _) => StoreError::Interrupted(cause),
         ("08P01" | "26000" | "42P05", _) if cause.to_string().contains("prepared statement") => {

@@ -2,6 +2,9 @@
 //!
 //! Look-ups by id compare `expires_at` with `clock_timestamp()`. That function is volatile, so the
 //! planner cannot be drawn to the index that is there for sweeping.
+//!
+//! A write skips a row that is locked. Only an insert that another session has yet to commit cannot be
+//! skipped, and for that the statement sets a short timeout of its own.
 
 mod batch;
 mod errors;
@@ -21,6 +24,7 @@ use super::{
     driver::{Begin, Driver, Session, Statement},
     error::{Cause, SqlError},
     index::IndexSql,
+    locked_rows::row_is_locked,
     pool::Lane,
     transaction::BeginOptions,
 };
@@ -32,30 +36,42 @@ use crate::{
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
 
-/// Reads first, so that a replay neither locks a row nor waits for a commit.
+/// Reads first, so that a replay neither locks a row nor waits for a commit. It gives no row if the
+/// id's row is locked, or if a rival committed after the statement took its snapshot.
 const WRITE: &str = "
-    WITH blocking AS (
-        SELECT record FROM idempotency_records
-        WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()
-          AND (substr(record, 1, length($4::bytea)) = $4) IS NOT TRUE
+    WITH seen AS (
+        SELECT record, expires_at > clock_timestamp()
+                       AND (substr(record, 1, length($4::bytea)) = $4) IS NOT TRUE AS is_in_the_way
+        FROM idempotency_records WHERE id = encode($1, 'hex')::uuid
     ), written AS (
         INSERT INTO idempotency_records AS held (id, record, expires_at)
         SELECT encode($1, 'hex')::uuid, $2,
                date_trunc('milliseconds', clock_timestamp()) + $3::bigint * interval '1 ms'
-        WHERE NOT EXISTS (SELECT FROM blocking)
+        WHERE CASE (SELECT is_in_the_way FROM seen)
+            WHEN true THEN false
+            WHEN false THEN (
+                SELECT true FROM idempotency_records WHERE id = encode($1, 'hex')::uuid
+                FOR NO KEY UPDATE SKIP LOCKED
+            )
+            ELSE set_config('lock_timeout', '10ms', true) IS NOT NULL
+        END
         ON CONFLICT (id) DO UPDATE SET record = excluded.record, expires_at = excluded.expires_at
         WHERE held.expires_at <= clock_timestamp() OR substr(held.record, 1, length($4)) = $4
         RETURNING 1
     )
-    SELECT record AS bytes, NULL::bigint AS number FROM blocking
+    SELECT record AS bytes, NULL::bigint AS number FROM seen WHERE is_in_the_way
     UNION ALL SELECT NULL, NULL FROM written";
 
 const UPDATE: &str = "
     UPDATE idempotency_records
     SET record = $2,
         expires_at = date_trunc('milliseconds', clock_timestamp()) + $3::bigint * interval '1 ms'
-    WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()
-      AND substr(record, 1, length($4::bytea)) = $4";
+    WHERE id = (
+        SELECT id FROM idempotency_records
+        WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()
+          AND substr(record, 1, length($4::bytea)) = $4
+        FOR NO KEY UPDATE SKIP LOCKED
+    )";
 
 /// If `$2` is 1, a server that refuses writes gives [`NOT_PRIMARY`].
 const READ: &str = "
@@ -67,11 +83,14 @@ const READ: &str = "
       ON id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()";
 
 const REMOVE: &str = "
-    DELETE FROM idempotency_records
-    WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()
-      AND substr(record, 1, length($2::bytea)) = $2";
+    DELETE FROM idempotency_records WHERE id = (
+        SELECT id FROM idempotency_records
+        WHERE id = encode($1, 'hex')::uuid AND expires_at > clock_timestamp()
+          AND substr(record, 1, length($2::bytea)) = $2
+        FOR UPDATE NOWAIT
+    )";
 
-/// A row that a claim is replacing is skipped, and a claim waits for one batch at most.
+/// A row that a claim is replacing is skipped, and a claim is held up by one batch at most.
 const SWEEP: &str = "
     DELETE FROM idempotency_records WHERE id = ANY (ARRAY(
         SELECT id FROM idempotency_records
@@ -176,25 +195,14 @@ impl Sql for Postgres {
         connection: &mut Checkout<impl Session>,
         put: Put,
     ) -> Result<Write, StoreError> {
-        if !put.allows_absent {
-            loop {
-                if connection.execute(with_record(UPDATE, put.clone())).await? > 0 {
-                    return Ok(Write::Done);
-                }
-                if let Some(refusal) =
-                    put.refusal(self.read(connection, put.id, Source::Any).await?)
-                {
-                    return Ok(refusal);
-                }
-            }
-        }
-        let write = with_record(WRITE, put);
-        loop {
-            // No row means that a rival committed after the statement took its snapshot.
-            if let Some(row) = connection.fetch_first(write.clone()).await? {
+        if put.allows_absent {
+            if let Some(row) = connection.fetch_first(with_record(WRITE, put.clone())).await? {
                 return Ok(row.bytes.map_or(Write::Done, |record| Write::Blocked(record.into())));
             }
+        } else if connection.execute(with_record(UPDATE, put.clone())).await? > 0 {
+            return Ok(Write::Done);
         }
+        put.refusal(self.read(connection, put.id, Source::Any).await?).ok_or_else(row_is_locked)
     }
 
     async fn read(

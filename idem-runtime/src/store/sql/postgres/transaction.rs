@@ -11,7 +11,10 @@ use std::{fmt::Write as _, sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    errors::{INVALID_SETTING, NO_SUCH_CURSOR, SERIALIZATION_FAILURE, UNDEFINED_OBJECT},
+    errors::{
+        INVALID_SETTING, LOCK_NOT_AVAILABLE, NO_SUCH_CURSOR, SERIALIZATION_FAILURE,
+        UNDEFINED_OBJECT,
+    },
     with_record,
 };
 use crate::{
@@ -23,6 +26,7 @@ use crate::{
             checkout::Checkout,
             dialect::{LockOutcome, NOT_PRIMARY, Put, entry, id_bytes},
             driver::{Begin, Session, Statement},
+            locked_rows::COMMIT_WAIT_SECONDS,
             transaction::BeginOptions,
         },
     },
@@ -56,21 +60,26 @@ const AFTER_LOCKING: &str = "
 const HAS_LOCK: i64 = 1;
 const SEES_COMMITS: i64 = 2;
 
+/// The timeout is undone with the insert.
 const TRIAL_INSERT: &str = "
     INSERT INTO idempotency_records AS held (id, record, expires_at)
-    VALUES (encode($1, 'hex')::uuid, $2, clock_timestamp() + $3::bigint * interval '1 ms')
+    SELECT encode($1, 'hex')::uuid, $2, clock_timestamp() + $3::bigint * interval '1 ms'
+    WHERE set_config('lock_timeout', $5::bigint || 's', true) IS NOT NULL
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at
     WHERE held.expires_at <= clock_timestamp() OR substr(held.record, 1, length($4::bytea)) = $4";
 
-/// Leaves the record and the prefix that it replaces where the script of the commit can read them.
-/// The number says whether the handler has changed its role or its search path.
+/// Leaves the record and the prefix that it replaces where the script of the commit can read them,
+/// and limits the wait for their row. The number says whether the handler has changed its role or its
+/// search path.
 const STAGE: &str = "
     SELECT NULL::bytea AS bytes, (
         (current_setting('role'), current_setting('search_path')) IS DISTINCT FROM
         (current_setting('idem.role', true), current_setting('idem.search_path', true))
     )::int::bigint AS number
     WHERE set_config('idem.record', encode($1, 'hex'), true) IS NOT NULL
-      AND set_config('idem.replaces', encode($2, 'hex'), true) IS NOT NULL";
+      AND set_config('idem.replaces', encode($2, 'hex'), true) IS NOT NULL
+      AND CASE WHEN set_config('idem.lock_timeout', current_setting('lock_timeout'), true) IS NOT NULL
+               THEN set_config('lock_timeout', $3::bigint || 's', true) IS NOT NULL END";
 
 /// A held cursor is run when its transaction commits, and this one fails then. So no `COMMIT`
 /// succeeds until it is closed, be it the handler's own or that of a driver that has lost count of
@@ -196,11 +205,14 @@ async fn would_insert(
 ) -> Result<bool, StoreError> {
     let replaces = hold.replaces.clone();
     let trial = Put::outcome(hold.id, Arc::default(), Duration::ZERO, replaces);
-    match transaction.execute(with_record(TRIAL_INSERT, trial)).await {
+    let trial = with_record(TRIAL_INSERT, trial).integer(COMMIT_WAIT_SECONDS.into());
+    match transaction.execute(trial).await {
         Ok(0) => Ok(false),
         Ok(_) => transaction.run_script(UNDO).await.map(|()| true),
-        Err(_) if transaction.last_code.as_deref() == Some(SERIALIZATION_FAILURE) => Ok(false),
-        Err(error) => Err(error),
+        Err(error) => match transaction.last_code.as_deref() {
+            Some(SERIALIZATION_FAILURE | LOCK_NOT_AVAILABLE) => Ok(false),
+            _ => Err(error),
+        },
     }
 }
 
@@ -216,13 +228,15 @@ pub(super) async fn prepare_commit(
     }
     let insert = insert_staged(&server.table, &record);
     let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record.record));
-    Ok(match transaction.fetch_number(stage.bytes(record.replaces.unwrap_or_default())).await? {
+    let stage = stage.bytes(record.replaces.unwrap_or_default());
+    Ok(match transaction.fetch_number(stage.integer(COMMIT_WAIT_SECONDS.into())).await? {
         0 => format!("{ALLOW_COMMIT}{insert}"),
         _ => format!("{ALLOW_COMMIT}{SET_ASIDE_SETTINGS}{insert}{RESTORE_SETTINGS}"),
     })
 }
 
-/// If it writes no row, it reads a setting that does not exist, which ends the script.
+/// If it writes no row, it reads a setting that does not exist, which ends the script. Otherwise it
+/// brings back the handler's `lock_timeout`, for the deferred triggers.
 fn insert_staged(table: &str, Commit { id, lifetime, replaces, .. }: &Commit) -> String {
     let lifetime = millis(*lifetime);
     let or_replaces = replaces.as_ref().map_or(String::new(), |prefix| {
@@ -235,7 +249,8 @@ fn insert_staged(table: &str, Commit { id, lifetime, replaces, .. }: &Commit) ->
          clock_timestamp()+{lifetime}*interval '1 ms') \
          ON CONFLICT(id) DO UPDATE SET expires_at=excluded.expires_at,record=excluded.record \
          WHERE held.expires_at<=clock_timestamp(){or_replaces} RETURNING 1)\
-         SELECT current_setting('{NOT_WRITTEN}') FROM written HAVING count(*)=0;"
+         SELECT set_config('lock_timeout',current_setting(\
+         CASE count(*) WHEN 0 THEN '{NOT_WRITTEN}' ELSE 'idem.lock_timeout' END),true) FROM written;"
     )
 }
 
