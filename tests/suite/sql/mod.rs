@@ -10,3 +10,4 @@ mod mysql;
 mod overload;
 mod round_trips;
 mod sqlite;
+mod sqlite_files;

@@ -2,6 +2,7 @@
 
 mod errors;
 mod one_writer;
+mod ownership;
 mod sidecar;
 
 use std::{
@@ -244,9 +245,11 @@ impl Sql for Sqlite {
                 Err(StoreError::Busy(_)) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(rand::random_range(1..20))).await;
                 }
-                result => return result,
+                result => break result?,
             }
         }
+        self.sidecar(connection).await?.sweep();
+        Ok(())
     }
 
     async fn probe(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {

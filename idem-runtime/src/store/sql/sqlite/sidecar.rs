@@ -8,11 +8,12 @@
 //! | `turnstile` | It is locked by the process that is next to write. |
 //!
 //! The files are empty and are never synced, and the system frees a lock when its process dies. No
-//! call here blocks on a lock, so they are quick enough for an async task.
+//! call here blocks on a lock, so they are quick enough for an async task. Only a transaction takes a
+//! `.lock` file exclusively. Those who test it or sweep it take it shared, and so are told apart.
 
 use std::{
     collections::HashMap,
-    fs::{self, File, TryLockError},
+    fs::{self, File, Metadata, TryLockError},
     io,
     path::{Path, PathBuf},
     time::{Duration, SystemTime, UNIX_EPOCH},
@@ -21,13 +22,20 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
+use super::{errors::busy, ownership};
 use crate::{identity::RecordId, record::millis, store::StoreError};
+
+const TURNSTILE: &str = "turnstile";
 
 /// How long a writer waits at the turnstile before it passes a holder that may be stuck.
 const TURNSTILE_WAIT: Duration = Duration::from_millis(100);
 
+const OPEN_TRIES: usize = 3;
+
 pub(super) struct Sidecar {
     directory: PathBuf,
+    /// The database's file, whose owner and mode the files here take.
+    database: Option<Metadata>,
     /// The database has no file, so nobody else knows the directory.
     pub(super) is_private: bool,
     /// The lease files of this process.
@@ -46,17 +54,29 @@ impl Sidecar {
             "" => std::env::temp_dir().join(format!("idem-{:x}", rand::random::<u128>())),
             path => format!("{path}-idem").into(),
         };
-        Self { directory, is_private: database.is_empty(), extended: Mutex::default() }
+        let (is_private, database) = (database.is_empty(), fs::metadata(database).ok());
+        // Root may have made the database too, and given only that away.
+        if let Some(database) =
+            database.as_ref().filter(|it| ownership::is_left_by_root(&directory, it))
+        {
+            ownership::share_directory(&directory, database);
+        }
+        Self { directory, database, is_private, extended: Mutex::default() }
     }
 
-    /// `None` if a transaction holds `id`.
+    /// `None` if a transaction holds `id`, and `Busy` if its file is being tested or removed.
     ///
-    /// Two callers can both succeed, if one opens the file just before its last holder removes it.
-    /// They then meet at the write lock, and the second finds the record of the first.
+    /// Two callers can both succeed, if two sweeps remove a dead process's file at once. They then
+    /// meet at the write lock, and the second finds the record of the first.
     pub(super) fn lock(&self, id: RecordId) -> Result<Option<Lock>, StoreError> {
         let path = self.lock_path(id);
-        let file = self.try_lock(&path)?;
-        Ok(file.map(|file| Lock { file, remove: Some(path) }))
+        match self.try_lock(&path)? {
+            Some(file) if !ownership::is_removed(&file) => {
+                Ok(Some(Lock { file, remove: Some(path) }))
+            }
+            None if self.is_locked(id) => Ok(None),
+            _ => Err(busy()),
+        }
     }
 
     /// Whether a transaction holds `id`. The file alone may be one that a dead process has left.
@@ -69,7 +89,7 @@ impl Sidecar {
     /// Hold this while waiting for the write lock. SQLite's waiters only poll, so a process that
     /// writes without a pause would otherwise starve the others. It gives way to a stuck holder.
     pub(super) async fn turnstile(&self) -> Result<Option<Lock>, StoreError> {
-        let (path, deadline) = (self.directory.join("turnstile"), Instant::now() + TURNSTILE_WAIT);
+        let (path, deadline) = (self.directory.join(TURNSTILE), Instant::now() + TURNSTILE_WAIT);
         loop {
             match self.try_lock(&path)? {
                 None if Instant::now() < deadline => sleep(Duration::from_millis(1)).await,
@@ -121,11 +141,21 @@ impl Sidecar {
                     }
                     _ => drop(fs::remove_file(path)),
                 },
-                // Trying a lock that is about to be taken would refuse that request.
-                [_, "lock"] if modified(&path).is_some_and(|made| now - made > 60_000) => {
-                    if let Ok(Some(file)) = self.try_lock(&path) {
-                        drop(Lock { file, remove: Some(path) });
+                [_, "lock"] => {
+                    if let Ok(file) = File::open(&path)
+                        && file.try_lock_shared().is_ok()
+                    {
+                        let remove = (!ownership::is_removed(&file)).then_some(path);
+                        drop(Lock { file, remove });
                     }
+                }
+                [TURNSTILE]
+                    if self
+                        .database
+                        .as_ref()
+                        .is_some_and(|it| ownership::is_left_by_root(&path, it)) =>
+                {
+                    let _ = fs::remove_file(path);
                 }
                 _ => {}
             }
@@ -152,9 +182,31 @@ impl Sidecar {
     }
 
     fn open(&self, path: &Path) -> Result<File, StoreError> {
-        let open = || File::options().write(true).create(true).truncate(false).open(path);
-        let file = open().or_else(|_| fs::create_dir_all(&self.directory).and_then(|()| open()));
-        file.map_err(|error| self.failed(&error))
+        // Between any two calls, another process may create or remove the file.
+        for _ in 0..OPEN_TRIES {
+            let opened = match File::options().write(true).open(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => self.create(path),
+                opened => opened,
+            };
+            match opened {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                opened => return opened.map_err(|error| self.failed(&error)),
+            }
+        }
+        Err(busy())
+    }
+
+    fn create(&self, path: &Path) -> io::Result<File> {
+        let file = match File::create_new(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                fs::create_dir_all(&self.directory)?;
+                self.database.iter().for_each(|it| ownership::share_directory(&self.directory, it));
+                File::create_new(path)?
+            }
+            created => created?,
+        };
+        self.database.iter().for_each(|it| ownership::share_file(&file, it));
+        Ok(file)
     }
 
     /// Reads need no file here, so replays go on.
