@@ -15,7 +15,10 @@ use axum::{
 use futures_util::future::BoxFuture;
 use idem_runtime::{Attempt, Idempotency, Keep, idempotent, store::sql::SqlStore};
 use idem_tests::{MySql, Postgres, Proxy, eventually};
-use sea_orm::{ConnectionTrait, DatabaseConnection, Statement};
+use sea_orm::{
+    ConnectionTrait, DatabaseConnection, DatabaseTransaction, IsolationLevel, Statement,
+    TransactionTrait,
+};
 use tempfile::TempDir;
 use tokio::{sync::Semaphore, task::JoinHandle};
 use tower::ServiceExt;
@@ -74,6 +77,19 @@ impl Bank {
     pub async fn number(&self, sql: &str) -> i64 {
         let query = Statement::from_string(self.observer.get_database_backend(), sql);
         self.observer.query_one_raw(query).await.unwrap().unwrap().try_get_by_index(0).unwrap()
+    }
+
+    /// Locks every row of the store's table, and no gap between them.
+    pub async fn lock_records(&self) -> DatabaseTransaction {
+        let mut options = sea_orm::ConnectOptions::new(&self.url);
+        options.max_connections(1);
+        let db = sea_orm::Database::connect(options).await.unwrap();
+        let locker = db.begin_with_config(Some(IsolationLevel::ReadCommitted), None).await.unwrap();
+        locker
+            .execute_unprepared("SELECT record FROM idempotency_records FOR UPDATE")
+            .await
+            .unwrap();
+        locker
     }
 
     /// How many writes have been committed.

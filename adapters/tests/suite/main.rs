@@ -4,6 +4,8 @@ mod bank;
 mod cancellation;
 mod crashes;
 mod drivers;
+mod galera;
+mod locked_rows;
 mod neighbours;
 mod pools;
 mod postgres;
@@ -61,6 +63,7 @@ macro_rules! on_postgres {
                 Postgres,
                 postgres::success_is_never_reported_for_writes_that_did_not_commit,
                 transactions::a_lost_commit_reply_gives_503_and_then_the_replay,
+                locked_rows::unrelated_keys_are_served_while_running_ones_are_locked,
                 postgres::a_client_that_falls_silent_in_a_large_result_frees_its_key,
                 postgres::a_handler_may_change_its_role_and_search_path,
                 postgres::the_chosen_level_applies,
@@ -95,7 +98,17 @@ mod sea_orm_on_mysql {
     tests! {
         crate::drivers::sea_orm::SeaOrm,
         MySql,
+        locked_rows::unrelated_keys_are_served_while_running_ones_are_locked,
         transactions::a_lost_commit_reply_gives_503_and_then_the_replay,
+    }
+}
+
+mod sea_orm_on_galera {
+    use crate::drivers::sea_orm::SeaOrm;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn keys_run_once_and_transactions_are_refused() {
+        crate::galera::keys_run_once_and_transactions_are_refused::<SeaOrm>().await;
     }
 }
 
