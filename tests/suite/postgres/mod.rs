@@ -252,17 +252,25 @@ async fn the_store_keeps_to_its_own_connections_and_a_renewal_passes_those_that_
     let put =
         |id, record| Put::new(RecordId::from_bytes([id; 16]), record, Duration::from_secs(60));
     let own = Condition::Prefix(&[1]);
-    store.write(put(1, &record)).await.unwrap();
+    for id in 0..=10 {
+        store.write(put(id, &record)).await.unwrap();
+    }
+    // A locked row would stop no write, so a trigger holds up the large ones.
+    let hold_up = "
+        CREATE FUNCTION hold_up() RETURNS trigger LANGUAGE plpgsql AS
+            $$ BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NEW; END $$;
+        CREATE TRIGGER hold_up BEFORE UPDATE ON idempotency_records FOR EACH ROW
+            WHEN (length(NEW.record) > 1000) EXECUTE FUNCTION hold_up()";
+    sqlx::raw_sql(hold_up).execute(&admin).await.unwrap();
     let mut locker = admin.begin().await.unwrap();
-    sqlx::query("SELECT FROM idempotency_records FOR UPDATE").execute(&mut *locker).await.unwrap();
-    store.write(put(2, &record)).await.unwrap();
+    sqlx::query("SELECT pg_advisory_xact_lock(1)").execute(&mut *locker).await.unwrap();
 
-    let stuck = join_all((0..10).map(|_| store.write(put(1, &large).condition(own))));
+    let stuck = join_all((0..10).map(|id| store.write(put(id, &large).condition(own))));
     let renew = async {
         let waiting = "SELECT count(*) FROM pg_stat_activity
                        WHERE datname = current_database() AND wait_event_type = 'Lock'";
         eventually("two wait", async || (number(&admin, waiting).await == 2).then_some(())).await;
-        let renewal = put(2, &record).condition(own).priority(Priority::Renewal);
+        let renewal = put(10, &record).condition(own).priority(Priority::Renewal);
         assert_eq!(store.write(renewal).await.unwrap(), Write::Done);
         locker.rollback().await.unwrap();
     };
