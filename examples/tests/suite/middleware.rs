@@ -266,9 +266,9 @@ async fn a_response_that_breaks_off_after_its_head_is_retried() {
 
 #[tokio::test]
 async fn a_response_longer_than_what_is_read_ahead_arrives_whole() {
-    let long: Vec<_> = (0..3_000_000_u32).map(|at| (at % 251) as u8).collect();
+    let long: Vec<_> = (0..4_000_000_u32).map(|at| (at % 251) as u8).collect();
     let response = Script::of([long.clone().into_response()]).await.post().await;
-    assert_eq!(response.content_length(), Some(3_000_000));
+    assert_eq!(response.content_length(), Some(4_000_000));
     assert!(response.bytes().await.unwrap() == long);
 }
 

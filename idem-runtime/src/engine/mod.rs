@@ -48,6 +48,9 @@ use crate::{
     telemetry::{self, Observer},
 };
 
+/// By default. It leaves room for an echo of the 2 MiB that axum allows a request, with headers.
+pub(crate) const MAX_RESPONSE_BYTES: usize = 3 << 20;
+
 /// A store, the settings that apply to all of its keys, and the work in flight.
 #[derive(Clone)]
 pub(crate) struct Engine {
@@ -73,7 +76,7 @@ impl Engine {
         Self {
             store: Arc::new(store),
             namespace: String::new(),
-            max_response_bytes: 1 << 20,
+            max_response_bytes: MAX_RESPONSE_BYTES,
             store_timeout: Duration::from_secs(2),
             detached_timeout: Duration::from_secs(5 * 60),
             codec: Codec::default(),

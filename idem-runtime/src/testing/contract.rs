@@ -161,9 +161,9 @@ async fn a_prefix_guards_removing(key: Key<impl Store>) {
 }
 
 async fn bytes_come_back_whole(key: Key<impl Store>) {
-    let large: Vec<u8> = (0..=255).cycle().take((1 << 20) + 1000).collect();
+    let large: Vec<u8> = (0..=255).cycle().take(crate::engine::MAX_RESPONSE_BYTES + 1000).collect();
     key.write(&large, LONG, None).await;
-    let rule = "a record of any bytes, and of over 1 MiB, must come back unchanged";
+    let rule = "a record of any bytes, and of over 3 MiB, must come back unchanged";
     assert!(key.record().await.is_some_and(|record| record == large), "{rule}");
     assert!(key.write(b"new", LONG, None).await == Write::Blocked(large.into()), "{rule}");
 }

@@ -48,7 +48,7 @@ impl Idempotency {
         self.with(|engine| engine.namespace = namespace.into())
     }
 
-    /// The most that is stored of one response, in its body and headers together: 1 MiB by default.
+    /// The most that is stored of one response, in its body and headers together: 3 MiB by default.
     /// A larger one is delivered whole, once, and a retry gets 410.
     #[must_use]
     pub fn max_response_bytes(self, bytes: usize) -> Self {

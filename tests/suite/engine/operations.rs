@@ -32,7 +32,7 @@ async fn inspect_follows_a_key_through_its_states(backend: Backend) {
     assert_eq!(state("/orders").await, Some(KeyState::Released));
     server.post("/orders").await.ran(201);
     assert_eq!(state("/orders?a=1").await, Some(KeyState::Done(StatusCode::CREATED)));
-    server.post("/refunds").act("sized").with("x-size", 2 << 20).await.ran(201);
+    server.post("/refunds").act("sized").with("x-size", 4 << 20).await.ran(201);
     assert_eq!(state("/refunds").await, Some(KeyState::NotStored(StatusCode::CREATED)));
 
     let expires_in = support.inspect(&operation("/orders")).await.unwrap().unwrap().expires_in;

@@ -1,10 +1,10 @@
 //! What is stored, and what a replay looks like.
 
-use axum::Json;
-use idem_runtime::Idempotency;
+use axum::{Json, Router, body::Bytes, routing::post};
+use idem_runtime::{Idempotency, idempotent};
 use serde_json::json;
 
-use crate::harness::{Backend, Shop};
+use crate::harness::{Backend, Server, Shop};
 
 on_every_store! {
     a_status_that_a_resend_can_overcome_releases_the_key,
@@ -12,6 +12,7 @@ on_every_store! {
     a_replay_has_the_status_headers_and_bytes_but_no_cookie,
     a_stream_is_replayed_whole,
     a_stream_that_breaks_or_never_ends_is_passed_on_and_gone,
+    an_echo_of_the_largest_request_is_replayed,
     a_response_past_the_limit_is_delivered_once,
 }
 
@@ -93,14 +94,27 @@ async fn a_stream_that_breaks_or_never_ends_is_passed_on_and_gone(backend: Backe
     assert_eq!(backend.shop.runs(), 3);
 }
 
+async fn an_echo_of_the_largest_request_is_replayed(backend: Backend) {
+    #[idempotent(scope = "global")]
+    async fn echo(body: Bytes) -> Bytes {
+        body
+    }
+    let router = Router::new().route("/", post(echo));
+    let server = Server::start(router.layer(backend.idempotency().await)).await;
+    let send = || server.post("/").body(vec![b'x'; 2 << 20]);
+    let (first, retry) = (send().await, send().until_answered().await);
+    assert_eq!((first.status, retry.status, retry.is_replay()), (200, 200, true));
+    assert!(retry.body == first.body && first.body.len() == 2 << 20);
+}
+
 async fn a_response_past_the_limit_is_delivered_once(backend: Backend) {
     let server = backend.serve().await;
     let sized = |size: usize| server.post("/orders").key(size).act("sized").with("x-size", size);
     // The headers count too.
-    let largest = sized((1 << 20) - 100).await.ran(201);
-    sized((1 << 20) - 100).await.replays(&largest);
-    assert_eq!(sized(1 << 20).await.ran(201).body.len(), 1 << 20);
-    sized(1 << 20).await.refused(410, "response_not_stored");
+    let largest = sized((3 << 20) - 100).await.ran(201);
+    sized((3 << 20) - 100).await.replays(&largest);
+    assert_eq!(sized(3 << 20).await.ran(201).body.len(), 3 << 20);
+    sized(3 << 20).await.refused(410, "response_not_stored");
 
     let strict = backend.shop.serve(backend.idempotency().await.max_response_bytes(5)).await;
     assert_eq!(strict.post("/orders").act("stream").await.ran(201).body, "one two three");

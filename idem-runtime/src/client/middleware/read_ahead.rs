@@ -18,7 +18,7 @@ use reqwest::{Body, Response, ResponseBuilderExt};
 use tokio::time::{Instant, timeout_at};
 
 /// By default a server stores no more, so it could not replay a longer body.
-const MOST: usize = 1 << 20;
+const MOST: usize = crate::engine::MAX_RESPONSE_BYTES;
 
 /// Some APIs stream progress as `application/json`, and such a body may never end.
 const PATIENCE: Duration = Duration::from_secs(5);
