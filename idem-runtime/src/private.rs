@@ -28,8 +28,8 @@ pub fn scope(value: impl Serialize) -> Scope {
     Scope::custom(value)
 }
 
-pub fn key(value: impl Serialize) -> Result<Key, Refusal> {
-    Key::from_value(value)
+pub fn key(value: impl Serialize) -> Result<Option<Key>, Refusal> {
+    Key::unless_blank(value)
 }
 
 pub fn fingerprint(value: impl Serialize) -> Result<Fingerprint, Refusal> {

@@ -41,6 +41,12 @@ impl Key {
         Self::from_json(value::encode(key, "key")?)
     }
 
+    /// `None` if no part of the key is there. A key that lacks only some parts is refused.
+    pub(crate) fn unless_blank(key: impl Serialize) -> Result<Option<Self>, Refusal> {
+        let json = value::encode(key, "key")?;
+        (!value::is_blank(&json)).then(|| Self::from_json(json)).transpose()
+    }
+
     fn from_json(json: Encoded) -> Result<Self, Refusal> {
         if value::is_missing(&json) {
             return Err(Refusal::KeyMissing { header: None });

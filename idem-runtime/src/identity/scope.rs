@@ -94,6 +94,11 @@ impl Scope {
         Self { kind, id: id.and_then(present) }
     }
 
+    /// Why it names no caller, if it does not.
+    pub(crate) fn fault(&self) -> Option<&Refusal> {
+        self.id.as_ref().err()
+    }
+
     pub(crate) fn is_global(&self) -> bool {
         self.kind == Self::GLOBAL
     }

@@ -64,6 +64,21 @@ fn settle(json: serde_json::Result<Encoded>, role: &'static str) -> Result<Encod
     })
 }
 
+/// Whether `json` has nothing but holes.
+pub(super) fn is_blank(json: &[u8]) -> bool {
+    fn is_all_holes(value: &Value) -> bool {
+        match value {
+            Value::Null => true,
+            Value::String(text) => text.is_empty(),
+            Value::Array(parts) => parts.iter().all(is_all_holes),
+            Value::Object(members) => members.values().all(is_all_holes),
+            Value::Bool(_) | Value::Number(_) => false,
+        }
+    }
+
+    is_missing(json) && serde_json::from_slice(json).is_ok_and(|value| is_all_holes(&value))
+}
+
 /// Whether `json` identifies nothing. A tuple or struct with a hole counts: in `(host, None)`, the
 /// part that tells callers apart is the one that is missing.
 pub(super) fn is_missing(json: &[u8]) -> bool {

@@ -9,9 +9,10 @@ use std::{
 };
 
 use axum::{
-    extract::Request,
+    extract::{FromRequestParts, Request},
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderName, request::Parts};
 use serde::Serialize;
@@ -42,10 +43,66 @@ use crate::{
 const CONFLICT: &str = "a router layer's options conflict; in the attribute's terms,";
 
 type OfHead<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
-type Computed<T> = Arc<dyn Fn(&Parts, &[u8]) -> Result<T, Refusal> + Send + Sync>;
+type OfRequest<T> = Arc<dyn Fn(&Parts, &[u8]) -> T + Send + Sync>;
+/// Runs the app's extractor, whose rejection is the error.
+type Extract = Arc<dyn Fn(Parts) -> BoxFuture<'static, Result<Scope, Response>> + Send + Sync>;
+
+#[derive(Clone)]
+enum ScopeSource {
+    Head(OfHead<Scope>),
+    Extractor(Extract),
+}
+
+/// A key or a fingerprint that the app computes.
+#[derive(Clone)]
+enum Computed<T> {
+    Head(OfHead<Result<T, Refusal>>),
+    Body(OfRequest<Result<T, Refusal>>),
+}
 
 impl Idempotency {
-    /// A layer that protects every route beneath it. `scope` says who is calling.
+    /// A layer that protects every route beneath it, for an app that authenticates in an extractor.
+    ///
+    /// The layer runs that extractor with `state`, and `scope` says who is calling. So a replay is
+    /// authenticated too, and a rejection wins and stores nothing. The extractor gets a copy of the
+    /// request's head, and runs again if the handler takes it.
+    ///
+    /// ```
+    /// # use axum::{Extension, Router, routing::post};
+    /// # use idem_runtime::{Idempotency, Scope};
+    /// # type User = Extension<u64>;
+    /// # let (idempotency, state) = (Idempotency::default(), ());
+    /// let protection = idempotency.router_layer_for(state, |user: User| Scope::user(user.0));
+    /// let router: Router = Router::new().route("/orders", post(|| async {})).route_layer(protection);
+    /// ```
+    pub fn router_layer_for<S, E>(
+        &self,
+        state: S,
+        scope: impl Fn(E) -> Scope + Send + Sync + 'static,
+    ) -> RouterLayer
+    where
+        S: Send + Sync + 'static,
+        E: FromRequestParts<S>,
+    {
+        let shared = Arc::new((state, scope));
+        RouterLayer::new(
+            self,
+            ScopeSource::Extractor(Arc::new(move |mut head| {
+                let shared = Arc::clone(&shared);
+                Box::pin(async move {
+                    let (state, scope) = &*shared;
+                    E::from_request_parts(&mut head, state)
+                        .await
+                        .map(scope)
+                        .map_err(E::Rejection::into_response)
+                })
+            })),
+        )
+    }
+
+    /// As [`router_layer_for`](Self::router_layer_for), for an app that authenticates in middleware
+    /// outside this layer. A replay passes no other check, so `scope` must read what that middleware
+    /// has verified, and never a raw header.
     ///
     /// ```
     /// # use axum::{Router, routing::post};
@@ -61,27 +118,20 @@ impl Idempotency {
         &self,
         scope: impl Fn(&Parts) -> Scope + Send + Sync + 'static,
     ) -> RouterLayer {
-        RouterLayer {
-            idempotency: self.clone(),
-            written: Written { scope: Some(Sharing::PerCaller), ..Written::NOTHING },
-            checked: Arc::default(),
-            scope: Arc::new(scope),
-            path: None,
-            key: None,
-            fingerprint: None,
-        }
+        RouterLayer::new(self, ScopeSource::Head(Arc::new(scope)))
     }
 }
 
-/// Protects a whole router, from [`Idempotency::router_layer`].
+/// Protects a whole router, from [`Idempotency::router_layer_for`] or
+/// [`Idempotency::router_layer`].
 ///
 /// Its options and their defaults are the [attribute's](crate::idempotent). A duration under a
 /// millisecond panics, except for `wait`. It differs from the attribute because it runs before a
 /// handler's extractors:
 ///
-/// - A replay skips them. Put this layer inside the middleware that authenticates and authorizes.
-/// - An extractor's rejection is a response like any other. It binds the key, and `keep` decides
-///   whether it is stored.
+/// - A replay skips them. Check the caller in the layer's own extractor, or in middleware outside it.
+/// - Their rejection is a response like any other. It binds the key, and `keep` decides whether it
+///   is stored.
 /// - It sees a `DefaultBodyLimit` only if that is outside it.
 /// - Handlers beneath it can take [`Attempt`], but not `Tx` or `Steps`. An annotated one gives 500.
 /// - Options that the attribute would not compile together are logged as an error, by the first
@@ -94,13 +144,37 @@ pub struct RouterLayer {
     /// The conflict that refuses requests, once `written` has been checked. axum applies a layer
     /// many times, to each route.
     checked: Arc<OnceLock<Option<&'static str>>>,
-    scope: OfHead<Scope>,
+    only_if: Option<OfHead<bool>>,
+    scope: ScopeSource,
     path: Option<OfHead<String>>,
-    key: Option<Computed<Key>>,
+    key: Option<Computed<Option<Key>>>,
     fingerprint: Option<Computed<Fingerprint>>,
 }
 
 impl RouterLayer {
+    fn new(idempotency: &Idempotency, scope: ScopeSource) -> Self {
+        Self {
+            idempotency: idempotency.clone(),
+            written: Written { scope: Some(Sharing::PerCaller), ..Written::NOTHING },
+            checked: Arc::default(),
+            only_if: None,
+            scope,
+            path: None,
+            key: None,
+            fingerprint: None,
+        }
+    }
+
+    /// Protects only the requests that `is_protected` chooses. The others pass as if the layer were
+    /// not there. A safe method, such as GET, is never protected.
+    pub fn only_if(
+        mut self,
+        is_protected: impl Fn(&Parts) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.only_if = Some(Arc::new(is_protected));
+        self
+    }
+
     /// How long a response is replayed.
     #[track_caller]
     pub fn ttl(mut self, ttl: Duration) -> Self {
@@ -117,13 +191,24 @@ impl RouterLayer {
         self
     }
 
-    /// Computes the key from the request's head and body.
+    /// Computes the key from the request's head.
     pub fn key_from<K: Serialize>(
+        mut self,
+        key: impl Fn(&Parts) -> K + Send + Sync + 'static,
+    ) -> Self {
+        self.edit().key = Some(KeySource::Computed);
+        self.key = Some(Computed::Head(Arc::new(move |head| Key::unless_blank(key(head)))));
+        self
+    }
+
+    /// Computes the key from the request's head and its body, which is buffered for that.
+    pub fn key_from_body<K: Serialize>(
         mut self,
         key: impl Fn(&Parts, &[u8]) -> K + Send + Sync + 'static,
     ) -> Self {
         self.edit().key = Some(KeySource::Computed);
-        self.key = Some(Arc::new(move |head, body| Key::from_value(key(head, body))));
+        self.key =
+            Some(Computed::Body(Arc::new(move |head, body| Key::unless_blank(key(head, body)))));
         self
     }
 
@@ -163,14 +248,26 @@ impl RouterLayer {
         self
     }
 
-    /// Computes what a retry must repeat from the request's head and body.
+    /// Computes what a retry must repeat from the request's head.
     pub fn fingerprint_from<V: Serialize>(
+        mut self,
+        value: impl Fn(&Parts) -> V + Send + Sync + 'static,
+    ) -> Self {
+        self.edit().fingerprint = Some(FingerprintSource::Computed);
+        let of = move |head: &Parts| Fingerprint::of_value(value(head));
+        self.fingerprint = Some(Computed::Head(Arc::new(of)));
+        self
+    }
+
+    /// Computes what a retry must repeat from the request's head and its body, which is buffered
+    /// for that.
+    pub fn fingerprint_from_body<V: Serialize>(
         mut self,
         value: impl Fn(&Parts, &[u8]) -> V + Send + Sync + 'static,
     ) -> Self {
         self.edit().fingerprint = Some(FingerprintSource::Computed);
-        self.fingerprint =
-            Some(Arc::new(move |head, body| Fingerprint::of_value(value(head, body))));
+        let of = move |head: &Parts, body: &[u8]| Fingerprint::of_value(value(head, body));
+        self.fingerprint = Some(Computed::Body(Arc::new(of)));
         self
     }
 
@@ -218,7 +315,7 @@ impl RouterLayer {
         self
     }
 
-    /// What a request does if [`key_from`](Self::key_from) gives nothing.
+    /// What a request does if no part of its computed key is there.
     pub fn on_missing_key(mut self, choice: OnMissingKey) -> Self {
         self.edit().on_missing_key = Some(choice);
         self
@@ -248,11 +345,12 @@ impl RouterLayer {
         logged.map(|conflict| conflict.advice).reduce(|first, _| first)
     }
 
-    async fn plan(&self, rules: &Rules, mut request: Request) -> (Request, Plan) {
+    /// The error is the rejection of the app's extractor.
+    async fn plan(&self, rules: &Rules, mut request: Request) -> Result<(Request, Plan), Response> {
         let exchange = Exchange::new(self.idempotency.clone());
         exchange.attempt.get_or_init(Attempt::pending);
         request.extensions_mut().insert(Arc::clone(&exchange));
-        let (mut request, mut intake) = Intake::read(request, rules).await;
+        let mut intake = Intake::of_head(&mut request, rules);
         if let Some(Some(advice)) = self.checked.get() {
             intake.misconfigured(format_args!("{CONFLICT} {advice}"));
         }
@@ -260,20 +358,61 @@ impl RouterLayer {
         request.extensions_mut().insert(Exchange::new(self.idempotency.clone()));
         request.extensions_mut().insert(UnderRouterLayer(exchange));
 
-        let mut body = None;
-        if intake.needs_identity() && (self.key.is_some() || self.fingerprint.is_some()) {
-            let buffered = intake::buffer(&mut request).await;
-            body = Some(buffered.inspect(|bytes| *request.body_mut() = bytes.clone().into()));
+        let (head, body) = request.into_parts();
+        let scope = self.judge_head(rules, &head, &mut intake).await?;
+        let mut request = Request::from_parts(head, body);
+        intake.read_body(&mut request).await;
+        let mut buffered = Bytes::new();
+        if intake.needs_identity() && (reads_body(&self.key) || reads_body(&self.fingerprint)) {
+            match intake::buffer(&mut request).await {
+                Ok(bytes) => (*request.body_mut(), buffered) = (bytes.clone().into(), bytes),
+                Err(refusal) => intake.refuse(refusal),
+            }
         }
-        let (head, rest) = request.into_parts();
-        let key = self.key.as_ref().zip(body.clone()).map(|(key, body)| key(&head, &body?));
-        let fingerprint = self.fingerprint.as_ref().zip(body).map(|(of, body)| of(&head, &body?));
-        let scope = if intake.needs_identity() { (self.scope)(&head) } else { Scope::global() };
+
+        let (head, body) = request.into_parts();
+        if let (Some(Computed::Body(key)), true) = (&self.key, intake.needs_identity()) {
+            intake.computed_key(key(&head, &buffered));
+        }
+        let fingerprint = self.fingerprint.as_ref().filter(|_| intake.needs_identity());
+        let fingerprint = fingerprint.map(|computed| match computed {
+            Computed::Head(of) => of(&head),
+            Computed::Body(of) => of(&head, &buffered),
+        });
         if let Some(path) = self.path.as_ref().filter(|_| intake.needs_identity()) {
             intake = intake.path(path(&head));
         }
-        (Request::from_parts(head, rest), intake.identify(scope, key, fingerprint))
+        Ok((Request::from_parts(head, body), intake.identify(scope, None, fingerprint)))
     }
+
+    /// Finds the scope, and settles all that the head alone can. So the body of a request that
+    /// passes through or is refused is never buffered.
+    async fn judge_head(
+        &self,
+        rules: &Rules,
+        head: &Parts,
+        intake: &mut Intake,
+    ) -> Result<Scope, Response> {
+        let mut scope = match &self.scope {
+            ScopeSource::Head(scope) if intake.needs_identity() => scope(head),
+            _ => Scope::global(),
+        };
+        if let (Some(Computed::Head(key)), true) = (&self.key, intake.needs_identity()) {
+            intake.computed_key(key(head));
+        }
+        if let (ScopeSource::Extractor(extract), false) = (&self.scope, intake.passes_through()) {
+            scope = extract(head.clone()).await?;
+        }
+        let may_yet_pass = reads_body(&self.key) && rules.on_missing_key == OnMissingKey::Run;
+        if let (Some(refusal), false) = (scope.fault(), may_yet_pass) {
+            intake.refuse(refusal.clone());
+        }
+        Ok(scope)
+    }
+}
+
+fn reads_body<T>(computed: &Option<Computed<T>>) -> bool {
+    matches!(computed, Some(Computed::Body(_)))
 }
 
 impl fmt::Debug for RouterLayer {
@@ -321,8 +460,18 @@ where
         let resolved = Arc::clone(&self.resolved);
         Box::pin(async move {
             let (layer, rules) = &*resolved;
-            let (request, plan) = layer.plan(rules, request).await;
-            Ok(serve(plan, Box::pin(async move { inner.call(request).await })).await)
+            let (head, body) = request.into_parts();
+            let is_chosen = layer.only_if.as_ref().is_none_or(|is_protected| is_protected(&head));
+            let request = Request::from_parts(head, body);
+            if !is_chosen {
+                return Ok(inner.call(request).await.into_response());
+            }
+            Ok(match layer.plan(rules, request).await {
+                Ok((request, plan)) => {
+                    serve(plan, Box::pin(async move { inner.call(request).await })).await
+                }
+                Err(rejection) => rejection,
+            })
         })
     }
 }

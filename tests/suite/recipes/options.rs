@@ -3,13 +3,15 @@ use std::{convert::Infallible, io, time::Duration};
 use axum::{
     Extension, Json, Router,
     extract::State,
-    http::StatusCode,
+    http::{Method, StatusCode},
     response::{IntoResponse, Sse, sse::Event},
     routing::post,
 };
 use futures_util::{StreamExt, stream};
 use idem_runtime::{Attempt, Idempotency, Keep, OnceError, Scope, idempotent};
 use serde::Deserialize;
+
+use crate::harness::User;
 
 #[idempotent(scope = account.0)]
 async fn pay(account: Extension<u64>, attempt: Attempt) -> impl IntoResponse {
@@ -33,9 +35,11 @@ struct Config {
 #[idempotent(scope = account.0, ttl = config.refund_ttl)]
 async fn refund(account: Extension<u64>, State(config): State<Config>) {}
 
-fn protected_routes(idempotency: &Idempotency) -> Router {
-    let layer = idempotency.router_layer(|request| Scope::user(request.extensions.get::<u64>()));
-    Router::new().route("/orders", post(async || "ordered")).route_layer(layer)
+fn protected_routes(idempotency: &Idempotency, config: Config) -> Router {
+    let layer = idempotency
+        .router_layer_for(config.clone(), |user: User| Scope::user(user.0))
+        .only_if(|request| request.method == Method::POST);
+    Router::new().route("/orders", post(async || "ordered")).route_layer(layer).with_state(config)
 }
 
 async fn welcome(idempotency: &Idempotency, user: u64) -> Result<String, OnceError<io::Error>> {
@@ -66,17 +70,18 @@ mod tests {
     use axum::{body::Body, extract::Path};
 
     use super::*;
-    use crate::harness::{Server, User};
+    use crate::harness::Server;
 
     async fn serve() -> Server {
         let idempotency = Idempotency::default();
+        let config = Config { refund_ttl: Duration::from_secs(3600) };
         let router = Router::new()
             .route("/pay", post(pay))
             .route("/answer", post(answer))
             .route("/refund", post(refund))
-            .with_state(Config { refund_ttl: Duration::from_secs(3600) })
+            .with_state(config.clone())
             .layer(idempotency.clone())
-            .merge(protected_routes(&idempotency));
+            .merge(protected_routes(&idempotency, config));
         Server::start(router.layer(Extension(7_u64))).await
     }
 
@@ -88,6 +93,7 @@ mod tests {
             let first = server.post(path).await.ran(status);
             server.post(path).await.replays(&first);
         }
+        assert_eq!(server.post("/orders").with("x-revoked", 1).await.status, 401);
         assert_eq!(server.post("/answer").await.body, "data: one\n\ndata: two\n\n");
         let idempotency = Idempotency::default();
         assert_eq!(

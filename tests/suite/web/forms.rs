@@ -125,7 +125,7 @@ async fn the_router_layer_has_the_preset_and_needs_a_key() {
     let handler = || post(async || [("set-cookie", "flash=saved")]);
     let router = Router::new()
         .route("/keyless", handler().route_layer(layer.clone()))
-        .route("/form", handler().route_layer(layer.key_from(|_, _| "token")));
+        .route("/form", handler().route_layer(layer.key_from(|_| "token")));
     let server = Server::start(router).await;
     let first = server.post("/form").await.ran(200);
     assert_eq!(server.post("/form").await.replays(&first).headers["set-cookie"], "flash=saved");

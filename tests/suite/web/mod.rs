@@ -5,6 +5,7 @@ mod corrections;
 mod durations;
 mod forms;
 mod handlers;
+mod heads;
 mod keys;
 mod neighbours;
 mod openapi;

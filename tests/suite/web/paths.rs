@@ -77,7 +77,7 @@ async fn the_router_layer_lets_it_through_only_with_a_computed_key() {
     let layer = layer.on_missing_key(OnMissingKey::Run);
     let router = Router::new()
         .route("/header", post(async || {}).route_layer(layer.clone()))
-        .route("/computed", post(async || {}).route_layer(layer.key_from(|_, _| None::<u8>)));
+        .route("/computed", post(async || {}).route_layer(layer.key_from(|_| None::<u8>)));
     let server = Server::start(router).await;
     server.post("/computed").await.ran(200);
     server.post("/computed").await.ran(200);

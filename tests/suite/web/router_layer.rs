@@ -64,7 +64,7 @@ async fn its_options_mean_what_the_attributes_do(backend: Backend) {
     let first = server.post("/derived").keyless().await.ran(201);
     server.post("/derived").keyless().await.replays(&first);
 
-    let computed = layer().key_from(field("sku")).fingerprint_from(field("quantity"));
+    let computed = layer().key_from_body(field("sku")).fingerprint_from_body(field("quantity"));
     let server = serve(&backend.shop, computed).await;
     let first = server.post("/computed").keyless().await.ran(201);
     server.post("/computed").body(r#"{"sku":"tea","quantity":1,"at":5}"#).await.replays(&first);
@@ -129,7 +129,7 @@ async fn each_conflict_is_logged_and_refuses_requests_with_a_key_too() {
     let conflicts = [
         (layer().key(KeyMode::Derived).no_fingerprint(), "all requests would share one"),
         (layer().window(minute), "`window` applies to derived keys only"),
-        (layer().header("Webhook-Id").key_from(|_, _| "K"), "no header is read"),
+        (layer().header("Webhook-Id").key_from(|_| "K"), "no header is read"),
     ];
     for (layer, advice) in conflicts {
         let logs = Logs::capture();

@@ -71,7 +71,7 @@ pub enum FingerprintSource {
     Computed,
 }
 
-/// What a request does if its computed key is missing: the `on_missing_key` option.
+/// What a request does if no part of its computed key is there: the `on_missing_key` option.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnMissingKey {

@@ -12,7 +12,7 @@ use axum::{
 use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream};
 use http::{HeaderName, HeaderValue, Method, Uri, header::CONTENT_TYPE};
-use http_body::{Body as _, Frame};
+use http_body::Frame;
 use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 
 use super::{counted, upload::Upload};
@@ -86,12 +86,13 @@ impl Intake {
     /// Boxed, so that no handler's future has to hold this one or be compiled with it.
     pub(crate) fn read(mut request: Request, rules: &Rules) -> BoxFuture<'_, (Request, Self)> {
         Box::pin(async move {
-            let intake = Self::read_in_place(&mut request, rules).await;
+            let mut intake = Self::of_head(&mut request, rules);
+            intake.read_body(&mut request).await;
             (request, intake)
         })
     }
 
-    async fn read_in_place(request: &mut Request, rules: &Rules) -> Self {
+    pub(crate) fn of_head(request: &mut Request, rules: &Rules) -> Self {
         let exchange = Exchange::enter(request.extensions_mut(), Stage::Last).cloned();
         let extensions = request.extensions();
         if let Some(exchange) = &exchange {
@@ -121,32 +122,67 @@ impl Intake {
         } else if exchange.is_none() {
             Err(exchange::missing_layer())
         } else {
-            find(request, rules).await
+            find(request, rules)
         };
-        // Only a store with a queue asks for the count.
-        if let Some(exchange) = exchange.as_ref().filter(|it| it.has_queue()) {
-            match &found {
-                Ok(Some(_)) if rules.fingerprint == FingerprintSource::Request => {
-                    exchange.count_body(request.body().size_hint().lower() as usize);
+        Self(Box::new(Read { exchange, rules: *rules, observer, is_safe, audience, relay, found }))
+    }
+
+    /// Buffers the body if the fingerprint needs it, and otherwise watches it.
+    pub(crate) async fn read_body(&mut self, request: &mut Request) {
+        let Read { exchange: Some(exchange), rules, found, .. } = &mut *self.0 else { return };
+        if let (Ok(Some(protected)), FingerprintSource::Request) = (&mut *found, rules.fingerprint)
+        {
+            match buffer(request).await {
+                Ok(body) => {
+                    let content_type = request.headers().get(CONTENT_TYPE);
+                    let content_type = content_type.map_or(&[][..], HeaderValue::as_bytes);
+                    let query = protected.uri.query().unwrap_or_default();
+                    protected.fingerprint =
+                        Fingerprint::of_request(query, content_type, &body).await;
+                    exchange.count_body(body.len());
+                    *request.body_mut() = body.into();
+                    return;
                 }
-                _ => counted::count(request.body_mut(), exchange),
+                Err(refusal) => *found = Err(refusal),
             }
         }
-        let is_unbuffered = match &found {
-            Ok(found) => found.is_some() && rules.fingerprint != FingerprintSource::Request,
-            Err(_) => true,
-        };
-        if let Some(exchange) = exchange.as_ref().filter(|_| is_unbuffered)
+        // Only a store with a queue asks for the count.
+        if exchange.has_queue() {
+            counted::count(request.body_mut(), exchange);
+        }
+        if !matches!(found, Ok(None))
             && let Some(upload) = Upload::watch(request)
         {
             exchange.upload.get_or_init(|| upload);
         }
-        Self(Box::new(Read { exchange, rules: *rules, observer, is_safe, audience, relay, found }))
+    }
+
+    /// Whether the request runs unprotected, whoever sent it.
+    pub(crate) fn passes_through(&self) -> bool {
+        matches!(self.0.found, Ok(None))
     }
 
     /// False if the request passes through or is refused, whoever sent it.
     pub(crate) fn needs_identity(&self) -> bool {
         matches!(self.0.found, Ok(Some(_)))
+    }
+
+    /// Refuses a request that would otherwise be protected.
+    pub(crate) fn refuse(&mut self, refusal: Refusal) {
+        if self.needs_identity() {
+            self.0.found = Err(refusal);
+        }
+    }
+
+    /// Takes the value of the `key` expression, which is `None` if no part of it is there.
+    pub(crate) fn computed_key(&mut self, key: Result<Option<Key>, Refusal>) {
+        let Ok(Some(found)) = &mut self.0.found else { return };
+        match key {
+            Ok(Some(key)) => found.key = Some(key),
+            Ok(None) if self.0.rules.on_missing_key == OnMissingKey::Run => self.0.found = Ok(None),
+            Ok(None) => self.refuse(Refusal::KeyMissing { header: None }),
+            Err(refusal) => self.refuse(refusal),
+        }
     }
 
     /// Refuses the request, unless its method passes straight through.
@@ -204,11 +240,14 @@ impl Intake {
 
     /// `key` and `fingerprint` are the values of those options, where they are expressions.
     pub fn identify(
-        self,
+        mut self,
         scope: Scope,
-        key: Option<Result<Key, Refusal>>,
+        key: Option<Result<Option<Key>, Refusal>>,
         fingerprint: Option<Result<Fingerprint, Refusal>>,
     ) -> Plan {
+        if let Some(key) = key {
+            self.computed_key(key);
+        }
         let Read { exchange, rules, observer, is_safe, audience, relay, found } = *self.0;
         let idempotency = exchange.as_ref().map(|exchange| &exchange.idempotency);
         let app = idempotency.map_or(&Durations::NONE, |app| &app.settings().durations);
@@ -223,21 +262,15 @@ impl Intake {
             let Some((found, idempotency)) = found.zip(idempotency) else {
                 return Ok(bypass(policy));
             };
-            if rules.on_missing_key == OnMissingKey::Run
-                && let Some(Err(Refusal::KeyMissing { .. })) = key
-            {
-                return Ok(bypass(policy));
-            }
             let fingerprint = fingerprint.transpose()?.unwrap_or(found.fingerprint);
-            let key = key.transpose()?.or(found.key);
-            let derived = key.is_none();
+            let derived = found.key.is_none();
             if rules.key == KeySource::Header(KeyMode::Derived) {
                 check_derivable(&rules, &scope)?;
             }
             if derived {
                 policy.ttl = rules.durations.window.or(app.window).unwrap_or(options::WINDOW);
             }
-            let key = key.unwrap_or_else(|| Key::derived(fingerprint));
+            let key = found.key.unwrap_or_else(|| Key::derived(fingerprint));
             let path = found.path.as_deref().unwrap_or(found.uri.path());
             let target = Target::Request { method: found.method.as_str(), path };
             let engine = &idempotency.engine;
@@ -263,7 +296,7 @@ fn check_derivable(rules: &Rules, scope: &Scope) -> Result<(), Refusal> {
     }
 }
 
-async fn find(request: &mut Request, rules: &Rules) -> Result<Option<Found>, Refusal> {
+fn find(request: &Request, rules: &Rules) -> Result<Option<Found>, Refusal> {
     let key = match rules.key {
         KeySource::Computed => None,
         KeySource::Header(mode) => {
@@ -283,14 +316,7 @@ async fn find(request: &mut Request, rules: &Rules) -> Result<Option<Found>, Ref
     };
     // `nest` strips its prefix from the request's own URI.
     let uri = request.extensions().get().map_or(request.uri(), |OriginalUri(uri)| uri).clone();
-    let mut fingerprint = Fingerprint::NONE;
-    if rules.fingerprint == FingerprintSource::Request {
-        let body = buffer(request).await?;
-        let content_type = request.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes);
-        let query = uri.query().unwrap_or_default();
-        fingerprint = Fingerprint::of_request(query, content_type.unwrap_or_default(), &body).await;
-        *request.body_mut() = body.into();
-    }
+    let fingerprint = Fingerprint::NONE;
     Ok(Some(Found { method: request.method().clone(), uri, path: None, key, fingerprint }))
 }
 
