@@ -45,13 +45,23 @@ mod tests {
     use tower::ServiceExt;
 
     use super::*;
-    use crate::harness::{Server, Shop};
+    use crate::harness::{Logs, Server, Shop};
 
     #[tokio::test]
     async fn a_full_store_is_not_ready() {
         let full = Idempotency::new(MemoryStore::with_capacity(0));
         assert_eq!(ready(State(full)).await, 503);
         assert_eq!(ready(State(Idempotency::default())).await, 200);
+    }
+
+    #[tokio::test]
+    async fn the_cause_of_a_503_is_logged_under_the_target_that_the_page_names() {
+        let page = include_str!("../../../docs/operations.md");
+        let filter = page.split_once("RUST_LOG=my_app=info,").expect("the page has no filter").1;
+        let (logs, target) = (Logs::capture(), filter.split_once('=').unwrap().0);
+        let server = Shop::default().serve(Idempotency::new(MemoryStore::with_capacity(0))).await;
+        server.post("/orders").await.refused(503, "store_unavailable");
+        logs.have(&[&format!(" {target}::"), "full"]);
     }
 
     #[tokio::test(start_paused = true)]
