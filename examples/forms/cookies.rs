@@ -24,7 +24,7 @@ pub fn routes(idempotency: &Idempotency) -> Router<Club> {
     Router::new()
         .route("/", get(home))
         .route("/join", get(pages::blank_form).post(join))
-        .layer(idempotency.clone())
+        .layer(idempotency.clone().form_home("/cookies"))
 }
 
 // The scope is global because nobody is signed in yet. The random key keeps visitors apart.

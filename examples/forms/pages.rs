@@ -1,10 +1,12 @@
 //! The HTML. `base` is `/cookies` or `/sessions`.
 
 use axum::{
+    extract::RawQuery,
     http::StatusCode,
-    response::{Html, IntoResponse, Response},
+    response::{Html, IntoResponse, Redirect, Response},
 };
 use idem_runtime::form_key_field;
+use uuid::Uuid;
 
 use crate::club::{Application, Club};
 
@@ -22,10 +24,14 @@ pub fn home(base: &str, club: &Club, secret: Option<&str>, has_just_joined: bool
     ))
 }
 
-/// Neither the form's `action` nor its redirect is this address. The browser would then drop the page
-/// from its cache, and Back would fetch one with a new key.
-pub async fn blank_form() -> Html<String> {
-    form(&form_key_field("token"), "", "")
+/// Back must find the page, and so its key, in the browser's cache. That holds one page for each
+/// address, and drops a page that it has posted to. So each copy of the form gets an address of its
+/// own, which is neither its `action` nor its redirect.
+pub async fn blank_form(RawQuery(query): RawQuery) -> Response {
+    if query.is_none() {
+        return Redirect::to(&format!("?copy={}", Uuid::new_v4())).into_response();
+    }
+    form(&form_key_field("token"), "", "").into_response()
 }
 
 /// Shows the form again with the same key. The status tells Idem that nothing happened.
@@ -34,8 +40,8 @@ pub fn rejected(sent: &Application, fault: &str) -> Response {
     (StatusCode::UNPROCESSABLE_ENTITY, form(&token, &sent.name, fault)).into_response()
 }
 
-/// The cache has only the latest copy of a page. Without `autocomplete="off"`, Back would fill an
-/// earlier visit's entries into that copy, and they would be sent again under its key.
+/// If the cache has lost a page, Back fetches one with a new key. Without `autocomplete="off"`, the
+/// browser would fill the old entries into it.
 fn form(token: &str, name: &str, fault: &str) -> Html<String> {
     let name = escape(name);
     page(&format!(

@@ -22,7 +22,7 @@ pub fn routes(idempotency: &Idempotency) -> Router<Club> {
         .route("/", get(home))
         .route("/join", get(pages::blank_form).post(join))
         .layer(sessions)
-        .layer(idempotency.cookie_layer())
+        .layer(idempotency.clone().form_home("/sessions").cookie_layer())
 }
 
 #[idempotent(preset = "form", scope = "global", key = form.token)]

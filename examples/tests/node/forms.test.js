@@ -79,18 +79,60 @@ for (const base of ["/cookies", "/sessions"]) {
     assert.deepEqual(await home(page, `Not ${name}`), joined(`Not ${name}`));
   });
 
-  test(`${base}: Back never brings old entries beside a newer key`, async () => {
+  test(`${base}: a form from "Start a new form" keeps its key after Back, and so does the old one`, async () => {
+    for (const failsFirst of [true, false]) {
+      const [{ page }, name] = [await visit(base), `Liz ${base} ${failsFirst}`];
+      // The changed form is then sent from the very URL that it posts to.
+      if (failsFirst) await submit(page, "L");
+      await submit(page, name);
+      await page.goBack();
+      await submit(page, `Not ${name}`);
+      await page.getByRole("link", { name: "Start a new form" }).click();
+      await submit(page, `Not ${name}`);
+      await page.goBack();
+      await submit(page, `Not ${name}`);
+      assert.equal((await home(page, `Not ${name}`)).copies, 1);
+
+      // Past the new form and the refusal, which the cache may have lost.
+      const history = await page.context().newCDPSession(page);
+      const { entries, currentIndex } = await history.send("Page.getNavigationHistory");
+      const entryId = entries[currentIndex - 3].id;
+      await Promise.all([page.waitForEvent("load"), history.send("Page.navigateToHistoryEntry", { entryId })]);
+      await submit(page, name);
+      assert.equal((await home(page, name)).copies, 1);
+    }
+  });
+
+  test(`${base}: a form keeps its key although a second tab opens its page`, async () => {
+    const [{ page }, name] = [await visit(base), `Max ${base}`];
+    await submit(page, name);
+    await (await page.context().newPage()).goto(`${url}${base}/join`);
+    await page.goBack();
+    await submit(page, name);
+    assert.equal((await home(page, name)).copies, 1);
+  });
+
+  test(`${base}: the refusal page's home link stays in this app`, async () => {
+    const [{ page }, name] = [await visit(base), `Ned ${base}`];
+    await submit(page, name);
+    await page.goBack();
+    await submit(page, `Not ${name}`);
+    await page.getByRole("link", { name: "Go to the home page" }).click();
+    assert.deepEqual([page.url(), await home(page, name)], [`${url}${base}`, joined(name, 0)]);
+  });
+
+  test(`${base}: a form keeps its key although its page is opened again`, async () => {
     const [{ page }, name] = [await visit(base), `Kim ${base}`];
     const first = await token(page);
-    // Firefox restores old entries without this.
+    // If the cache has lost the page, this keeps Firefox from putting old entries beside a new key.
     assert.equal(await page.locator("form").getAttribute("autocomplete"), "off");
     await doubleClick(page, name);
     await page.getByRole("link", { name: "Join the club" }).click();
     assert.notEqual(await token(page), first);
     await page.goBack();
     await page.goBack();
-    // Where the first page itself has been kept, its entries are safe to send again.
-    if ((await token(page)) !== first) assert.equal(await page.getByLabel("Name").inputValue(), "");
+    await submit(page, name);
+    assert.equal((await home(page, name)).copies, 1);
   });
 
   test(`${base}: an old form that is sent again leaves a newer login alone`, async () => {

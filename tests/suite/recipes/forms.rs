@@ -1,11 +1,13 @@
 use axum::{
     Form, Router,
+    extract::RawQuery,
     http::{StatusCode, header::SET_COOKIE},
     response::{Html, IntoResponse, Redirect, Response},
     routing::get,
 };
 use idem_runtime::{Idempotency, form_key_field, idempotent};
 use serde::Deserialize;
+use uuid::Uuid;
 
 #[derive(Deserialize)]
 struct Message {
@@ -13,12 +15,17 @@ struct Message {
     text: String,
 }
 
-async fn show() -> Html<String> {
+async fn show(RawQuery(query): RawQuery) -> Response {
+    // The browser's cache holds one page for each URL, so each copy of the form gets its own.
+    if query.is_none() {
+        return Redirect::to(&format!("?copy={}", Uuid::new_v4())).into_response();
+    }
     let token = form_key_field("token");
     let fields = r#"<input name="text"><button>Send</button>"#;
     // With an `action` of its own, Back finds this page and its key in the browser's cache.
     // With `autocomplete` off, old entries never come back beside a newer key.
     Html(format!(r#"<form method="post" action="?send" autocomplete="off">{token}{fields}</form>"#))
+        .into_response()
 }
 
 // Anyone may send this form. Behind a login, take your auth extractor and leave `scope` out.
@@ -42,7 +49,10 @@ mod tests {
     #[tokio::test]
     async fn the_form_is_corrected_and_then_sent_once() {
         let server = Server::start(routes(Idempotency::default())).await;
-        let page = server.post("/contact").method(axum::http::Method::GET).await.ran(200).body;
+        let get = |query| server.post(&format!("/contact{query}")).method(axum::http::Method::GET);
+        let own_url = get("").await.ran(303).headers["location"].clone();
+        assert_ne!(get("").await.headers["location"], own_url);
+        let page = get(own_url.to_str().unwrap()).await.ran(200).body;
         let token = &str::from_utf8(&page).unwrap().split_once("value=\"").unwrap().1[..36];
         let submit = |text: &str| {
             let form =

@@ -75,8 +75,9 @@ async fn the_page_links_to_a_new_form_and_never_off_the_site() {
     let server = Shop::default().serve(Idempotency::default()).await;
     form(&server, 1).await.ran(201);
     for (referer, links) in [
-        ("https://shop.test/join?plan=a&b", &["/join?plan=a&amp;b", "/"][..]),
-        (r#"https://shop.test/a"b"#, &["/a&quot;b", "/"]),
+        ("https://shop.test/join?plan=a&b", &["/join?plan=a&amp;b&amp;", "/"][..]),
+        ("https://shop.test/join?new_form=1&send", &["/join?send&amp;", "/"]),
+        (r#"https://shop.test/a"b"#, &["/a&quot;b?", "/"]),
         ("https://shop.test//elsewhere.test/", &["/"]),
         (r"https://shop.test/\elsewhere.test/", &["/"]),
         ("javascript:alert(1)", &["/"]),
@@ -84,8 +85,20 @@ async fn the_page_links_to_a_new_form_and_never_off_the_site() {
     ] {
         let page = page(form(&server, 2).with("referer", referer)).await;
         let found = page.split(r#"href=""#).skip(1).map(|rest| rest.split('"').next().unwrap());
+        let found =
+            found.map(|link| link.rsplit_once("new_form=").map_or(link, |(start, _)| start));
         assert_eq!(Vec::from_iter(found), links, "{referer}");
     }
+}
+
+#[tokio::test]
+async fn each_link_to_a_new_form_is_another_url_and_the_app_says_where_home_is() {
+    let server = Shop::default().serve(Idempotency::default().form_home("/club?a&b")).await;
+    form(&server, 1).await.ran(201);
+    let refused = || page(form(&server, 2).with("referer", "https://shop.test/form"));
+    let (first, second) = (refused().await, refused().await);
+    assert_ne!(first, second);
+    assert!(first.contains(r#"<a href="/club?a&amp;b">Go to the home page"#), "{first}");
 }
 
 #[tokio::test]

@@ -17,6 +17,7 @@ pub(crate) struct Settings {
     pub(crate) renderer: Option<Renderer>,
     pub(crate) request_renderer: Option<RequestRenderer>,
     pub(crate) form_renderer: Option<Renderer>,
+    pub(crate) form_home: Option<String>,
     pub(crate) problem_docs: Option<String>,
 }
 
@@ -25,6 +26,7 @@ pub(crate) static DEFAULT: Settings = Settings {
     renderer: None,
     request_renderer: None,
     form_renderer: None,
+    form_home: None,
     problem_docs: None,
 };
 
@@ -128,6 +130,14 @@ impl Idempotency {
     ) -> Self {
         let renderer = Arc::new(move |refusal: &Refusal| render(refusal).into_response());
         self.settings_mut().form_renderer = Some(renderer);
+        self
+    }
+
+    /// Where the home link on Idem's own page for a refused form leads: `/` by default. Set it for
+    /// an app that is served under a prefix.
+    #[must_use]
+    pub fn form_home(mut self, url: impl Into<String>) -> Self {
+        self.settings_mut().form_home = Some(url.into());
         self
     }
 

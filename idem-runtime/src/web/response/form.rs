@@ -28,10 +28,10 @@ use crate::{
 /// Call it each time a form is rendered, and give the field to the handler's `key` option. The
 /// result is escaped already, so a template must insert it as it is.
 ///
-/// Give the form an `action` that differs from the page's own URL, such as `?send`. A browser drops
-/// a page that it has posted to from its cache, and Back would then fetch one with a new key.
-/// Give it `autocomplete="off"` too. A browser may otherwise fill the entries of a form that was
-/// sent into a later copy of the page, which has another key.
+/// Back finds the same key only in the browser's cache, which holds one page for each URL and drops
+/// a page that it has posted to. So show each copy of the form under a URL of its own, and give it
+/// an `action` that differs from that, such as `?send`. Give it `autocomplete="off"` too, so that
+/// old entries never appear beside a newer key. The manual's page on forms has an example.
 ///
 /// ```
 /// let field = idem_runtime::form_key_field("token");
@@ -70,6 +70,16 @@ pub(crate) fn source(request: &HeaderMap) -> Option<String> {
     (!path.strip_prefix('/')?.starts_with(['/', '\\'])).then(|| path.to_owned())
 }
 
+/// `source`, made into a URL that the browser has neither shown nor posted to. The new form then
+/// keeps its place in the cache, and so its key, and takes no earlier form's place.
+fn new_form_at(source: &str) -> String {
+    const MARK: &str = "new_form=";
+    let (path, query) = source.split_once('?').unwrap_or((source, ""));
+    let kept = query.split('&').filter(|pair| !pair.is_empty() && !pair.starts_with(MARK));
+    let kept: String = kept.flat_map(|pair| [pair, "&"]).collect();
+    format!("{path}?{kept}{MARK}{:016x}", rand::random::<u64>())
+}
+
 /// Idem's own page for a refusal. It travels in the response's extensions, so that [`serve`] can
 /// add what the refusal alone does not tell.
 #[derive(Clone)]
@@ -77,12 +87,14 @@ struct Page {
     refusal: Refusal,
     /// An earlier version of the form is known to have succeeded.
     went_through: bool,
-    /// Where a new form is. All other words are fixed.
-    source: Option<String>,
+    /// Where a new form is.
+    new_form: Option<String>,
+    home: String,
 }
 
-pub(crate) fn page(refusal: &Refusal) -> Response {
-    let page = Page { refusal: refusal.clone(), went_through: false, source: None };
+pub(crate) fn page(refusal: &Refusal, home: Option<&str>) -> Response {
+    let home = home.unwrap_or("/").to_owned();
+    let page = Page { refusal: refusal.clone(), went_through: false, new_form: None, home };
     let mut response = (refusal.status(), Html(page.html())).into_response();
     response.extensions_mut().insert(page);
     response
@@ -103,7 +115,7 @@ pub(crate) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
             if let (Refusal::KeyReused, Some(identity)) = (&page.refusal, identity) {
                 page.went_through = has_succeeded(&exchange.idempotency.engine, identity).await;
             }
-            page.source = exchange.form_source.get().cloned();
+            page.new_form = exchange.form_source.get().map(|source| new_form_at(source));
             *response.body_mut() = page.html().into();
         }
         response
@@ -201,11 +213,12 @@ impl Page {
     fn html(&self) -> String {
         let (title, advice, way_on) = self.words();
         let mut links = String::new();
-        if let Some(source) = self.source.as_deref().filter(|_| way_on == WayOn::NewForm) {
-            links += &format!("<p><a href=\"{}\">Start a new form</a></p>\n", escape(source));
+        if let Some(url) = self.new_form.as_deref().filter(|_| way_on == WayOn::NewForm) {
+            links += &format!("<p><a href=\"{}\">Start a new form</a></p>\n", escape(url));
         }
         if way_on != WayOn::Reload {
-            links += "<p><a href=\"/\">Go to the home page</a></p>\n";
+            links +=
+                &format!("<p><a href=\"{}\">Go to the home page</a></p>\n", escape(&self.home));
         }
         format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\

@@ -79,7 +79,7 @@ pub(crate) fn render(
     let for_this_request = || settings.request_renderer.as_ref()?(refusal, exchange?.head.get()?);
     let mut response = match (audience, &settings.form_renderer) {
         (Audience::Person, Some(render)) => render(refusal),
-        (Audience::Person, None) => form::page(refusal),
+        (Audience::Person, None) => form::page(refusal, settings.form_home.as_deref()),
         _ => for_this_request()
             .or_else(|| settings.renderer.as_ref().map(|render| render(refusal)))
             .unwrap_or_else(|| problem(refusal, status, link.as_deref())),
