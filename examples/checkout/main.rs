@@ -51,6 +51,9 @@ async fn place(id: Uuid, orders: Orders, user: User, headers: HeaderMap, new: Ne
     if product_id.trim().is_empty() {
         return Err((StatusCode::UNPROCESSABLE_ENTITY, "product_id is empty"));
     }
+    if product_id.chars().count() > 100 {
+        return Err((StatusCode::UNPROCESSABLE_ENTITY, "product_id has over 100 characters"));
+    }
     // A card takes about this long to charge, which leaves time for a second click.
     tokio::time::sleep(Duration::from_millis(300)).await;
 

@@ -43,6 +43,8 @@ async function pay(purchase) {
   const result = await send(url, purchase.key, init, { onTry: (result) => logTry(purchase, result) });
   if (result.settled) purchase.outcome ??= { paid: result.status === 201, reason: reason(result.text) };
   live.sending--;
+  live.fresh = false;
+  update();
   await loadOrders();
 }
 
@@ -64,7 +66,14 @@ function reason(text) {
   }
 }
 
-// Paying never waits for this. Only the latest call counts, and it tries until it has the list.
+// A try that got no answer may still reach the server. With protection, it can make only the first order.
+function mayGetAnotherOrder() {
+  const { purchase, tries } = saved;
+  if (!purchase) return false;
+  return !purchase.outcome || (!purchase.protect && tries.some(({ key, status }) => key === purchase.key && !status));
+}
+
+// Paying never waits for this. Only the latest call counts, and it goes on until the list is complete.
 let loads = 0;
 async function loadOrders() {
   const load = ++loads;
@@ -72,15 +81,16 @@ async function loadOrders() {
     if (load === loads) Object.assign(live, changes);
     update();
   };
-  report({ fresh: false });
+  const again = () => setTimeout(() => load === loads && loadOrders(), 2000);
   const slow = setTimeout(report, 1000, { notice: "The list of orders is slow to load." });
   try {
     const response = await fetch("/api/orders", { headers: authorization, signal: AbortSignal.timeout(5000) });
     if (!response.ok) throw new Error(`status ${response.status}`);
     report({ orders: await response.json(), fresh: true, notice: "" });
+    if (mayGetAnotherOrder()) again();
   } catch {
     report({ notice: "The list of orders could not be loaded, so it may be incomplete. Trying again…" });
-    setTimeout(() => load === loads && loadOrders(), 2000);
+    again();
   }
   clearTimeout(slow);
 }

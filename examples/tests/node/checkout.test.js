@@ -104,6 +104,38 @@ for (const protection of ["on", "off"]) {
   });
 }
 
+for (const [protection, message] of [["on", "Paid."], ["off", "This purchase was charged 3 times."]]) {
+  test(`with protection ${protection}, the page catches up with orders that land after it gave up`, async () => {
+    const page = await visit();
+    await page.getByLabel("Turn protection off").setChecked(protection === "off");
+    // As with a frozen server, the page gives up on each try before the server reads it.
+    const unread = [];
+    await page.route("**/orders", (route) => {
+      if (route.request().method() !== "POST") return route.continue();
+      unread.push(route.request());
+      return route.abort();
+    });
+    const listed = page.waitForResponse(() => unread.length === 3);
+    await page.click("#pay");
+    await listed;
+    await outcome(page, /^No answer yet/);
+    for (const request of unread) {
+      await page.request.fetch(request);
+      await outcome(page, /^(?!No answer)/);
+    }
+    await outcome(page, message);
+  });
+}
+
+test("a product's name is cut off at what the server takes", async () => {
+  const page = await visit();
+  await page.getByLabel("Product").fill("x".repeat(70_000));
+  await page.click("#pay");
+  await outcome(page, /^(?!Paying)./);
+  assert.equal(await page.textContent("#outcome"), "Paid.");
+  assert.deepEqual((await paid(page)).orders.map(([, product]) => product.length), [100]);
+});
+
 test("without protection, a purchase that has no answer can be left", async () => {
   const page = await visit();
   await page.getByLabel("Turn protection off").check();

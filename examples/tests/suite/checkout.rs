@@ -98,6 +98,8 @@ async fn either_signal_lets_an_order_whose_client_has_left_finish() {
         );
         client.write_all(request.as_bytes()).await.unwrap();
         claimed(&redis).await;
+        // Redis answers this copy after the first one's claim, whose handler has then started.
+        order(&shop).await;
         drop(client);
 
         let ended = match ctrl_c {
@@ -131,12 +133,14 @@ async fn users_have_their_own_keys_and_orders() {
 #[tokio::test]
 async fn a_bad_request_is_told_its_fault_and_makes_no_order() {
     let shop = Running::start("checkout", &[]).await;
+    let long = format!(r#"{{"product_id":"{}","quantity":1}}"#, "x".repeat(101));
     for (headers, body, status, cause) in [
         (&[KEY][..], ORDER, 401, "Bearer"),
         (&["Authorization: Bearer ", KEY], ORDER, 401, "Bearer"),
         (&[ALICE], ORDER, 400, "Idempotency-Key"),
         (&[ALICE, KEY], r#"{"product_id":"prod_123","quantity":0}"#, 422, "quantity"),
         (&[ALICE, KEY], r#"{"product_id":" ","quantity":1}"#, 422, "product_id"),
+        (&[ALICE, "Idempotency-Key: k2"], &long, 422, "100 characters"),
     ] {
         let reply = shop.post("/api/orders", headers, body).await;
         assert!(reply.status == status && reply.body.contains(cause), "{reply:?}");
