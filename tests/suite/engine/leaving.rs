@@ -186,11 +186,11 @@ async fn requests_that_wait_for_a_transaction_leave_and_free_their_bodies(app: A
     // Wherever they have got to by then, none may go on.
     sleep(SECOND).await;
     clients.shutdown().await;
+    eventually("the bodies are freed", async || body.is_unique().then_some(())).await;
 
     app.effects.let_go();
     app.idempotency.drain().await;
     assert_eq!(app.effects.count(), 1);
-    assert!(body.is_unique());
     for key in 0..2 * kinds.len() {
         assert_eq!(status(app.router.clone(), of(key)).await, 200, "{key}");
     }
