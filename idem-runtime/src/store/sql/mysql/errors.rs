@@ -3,6 +3,7 @@
 use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const DUPLICATE_KEY: &str = "1062";
+pub(super) const UNKNOWN_VARIABLE: &str = "1193";
 pub(super) const OUT_OF_RANGE: &str = "1690";
 
 pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
@@ -18,6 +19,8 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
             )
             .into(),
         ),
+        // The server lacks a feature, such as XA.
+        1235 => StoreError::Rejected(cause),
         // The row breaks a constraint, or is too large for its column or for a packet.
         1062 | 3819 | 4025 | 1118 | 1153 | 1301 | 1406 => StoreError::Rejected(cause),
         // `read_only`, a read-only transaction, and InnoDB's read-only mode.

@@ -2,14 +2,22 @@
 //!
 //! MySQL cannot return a row from a write, so a write is a read followed by a statement that
 //! checks the same condition again. Each names its row by the primary key, and so locks no other.
+//!
+//! On Galera, another node's commit can abort a transaction between two statements of a script. The
+//! server reports nothing, and commits the remaining statements one by one. So a write there is one
+//! statement that commits by itself, and each statement of a sweep is right on its own.
 
 mod batch;
 mod errors;
+mod session;
 mod transaction;
 
 use std::{
     fmt::{Display, Write as _},
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
 };
 
 use bytes::Bytes;
@@ -19,7 +27,7 @@ use super::{
     database::Database,
     dialect::{LockOutcome, NOT_PRIMARY, Put, Sql, SweepCursor, entry, id_bytes},
     driver::{Begin, Driver, Isolation, Row, Session, Statement},
-    error::Cause,
+    error::{Cause, SqlError},
     index::IndexSql,
     transaction::BeginOptions,
 };
@@ -54,13 +62,21 @@ const READ: &str = "
     FROM idempotency_records WHERE id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)";
 
 /// The same, but it always gives a row, whose number may say that the session is unfit.
-const READ_TO_WRITE: &str = concat!(
-    "SELECT record AS bytes, CAST(COALESCE(",
-    unfit!(),
-    ", (TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) + 999) DIV 1000) AS SIGNED) AS number
-    FROM (SELECT 1) AS one LEFT JOIN idempotency_records
-      ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)"
-);
+macro_rules! read_to_write {
+    () => {
+        concat!(
+            "SELECT record AS bytes, CAST(COALESCE(",
+            unfit!(),
+            ", (TIMESTAMPDIFF(MICROSECOND, UTC_TIMESTAMP(6), expires_at) + 999) DIV 1000) AS SIGNED) AS number
+            FROM (SELECT 1) AS one LEFT JOIN idempotency_records
+              ON id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)"
+        )
+    };
+}
+const READ_TO_WRITE: &str = read_to_write!();
+
+/// On MySQL this also fails if the row is locked. MariaDB skips the comment, and needs no such test.
+const READ_UNLESS_LOCKED: &str = concat!(read_to_write!(), " /*!80000 FOR UPDATE NOWAIT */");
 
 const INSERT: &str = "
     INSERT INTO idempotency_records (record, expires_at, id)
@@ -81,7 +97,7 @@ const REMOVE: &str = "
 const LOGS_STATEMENTS: &str = "
     SELECT CAST(NULL AS BINARY) AS bytes, CAST(@@binlog_format = 'STATEMENT' AS SIGNED) AS number";
 
-/// A row that a claim is replacing is skipped, and a claim waits for one batch at most.
+/// A row that a claim is replacing is skipped, and a claim is held up by one batch at most.
 const EXPIRED: &str = "
     SELECT id AS bytes, TIMESTAMPDIFF(MICROSECOND, '1970-01-01', expires_at) AS number
     FROM idempotency_records
@@ -99,15 +115,24 @@ const HAS_TABLE: &str = "
 
 const DATABASE: &str = "SELECT CAST(DATABASE() AS BINARY) AS bytes, CAST(0 AS SIGNED) AS number";
 
+const NO_XA_ON_GALERA: &str = "`Tx` and `commit` steps need XA transactions, which a Galera cluster \
+    does not have; use plain handlers and `run` steps, or a server outside a cluster";
+
 #[derive(Default)]
 pub(super) struct MySql {
     /// The database that the pool's connections use.
     database: OnceLock<String>,
+    /// Whether any of the store's connections has led to a Galera node.
+    is_galera: AtomicBool,
 }
 
 impl MySql {
     fn database(&self) -> &str {
         self.database.get().expect("probed before the first transaction")
+    }
+
+    fn is_galera(&self) -> bool {
+        self.is_galera.load(SeqCst)
     }
 }
 
@@ -159,6 +184,12 @@ impl Sql for MySql {
         }
     }
 
+    async fn connect<D: Driver>(&self, driver: &D) -> Result<D::Connection, SqlError> {
+        let mut connection = driver.connect().await?;
+        self.is_galera.fetch_or(session::set_up(&mut connection).await?, SeqCst);
+        Ok(connection)
+    }
+
     fn submit<D: Driver>(
         database: Arc<Database<D, Self>>,
         put: Put,
@@ -173,7 +204,13 @@ impl Sql for MySql {
     ) -> Result<Write, StoreError> {
         // A round is lost only if a rival wrote between the read and the write.
         loop {
-            let live = self.read(connection, put.id, Source::Primary).await?;
+            let live = match read(connection, READ_UNLESS_LOCKED, put.id).await {
+                // A record in the way is an answer, whoever has locked it.
+                Err(busy @ StoreError::Busy(_)) => {
+                    return put.refusal(read(connection, READ_TO_WRITE, put.id).await?).ok_or(busy);
+                }
+                live => live?,
+            };
             let is_absent = live.is_none();
             if let Some(refusal) = put.refusal(live) {
                 return Ok(refusal);
@@ -190,9 +227,7 @@ impl Sql for MySql {
         id: RecordId,
         source: Source,
     ) -> Result<Option<Entry>, StoreError> {
-        let read = if source == Source::Primary { READ_TO_WRITE } else { READ };
-        let rows = fetch_if_fit(connection, Statement::new(read).bytes(id_bytes(id))).await?;
-        Ok(rows.into_iter().find_map(entry))
+        read(connection, if source == Source::Primary { READ_TO_WRITE } else { READ }, id).await
     }
 
     async fn remove(
@@ -201,7 +236,7 @@ impl Sql for MySql {
         id: RecordId,
         prefix: Bytes,
     ) -> Result<bool, StoreError> {
-        fetch_if_fit(connection, Statement::new(FITNESS)).await?;
+        read(connection, READ_UNLESS_LOCKED, id).await?;
         let remove = with_prefix(Statement::new(REMOVE).bytes(id_bytes(id)), Some(prefix));
         Ok(connection.execute(remove).await? > 0)
     }
@@ -228,7 +263,10 @@ impl Sql for MySql {
         let mut script = String::new();
         for id in expired.iter().filter_map(|row| row.bytes.as_deref()?.try_into().ok()) {
             let id = RecordId::from_bytes(id);
-            let _ = write!(script, "DELETE FROM idempotency_records WHERE id=X'{id}';");
+            let _ = write!(
+                script,
+                "DELETE FROM idempotency_records WHERE id=X'{id}' AND expires_at<=UTC_TIMESTAMP(6);"
+            );
         }
         connection.run_script(&(script + transaction::COMMIT)).await?;
         connection.in_transaction = false;
@@ -240,7 +278,13 @@ impl Sql for MySql {
         if connection.fetch_number(Statement::new(HAS_TABLE)).await? > 0 {
             return Ok(());
         }
-        connection.run_script(SCHEMA.trim_end()).await
+        // This may wait for other DDL. If it fails, the connection is closed with its long timeout.
+        connection.in_transaction = true;
+        let limit_waits = session::LIMIT_WAITS;
+        let create = format!("SET SESSION innodb_lock_wait_timeout=DEFAULT;{SCHEMA}{limit_waits}");
+        connection.run_script(&create).await?;
+        connection.in_transaction = false;
+        Ok(())
     }
 
     async fn probe(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
@@ -259,8 +303,11 @@ impl Sql for MySql {
         transaction::is_held(connection, self.database(), id).await
     }
 
-    fn begin(&self, name: RecordId, options: &BeginOptions) -> Begin {
-        transaction::begin(name, self.database(), options)
+    fn begin(&self, name: RecordId, options: &BeginOptions) -> Result<Begin, StoreError> {
+        if self.is_galera() {
+            return Err(StoreError::Rejected(NO_XA_ON_GALERA.into()));
+        }
+        Ok(transaction::begin(name, self.database(), options))
     }
 
     async fn look(
@@ -287,6 +334,15 @@ impl Sql for MySql {
     }
 }
 
+async fn read(
+    connection: &mut Checkout<impl Session>,
+    sql: &'static str,
+    id: RecordId,
+) -> Result<Option<Entry>, StoreError> {
+    let rows = fetch_if_fit(connection, Statement::new(sql).bytes(id_bytes(id))).await?;
+    Ok(rows.into_iter().find_map(entry))
+}
+
 /// Fails if a row's number says that the session is unfit to write.
 async fn fetch_if_fit(
     connection: &mut Checkout<impl Session>,
@@ -295,9 +351,13 @@ async fn fetch_if_fit(
     let rows = connection.fetch(statement).await?;
     match rows.iter().filter_map(|row| row.number).min() {
         Some(NOT_PRIMARY) => Err(connection.refuses_writes()),
-        Some(NO_AUTOCOMMIT) => Err(StoreError::Rejected(
-            "`autocommit` is off, so no record would be committed: turn it on".into(),
-        )),
+        Some(NO_AUTOCOMMIT) => {
+            // The statement has begun one, which may hold a lock.
+            connection.in_transaction = true;
+            Err(StoreError::Rejected(
+                "`autocommit` is off, so no record would be committed: turn it on".into(),
+            ))
+        }
         _ => Ok(rows),
     }
 }

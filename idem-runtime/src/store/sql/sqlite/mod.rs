@@ -2,6 +2,7 @@
 
 mod errors;
 mod one_writer;
+mod ownership;
 mod sidecar;
 
 use std::{
@@ -244,9 +245,11 @@ impl Sql for Sqlite {
                 Err(StoreError::Busy(_)) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(rand::random_range(1..20))).await;
                 }
-                result => return result,
+                result => break result?,
             }
         }
+        self.sidecar(connection).await?.sweep();
+        Ok(())
     }
 
     async fn probe(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
@@ -261,9 +264,9 @@ impl Sql for Sqlite {
         Ok(self.sidecar(connection).await?.is_locked(id))
     }
 
-    fn begin(&self, _: RecordId, _: &BeginOptions) -> Begin {
+    fn begin(&self, _: RecordId, _: &BeginOptions) -> Result<Begin, StoreError> {
         let setup = "SAVEPOINT idem_handler".into();
-        Begin { statement: "BEGIN IMMEDIATE".into(), isolation: None, setup }
+        Ok(Begin { statement: "BEGIN IMMEDIATE".into(), isolation: None, setup })
     }
 
     async fn look(
