@@ -56,7 +56,7 @@ async fn serve<O: Output>(owner: Owner, slot: Arc<StepsSlot>, handler: Handler<O
     let session = Session::new(&owner.lease, route, Priority::Begun, saboteur);
     session.engine().watch();
     let turn = async {
-        let tried = try_handler(&session, &slot, handler).await;
+        let tried = Box::pin(try_handler(&session, &slot, handler)).await;
         tried.unwrap_or_else(|stop| (Exit::RELEASE, Reply::refused(session.stopped(stop))))
     };
     let (Reply { outcome, is_binding }, is_written) =

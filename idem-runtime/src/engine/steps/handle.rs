@@ -79,7 +79,7 @@ impl Steps {
             Ok::<_, Refusal>((registered, value))
         };
         let (registered, value) = slot.or_stop(checked).await;
-        let json = method::start(session, &registered, value, &mut self).await?;
+        let json = Box::pin(method::start(session, &registered, value, &mut self)).await?;
         values::decode(&json).map_err(telemetry::misconfigured)
     }
 
@@ -101,13 +101,17 @@ impl Steps {
         let (slot, span) = (&*self.0, step_span(name));
         let session = slot.or_stop(owner(slot)).await;
         if !slot.or_stop(reach(session, name, &span)).await {
-            slot.or_stop(prepare(slot, session, name, true).instrument(span.clone())).await;
+            // The store's futures are large. Unboxed, they would be in the frame of each caller of a
+            // step, and a debug build would run out of stack.
+            slot.or_stop(Box::pin(prepare(slot, session, name, true)).instrument(span.clone()))
+                .await;
             let label = session.state.lock().names.own_key_label(name);
             let key = attempt::downstream_key(self.seed(), &label);
             let call = InDoubt::begin(session, name);
             let json = values::encode(&step(key).instrument(span.clone()).await?);
             drop(call);
-            slot.or_stop(record_call(slot, session, name, json).instrument(span.clone())).await;
+            slot.or_stop(Box::pin(record_call(slot, session, name, json)).instrument(span.clone()))
+                .await;
         }
         Ok(slot.or_stop(own_value(slot, session, name).instrument(span)).await)
     }
@@ -162,7 +166,9 @@ impl Steps {
         if !slot.or_stop(reach(session, name, &span)).await {
             let (transaction, mut tx) = TransactionSlot::with_tx::<X>();
             let lent = slot
-                .or_stop(begin(slot, session, name, &transaction).instrument(span.clone()))
+                .or_stop(
+                    Box::pin(begin(slot, session, name, &transaction)).instrument(span.clone()),
+                )
                 .await;
             // The `Tx` is dropped with this future, so that the transaction can be recalled.
             let run = async move {
@@ -174,7 +180,8 @@ impl Steps {
             match result {
                 Ok((json, undoes)) => {
                     slot.or_stop(
-                        commit(slot, session, lent, name, json, undoes).instrument(span.clone()),
+                        Box::pin(commit(slot, session, lent, name, json, undoes))
+                            .instrument(span.clone()),
                     )
                     .await
                 }
@@ -352,7 +359,7 @@ async fn value_of<T: DeserializeOwned>(
         // Once code has read an operator's value, nobody may give another.
         decode().map(drop)?;
         let read = Step { at: session.lease.age(), origin: Origin::Ran, ..step.clone() };
-        slot.uncancellable(session.append(Content::Step(read))).await?;
+        slot.uncancellable(Box::pin(session.append(Content::Step(read)))).await?;
     }
     decode()
 }
