@@ -130,6 +130,7 @@ impl Operator {
             return Err(MendError::Invalid("Give a reason, of 2,000 bytes at most."));
         }
         let note = Note {
+            is_spent: false,
             at: unix_millis(),
             operator: self.name.clone(),
             verb: name_of_verb,

@@ -167,7 +167,7 @@ pub struct Intervention {
 
 impl Intervention {
     pub(super) fn of(note: &Note) -> Self {
-        let Note { at, operator, verb, reason } = note.clone();
+        let Note { at, operator, verb, reason, .. } = note.clone();
         Self { operator, at: time(at), verb, reason }
     }
 }

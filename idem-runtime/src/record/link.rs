@@ -85,6 +85,10 @@ impl Step {
 /// What an operator did.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Note {
+    /// Its operation has ended. This comes first and so changes the link's start, which keeps a late
+    /// rewrite from giving it the lifetime of an unfinished operation again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_spent: bool,
     /// Unix milliseconds.
     pub(crate) at: u64,
     pub(crate) operator: String,

@@ -318,8 +318,11 @@ fn step(at: u64, value: Option<&'static str>, origin: Origin) -> Content {
 
 #[test]
 fn links_are_pinned() {
-    let note = Note { at: 1, operator: "o".into(), verb: "v".into(), reason: "r".into() };
+    let note =
+        Note { is_spent: false, at: 1, operator: "o".into(), verb: "v".into(), reason: "r".into() };
     let note_json = hex::encode(r#"{"at":1,"operator":"o","verb":"v","reason":"r"}"#);
+    let spent_json =
+        hex::encode(r#"{"is_spent":true,"at":1,"operator":"o","verb":"v","reason":"r"}"#);
     for (content, letter, rest, value) in [
         (Content::Fence, "6e", "", ""),
         (step(3, Some("7"), Origin::Ran), "6b", "00000000000000030161", "37"),
@@ -329,6 +332,7 @@ fn links_are_pinned() {
         (step(3, Some("7"), Origin::RolledBack), "71", "00000000000000030161", "37"),
         (Content::Saga("7".into()), "67", "", "37"),
         (Content::Response("7".into()), "77", "", "37"),
+        (Content::Note(Note { is_spent: true, ..note.clone() }), "6d", &spent_json, ""),
         (Content::Note(note), "6d", &note_json, ""),
         (Content::Spent("a".into()), "78", "", "61"),
     ] {

@@ -154,7 +154,7 @@ pub async fn pass_deadline(idempotency: &Idempotency, operation: &Operation) {
     loop {
         let seen = examine().await.expect("the operation has ended, or has begun no step").seen;
         let (operator, verb, reason) = ("a test".into(), "pass the deadline".into(), String::new());
-        let note = Note { at: unix_millis(), operator, verb, reason };
+        let note = Note { is_spent: false, at: unix_millis(), operator, verb, reason };
         match mend(&idempotency.engine, seen.id, seen.version, Verb::PassDeadline, note).await {
             Err(MendError::Changed | MendError::Running) => pause().await,
             passed => break passed.expect("the store failed"),

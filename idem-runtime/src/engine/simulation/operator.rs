@@ -77,8 +77,13 @@ async fn intervene(world: &Arc<World>, process: usize) -> Option<()> {
             body: Bytes::from(format!(r#"[{CLOSED},""]"#)),
         }),
     };
-    let note =
-        Note { at: 0, operator: "on call".into(), verb: String::new(), reason: String::new() };
+    let note = Note {
+        is_spent: false,
+        at: 0,
+        operator: "on call".into(),
+        verb: String::new(),
+        reason: String::new(),
+    };
     let is_done = match mend(&engine, id, version, verb, note).await {
         Ok(()) => Some(true),
         Err(MendError::Store(_)) => None,

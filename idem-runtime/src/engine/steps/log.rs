@@ -267,7 +267,9 @@ impl Log {
         let spent = |stored: &Stored| {
             let content = match &stored.link.content {
                 Content::Spent(_) => return None,
-                Content::Note(note) if keeps_notes => Content::Note(note.clone()),
+                Content::Note(note) if keeps_notes => {
+                    Content::Note(Note { is_spent: true, ..note.clone() })
+                }
                 Content::Step(step) if self.step(&step.name).is_some() => {
                     Content::Spent(step.name.clone())
                 }
