@@ -24,6 +24,8 @@ pub(super) struct History {
     pub(super) runs: Vec<Run>,
     pub(super) steps: Vec<Step>,
     pub(super) reads: Vec<Read>,
+    /// The names of the calls whose checkpoints the database took.
+    pub(super) checkpoints: Vec<String>,
     /// The provider's books.
     pub(super) charges: Vec<Charge>,
     pub(super) mends: Vec<Mend>,

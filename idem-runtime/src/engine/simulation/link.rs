@@ -221,6 +221,7 @@ impl Store for Link {
             (Bytes::copy_from_slice(record), condition.prefix().map(Vec::from));
         let allows_absent = condition.allows_absent();
         let written = self.world.describe(id, &record);
+        let checkpoint = self.world.checkpoint_in(id, &record);
         let write = move |state: &mut State| {
             let condition = match (replaces.as_deref(), allows_absent) {
                 (None, _) => Condition::Absent,
@@ -230,6 +231,7 @@ impl Store for Link {
             let reply = state.database.write(state.now, id, &record, lifetime, condition);
             if reply == Write::Done {
                 state.history.note_write(state.now, written);
+                state.history.checkpoints.extend(checkpoint.clone());
             }
             Ok(reply)
         };

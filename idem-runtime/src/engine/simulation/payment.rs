@@ -11,7 +11,7 @@ use super::{
     handler::Running,
     history::{Effect, End, Read, Step},
     link::Effects,
-    plan::{CALM_FROM, DEPLOYED, Form, LEASE, Route},
+    plan::{CALM_FROM, DEPLOYED, LEASE, Route},
     world::State,
 };
 use crate::engine::{steps::handle::Steps, transaction::slot::TxOf};
@@ -44,8 +44,7 @@ impl Payment<'_> {
         if !route.starts_with_call {
             self.order().await?;
             run.work(&[0, 0, 300]).await;
-            // The simple form cannot know whether a try that crashed had got past this point.
-            self.may_refuse(if route.form == Form::Simple { 0 } else { 5 }, 403)?;
+            self.may_refuse(5, 403)?;
         }
         if route.drifts && run.process == DEPLOYED {
             self.call("screen", |_, _| Some(true)).await?;

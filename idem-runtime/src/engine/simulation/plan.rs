@@ -178,10 +178,17 @@ impl Plan {
         let crowd = if places.is_some() { 10 } else { 4 };
         let mut clients: Vec<_> =
             (0..2 + dice.below(crowd)).map(|_| Client::new(dice, keys.len())).collect();
-        if dice.percent(12) {
+        // Few freezes would fall between two steps by chance.
+        let is_among_steps =
+            matches!(keys[STEPPED_KEY].handler, Handler::Steps(_)) && dice.percent(15);
+        if is_among_steps || dice.percent(12) {
             // One process freezes while it holds a key, and a rival comes when the lease is over.
-            let first = Client { process: Some(0), ..clients[0] };
-            let frozen = first.starts + dice.pick(&[3, 3, 100, 400]);
+            let (key, delays) = match is_among_steps {
+                true => (STEPPED_KEY, [100, 100, 100, 400]),
+                false => (clients[0].key, [3, 3, 100, 400]),
+            };
+            let first = Client { key, process: Some(0), ..clients[0] };
+            let frozen = first.starts + dice.pick(&delays);
             processes[0].freeze = frozen..frozen + 2 * LEASE;
             let rival = Client { starts: frozen + LEASE + 200, process: Some(1), ..first };
             clients.splice(..1, [first, rival]);

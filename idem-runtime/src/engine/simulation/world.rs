@@ -32,7 +32,12 @@ use super::{
 use crate::{
     engine::{self, Engine, Outcome, Task, jobs::Jobs, policy::Policy},
     identity::{Caller, Fingerprint, Identity, KeySecret, RecordId},
-    record::{self, Record, envelope::Codec, status::Stage},
+    record::{
+        self, Record,
+        envelope::Codec,
+        link::{Content, Link as LogLink},
+        status::Stage,
+    },
     store::Admission,
     telemetry::Observer,
 };
@@ -239,6 +244,14 @@ impl World {
         let open = || Record::open(&self.codec, identity_of(key), Bytes::copy_from_slice(record));
         let stage = has_steps.then(open).and_then(|it| Some(it.ok()?.progress.status()?.stage()));
         Some(Written { at: NEVER, key, kind: record[1].into(), stage })
+    }
+
+    /// The name of the step whose value the record holds.
+    pub(super) fn checkpoint_in(&self, id: RecordId, record: &Bytes) -> Option<String> {
+        match LogLink::open(&self.codec, id, record.clone()).ok()?.content {
+            Content::Step(step) if step.is_final() => Some(step.name),
+            _ => None,
+        }
     }
 
     /// Keeps an eye on how long the engine holds a large answer in memory.

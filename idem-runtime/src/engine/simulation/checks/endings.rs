@@ -73,7 +73,10 @@ impl Judge<'_> {
             (run.method == Phase::Undoing) == is_undone && is_known
         };
         let mut calls = history.steps.iter().filter(|it| it.provider_key.is_some()).filter(counts);
-        require(Promise::EndsOnValues, calls.all(|call| self.has_value(call.name, NEVER)))
+        require(
+            Promise::EndsOnValues,
+            calls.all(|call| history.checkpoints.iter().any(|it| it == call.name)),
+        )
     }
 
     /// A request that comes after the decision to undo is told of no success.
@@ -112,8 +115,9 @@ impl Judge<'_> {
         let method = self.history.runs[step.run].method;
         if method == Phase::Undoing {
             let was_asked = self.mends(Choice::Undo).any(|mend| mend.began <= step.started);
-            let was_told = self.first_reply(|end| matches!(end, End::Answered(_))) < NEVER;
-            let was_promised = self.first_reply(|end| end == End::Swallowed) < NEVER;
+            let was_told =
+                self.first_reply(|run| run.end.is_success() && !self.may_promise(run)) < NEVER;
+            let was_promised = self.first_reply(|run| self.may_promise(run)) < NEVER;
             let is_taken_back =
                 earlier().any(|run| run.end.is_final_refusal() && !self.is_recovery(run));
             let may_undo = was_asked || !was_told && (!was_promised || is_taken_back);
@@ -126,7 +130,8 @@ impl Judge<'_> {
         }
         let has_finished = earlier().any(|run| matches!(run.end, End::Answered(_)));
         require(Promise::TakesOneBranch, method == Phase::Forward || has_finished)?;
-        let decided = self.decided_to_undo().min(self.first_reply(End::is_final_refusal));
+        let decided =
+            self.decided_to_undo().min(self.first_reply(|run| run.end.is_final_refusal()));
         require(Promise::TakesOneBranch, step.started <= decided)
     }
 
@@ -158,6 +163,17 @@ impl Judge<'_> {
             || route.drifts && has_run(true) && (has_run(false) || is_given(Choice::Resolve))
     }
 
+    /// Whether the run's success may be sent without being stored. After a crash, that goes for one
+    /// that leaves a step unread too.
+    pub(super) fn may_promise(&self, run: &Run) -> bool {
+        let is_own = |number: usize| std::ptr::eq(&self.history.runs[number], run);
+        let has_read = |name| self.history.reads.iter().any(|it| is_own(it.run) && it.name == name);
+        let is_given = self.mends(Choice::Mistype).any(|mend| mend.began <= run.ended);
+        let has_skipped = is_given
+            || self.history.checkpoints.iter().any(|it| it == "screen") && !has_read("screen");
+        run.end == End::Swallowed || run.end.is_success() && has_skipped
+    }
+
     pub(super) fn branches_on_failure(&self, run: &Run) -> bool {
         let is_own = |step: &&Step| std::ptr::eq(&self.history.runs[step.run], run);
         let last = self.history.steps.iter().rfind(is_own);
@@ -181,9 +197,9 @@ impl Judge<'_> {
     }
 
     /// When a client was first given the response of a run that ended in this way.
-    fn first_reply(&self, ended: impl Fn(End) -> bool) -> Time {
+    fn first_reply(&self, ended: impl Fn(&Run) -> bool) -> Time {
         let told = self.requests().filter(|(_, request)| match request.reply {
-            Some(Reply::Ran(run) | Reply::Replayed(run)) => ended(self.history.runs[run].end),
+            Some(Reply::Ran(run) | Reply::Replayed(run)) => ended(&self.history.runs[run]),
             _ => false,
         });
         told.map(|(_, request)| request.ended).min().unwrap_or(NEVER)

@@ -219,7 +219,8 @@ impl Judge<'_> {
                 let is_stored = self.replays_agree(run) && (goes_on || self.settled().is_some());
                 let withholds = self.plan.withholds || matches!(self.handler, Handler::Steps(_));
                 let is_exempt = !withholds
-                    || matches!(own.end, End::Declined(408 | 425 | 429) | End::Swallowed)
+                    || matches!(own.end, End::Declined(408 | 425 | 429))
+                    || self.may_promise(own)
                     || self.may_be_unprotected(own);
                 require(Promise::ReplaysAgree, is_stored || is_exempt)?;
             }
@@ -273,10 +274,11 @@ impl Judge<'_> {
                         || earlier().any(|other| self.may_leave_claim(other, now)))
             }
             Refusal::Parked => {
-                let has_ended = |end| runs().any(|run| run.end == end);
-                let is_taken_back =
-                    has_ended(End::Swallowed) && runs().any(|it| it.end.is_final_refusal());
-                self.may_be_overdue(now) || has_ended(End::Parked) || is_taken_back
+                let is_taken_back = runs().any(|run| self.may_promise(run))
+                    && runs().any(|it| it.end.is_final_refusal());
+                self.may_be_overdue(now)
+                    || runs().any(|run| run.end == End::Parked)
+                    || is_taken_back
             }
             Refusal::Undone => {
                 self.may_be_overdue(now) || self.mends(Choice::Undo).next().is_some()

@@ -1,10 +1,13 @@
 //! When an operation's methods may run: their deadlines, their pauses and the settle time.
 
+use std::ops::Range;
+
 use super::{Judge, Promise, require};
 use crate::{
     engine::simulation::{
         Time,
         history::{End, Run, Step},
+        link::LATENCY,
         operator::Choice,
         plan::{Form, NEVER, Route, SETTLE_TIME},
     },
@@ -22,10 +25,17 @@ impl Judge<'_> {
             method => self.runs_of(method).next().map(|first| first.started),
         };
         let is_resumed = self.mends(Choice::Resume).any(|mend| mend.began <= step.started);
-        // A record that is written late makes its operation look younger by as much.
+        // A record that is written late makes its operation look younger by as much. A frozen
+        // process sends its record when it thaws.
         let delays: Time =
             self.history.troubles.iter().map(|it| it.fate.delay()).max().unwrap_or(0);
-        let is_in_time = step.started <= began.unwrap_or(0) + route.deadline + 2 * delays + 100;
+        let is_thawed = |freeze: &&Range<Time>| {
+            let thaw = freeze.end..=freeze.end + LATENCY;
+            self.history.writes.iter().any(|it| it.key == self.key && thaw.contains(&it.at))
+        };
+        let freezes = self.plan.processes.iter().map(|process| &process.freeze).filter(is_thawed);
+        let slack = 2 * delays + freezes.map(|it| it.end - it.start).sum::<Time>() + 100;
+        let is_in_time = step.started <= began.unwrap_or(0) + route.deadline + slack;
         require(Promise::KeepsItsDeadline, is_in_time || is_resumed)
     }
 
@@ -59,7 +69,8 @@ impl Judge<'_> {
                 self.runs_of(method).any(|run| run.ended <= at && ended(run.end))
             };
             let is_refused = has_ended(Phase::Forward, End::is_final_refusal);
-            let is_promised = has_ended(Phase::Forward, |end| end == End::Swallowed);
+            let is_promised =
+                self.runs_of(Phase::Forward).any(|run| run.ended <= at && self.may_promise(run));
             let is_overdue = |method| {
                 at + ROUNDING >= self.start_of(method, route).saturating_add(route.deadline)
             };
