@@ -14,12 +14,13 @@ use axum::{Router, body::Body, http::Request};
 use futures_util::{StreamExt, stream};
 use idem_console::{Access, NotSignedIn};
 use idem_runtime::{
-    Idempotency, MemoryStore, MySqlStore, PostgresStore, RedisStore, Scope, SqliteStore, Steps,
-    Store,
+    Failure, Idempotency, MemoryStore, MySqlStore, Outcome, PostgresStore, RedisStore, Saga, Scope,
+    SqliteStore, Steps, Store,
     operations::Stage,
     store::{Entry, Put, RecordId, Source, Write},
 };
 use idem_tests::{MySql, Postgres, Redis};
+use serde::{Deserialize, Serialize};
 use sqlx::{MySqlPool, Pool, QueryBuilder};
 use tokio::time::sleep;
 use tower::ServiceExt;
@@ -92,6 +93,28 @@ async fn fail(idempotency: &Idempotency, order: u32, deadline: Duration) {
         steps.run("charge", async |_| Err::<(), _>("The provider is down.")).await
     });
     failed.await.unwrap_err();
+}
+
+/// Finishes the payments that have failed, which are in the same lists as the parked ones.
+#[derive(Serialize, Deserialize)]
+struct Payment(String);
+
+impl Saga for Payment {
+    const NAME: &'static str = "payment";
+    const TAKES_OVER: &'static [&'static str] = &["once pay"];
+    /// How many it has finished.
+    type State = Arc<AtomicU32>;
+    type Answer = ();
+
+    async fn run(&self, finished: &Self::State, steps: &mut Steps) -> Result<Outcome<()>, Failure> {
+        steps.run("charge", async |_| Ok::<_, Failure>(())).await?;
+        finished.fetch_add(1, Relaxed);
+        Ok(Outcome::Finished(()))
+    }
+
+    async fn undo(&self, _: &Self::State, _: &mut Steps) -> Result<(), Failure> {
+        Ok(())
+    }
 }
 
 impl Stock {
@@ -204,13 +227,8 @@ async fn measure(
 /// The microseconds of each look at a list, from the failure of ten payments to their recovery.
 async fn looks_until_recovered(store: &(impl Store + Clone), first_order: u32) -> Sample {
     let (notes, recovered) = (Arc::<Mutex<Notes>>::default(), Arc::<AtomicU32>::default());
-    let counter = Arc::clone(&recovered);
-    let recover = move |_: Steps| {
-        counter.fetch_add(1, Relaxed);
-        async { Ok::<_, &str>(()) }
-    };
     let spy = Spy { store: store.clone(), notes: notes.clone() };
-    let idempotency = Idempotency::new(spy).recover_once("pay", 2 * SECOND, recover);
+    let idempotency = Idempotency::new(spy).saga::<Payment>(Arc::clone(&recovered));
     for order in first_order..first_order + DUE {
         fail(&idempotency, order, 3600 * SECOND).await;
     }
