@@ -194,9 +194,11 @@ const STATUS: &str = concat!(
     r#""has_alert":false},"changes":5,"tries":6,"has_called":true,"#,
     r#""is_recovering":false,"is_urgent":false,"labels":{"order":"7"},"#,
     r#""failure":{"step":"undo/refund","status":503,"at":8,"message":"no"},"#,
-    r#""doubt":{"steps":["undo/refund"],"is_unnamed":true,"at":8},"retry_at":10,"settles_at":11,"#,
+    r#""doubt":{"steps":["undo/refund"],"is_unnamed":true,"at":8},"#,
+    r#""left_in_doubt":{"steps":["charge"],"is_unnamed":false,"at":6},"rolled_back":["undo/free"],"#,
+    r#""retry_at":10,"settles_at":11,"#,
     r#""is_promised":true,"has_strayed":true,"cause":"deadline","shares_names":"continuing","#,
-    r#""request":{"caller":12,"fingerprint":13}}"#,
+    r#""renames":{"charge":"pay"},"request":{"caller":12,"fingerprint":13}}"#,
 );
 
 /// A status as the last release before sagas wrote it.
@@ -272,6 +274,9 @@ fn an_undo_from_before_sagas_keeps_its_three_hours_and_its_step_names() {
         has_strayed: false,
         cause: None,
         request: None,
+        left_in_doubt: None,
+        rolled_back: [].into(),
+        renames: [].into(),
         ..serde_json::from_str(STATUS).unwrap()
     };
     assert_eq!(earlier_status(EARLIER_STATUS), expected);
