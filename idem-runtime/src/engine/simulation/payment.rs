@@ -69,6 +69,8 @@ impl Payment<'_> {
     pub(super) async fn undo(&mut self) -> Result<(), End> {
         let (charge, mut is_charged) = (self.steps.key("charge"), false);
         for name in CALLS {
+            // An undo must ask for the key of each call that it finds no value for.
+            self.steps.key(name);
             if let Some(value) = self.steps.recorded(in_code(name)).await {
                 is_charged |= name == "charge";
                 self.note(name, value).ok();

@@ -342,10 +342,12 @@ impl World {
             let outcome = AssertUnwindSafe(engine::execute(&engine, &task, job, &observer));
             let hang_up = self.sleep_until(patience.map_or(NEVER, |time| self.now() + time));
             let reply = tokio::select! {
-                biased;
-                outcome = outcome.catch_unwind() => outcome.map_or(Reply::Panicked, reply_to),
-                () = hang_up => Reply::HungUp,
-            };
+                           biased;
+                           outcome = outcome.catch_unwind() => {
+            outcome.map_or(Reply::Panicked, |outcome| reply_to(self.as_rendered(request, outcome)))
+            }
+                           () = hang_up => Reply::HungUp,
+                       };
             self.with(|state| {
                 let request = &mut state.history.requests[request];
                 (request.ended, request.reply) = (state.now, Some(reply.clone()));
@@ -353,6 +355,19 @@ impl World {
             reply
         };
         self.on(process, Box::pin(serve)).await
+    }
+
+    /// The engine marks a response to a saga's stored answer as a replay only if it is final.
+    fn as_rendered(&self, request: usize, outcome: Outcome<Handled>) -> Outcome<Handled> {
+        let is_anothers = |run: usize| {
+            self.with(|State { history, .. }| {
+                history.runs[run].saga_value.is_some() && history.runs[run].request != request
+            })
+        };
+        match outcome {
+            Outcome::Ran(handled) if is_anothers(handled.run) => Outcome::Rendered(handled),
+            outcome => outcome,
+        }
     }
 
     /// Whether the key's caller holds all of a cap. Handlers without a client are counted here, and
