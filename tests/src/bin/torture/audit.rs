@@ -91,6 +91,7 @@ pub fn audit(
                 history,
                 events: &lines.payment,
                 started: lines.runs.iter().map(|run| run.started).min(),
+                starts: lines.runs.len(),
                 decided: lines.decided,
                 is_marked_as_alerted: lines.is_marked_as_alerted,
                 parked_in: listed

@@ -24,6 +24,8 @@ pub struct Payment<'a> {
     pub events: &'a [&'a PaymentEvent],
     /// When its first handler started.
     pub started: Option<Duration>,
+    /// How often its handler started.
+    pub starts: usize,
     /// When the store confirmed a record that has the decision to undo it.
     pub decided: Option<Duration>,
     /// The store has confirmed a record which says that `on_parked` has been called.
@@ -162,7 +164,10 @@ impl Payment<'_> {
         let is_cancelled = self.is_ok("cancel") == Some(true) && !is(CLOSED);
         let endings = [
             (is(StatusCode::CREATED) && !goes_on_with(Method::Then), Ending::Finished),
-            (is_refused && !has_undo && !is(ABORTED), Ending::Finished),
+            (
+                is_refused && !has_undo && !is(ABORTED) && !goes_on_with(Method::Undo),
+                Ending::Finished,
+            ),
             (
                 (is_refused && has_undo || is_cancelled) && !goes_on_with(Method::Undo),
                 Ending::Undone,
@@ -350,7 +355,10 @@ impl Payment<'_> {
                     && script.fate.has_receipt()
                     && (may_be_late || has_asked)
             }
-            Method::Undo if script.route == Route::Bare => is(ABORTED),
+            // A try that crashed may have been within a call.
+            Method::Undo if script.route == Route::Bare => {
+                is(ABORTED) || is(DECLINED) && self.starts > 1
+            }
             Method::Undo => {
                 [StatusCode::FAILED_DEPENDENCY, DECLINED, SOLD_OUT, ABORTED].into_iter().any(is)
                     && (may_be_late || has_asked)

@@ -99,7 +99,10 @@ async fn unfinished(State(idempotency): State<Idempotency>) -> Result<Json<Vec<L
         },
         is_attended: payment.labels["attended"] == "true",
     });
-    Ok(Json(listed.collect()))
+    // Those that began in the same millisecond come in any order.
+    let mut listed: Vec<_> = listed.collect();
+    listed.sort_by_key(|payment| payment.number);
+    Ok(Json(listed))
 }
 
 /// What a request asks for. None of it is part of the fingerprint.

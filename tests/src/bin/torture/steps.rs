@@ -188,6 +188,11 @@ impl<'a> Owner<'a> {
                 is_charged = is_charged.or((name == "charge").then_some(outcome.is_ok()));
             }
         }
+        // An undo must ask for the key of each call that it finds no value for. Only the charge's
+        // is of use here.
+        for name in ["order", "charge", "sale", "then/receipt"] {
+            self.steps.key(name);
+        }
         let has_order = !saw.is_empty();
         self.pen.note(PaymentEvent::UndoStarted { at: self.pen.since, saw });
         // Without an order, nothing has been charged.
