@@ -51,7 +51,8 @@ pub(crate) async fn render<W: Work>(
             let _ = replace(engine, task, answer, &record).await;
             Outcome::Rendered(output)
         }
-        // A client would not retry what is marked as a replay.
+        // A client would not retry a failure that is marked as a replay.
+        true if !remarks.status.is_server_error() => Outcome::Rendered(output),
         _ => Outcome::Ran(output),
     }
 }
