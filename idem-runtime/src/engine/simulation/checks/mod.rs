@@ -281,7 +281,9 @@ impl Judge<'_> {
                     || is_taken_back
             }
             Refusal::Undone => {
-                self.may_be_overdue(now) || self.mends(Choice::Undo).next().is_some()
+                self.may_be_overdue(now)
+                    || self.mends(Choice::Undo).next().is_some()
+                    || runs().any(|run| run.end.is_final_refusal() && self.may_be_unstored(run))
             }
             // No key is stuck once the faults are over. But if its owner died just before the first
             // step, only a retry finds that its deadline has passed.
