@@ -35,7 +35,7 @@ const BAD_SPELL: Duration = Duration::from_secs(5);
 pub const DECLINED: StatusCode = StatusCode::PAYMENT_REQUIRED;
 pub const SOLD_OUT: StatusCode = StatusCode::PRECONDITION_FAILED;
 /// The code has refused while its charge had no value.
-pub const ABORTED: StatusCode = StatusCode::FORBIDDEN;
+pub const ABORTED: StatusCode = StatusCode::EXPECTATION_FAILED;
 /// The code has told of a success while its charge had no value.
 pub const PROMISED: StatusCode = StatusCode::OK;
 pub const CANCELLED: StatusCode = StatusCode::GONE;
