@@ -177,3 +177,22 @@ async fn an_undo_knows_of_a_rename_that_only_run_declares() {
     shop.ending().await;
     assert_eq!(bank.effects(), "charge refund");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_first_call_that_a_crash_has_cut_off_is_not_repeated_under_a_new_name() {
+    let (bank, store) = (Bank::default(), MemoryStore::new());
+    bank.set("charge", Act::Hangs);
+    // A future that is never polled again stands for a process that has died.
+    let dead = Shop::open(Idempotency::new(store.clone()), &bank, CAREFUL);
+    let mut paying = Box::pin(dead.pay());
+    assert!(tokio::time::timeout(super::SECOND, &mut paying).await.is_err());
+    // It recovers nothing either, once it has been told to drain.
+    assert!(tokio::time::timeout(super::SECOND, dead.idempotency.drain()).await.is_err());
+    let run: Work<_> = method!(|bank, steps| {
+        steps.run("capture", async move |key| bank.call("charge", key).await).await?;
+        Ok(PAID)
+    });
+    let shop = Shop::open(Idempotency::new(store), &bank, Code { run, ..CAREFUL });
+    sleep(4 * HOUR).await;
+    assert_eq!((shop.parked().await.resumes_as, bank.calls("charge").len()), (Stage::Forward, 1));
+}

@@ -384,8 +384,13 @@ async fn prepare(
     if has_moved {
         session.change(|status| status.route = session.route.to_string());
     }
+    // This call needs a save anyway, so even a crash within it leaves its name.
+    let stored = session.state.lock().names.stored(name);
     if is_first_call {
-        session.change(|status| status.has_called = true);
+        session.change(|status| {
+            status.has_called = true;
+            status.doubt.steps.insert(stored.clone());
+        });
     }
     let ready = async {
         slot.uncancellable(session.record_saga()).await?;
@@ -397,7 +402,10 @@ async fn prepare(
     ready.await.inspect_err(|_| {
         // The call will not be made, so there is nothing to undo.
         if is_first_call {
-            session.change(|status| status.has_called = false);
+            session.change(|status| {
+                status.has_called = false;
+                status.doubt.steps.remove(&stored);
+            });
         }
     })
 }

@@ -259,6 +259,10 @@ impl Session {
             if status.is_saga() && status.shares_names.is_none() && log.saga().is_none() {
                 status.has_called = false;
             }
+            // The status says so before a first call, so none can have been made.
+            if !status.has_called && !log.has_effects() {
+                status.doubt = Doubt::default();
+            }
         });
         {
             let state = &mut *self.state.lock();
