@@ -29,6 +29,7 @@ mod session;
 mod shape;
 pub(crate) mod slot;
 pub(crate) mod snapshot;
+mod step;
 mod tidy;
 mod transitions;
 mod values;
