@@ -11,6 +11,7 @@ use super::{
     recovery,
     session::{SagaTry, Session},
     slot::{Context, StepsSlot, Stop},
+    takeover::take_over,
 };
 use crate::{
     engine::{
@@ -72,7 +73,7 @@ async fn try_handler<O: Output>(
     slot: &StepsSlot,
     handler: Handler<O>,
 ) -> Result<(Exit, Reply<O>), Stop> {
-    session.take_over(true).await?;
+    take_over(session, true).await?;
     session.check_time()?;
     session.save().await?;
     if detach::caller_has_left() && !session.has_begun() {

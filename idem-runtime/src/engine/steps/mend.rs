@@ -10,6 +10,7 @@ use super::{
     names::{MAX_NAME_BYTES, prefix_in},
     recovery::as_owner,
     session::Session,
+    takeover::take_over,
     values::MAX_VALUE_BYTES,
 };
 use crate::{
@@ -128,7 +129,7 @@ impl Verb {
 }
 
 async fn apply(session: &Session, mut verb: Verb, note: Note) -> Result<Exit, MendError> {
-    session.take_over(false).await?;
+    take_over(session, false).await?;
     let (id, age) = (session.id(), session.lease.age());
     if let Verb::Resolve { step, value } = &mut verb {
         *step = stored_name(session, step, value.is_none()).await.map_err(MendError::Invalid)?;

@@ -30,6 +30,7 @@ mod shape;
 pub(crate) mod slot;
 pub(crate) mod snapshot;
 mod step;
+mod takeover;
 mod tidy;
 mod transitions;
 mod values;

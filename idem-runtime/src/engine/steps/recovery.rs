@@ -15,6 +15,7 @@ use super::{
     session::{Session, lacks_secret},
     slot::{Saboteur, Stop},
     snapshot::{Loaded, Snapshot},
+    takeover::take_over,
     tidy::tidy_up,
 };
 use crate::{
@@ -129,7 +130,7 @@ async fn carry_out(session: &Arc<Session>, duty: Duty) -> Result<Exit, Stop> {
         // It counts even if the log cannot be taken over, so that the next try backs off.
         session.change(|status| status.tries = status.tries.saturating_add(1));
     }
-    let taken_over = session.take_over(false).await;
+    let taken_over = take_over(session, false).await;
     // A log that cannot be read is one more reason to call a person, and these run no step.
     if !matches!(duty, Duty::StartUndo | Duty::Park | Duty::Alert | Duty::Drop) {
         taken_over?;
@@ -185,7 +186,7 @@ pub(super) async fn adopt(engine: &Arc<Engine>, listing: FirstListing) -> Result
         let exit = if vacant.vacancy == Vacancy::Crashed { Exit::Crash } else { Exit::RELEASE };
         let turn = |session: Arc<Session>| async move {
             let adopt = async {
-                session.take_over(false).await?;
+                take_over(&session, false).await?;
                 session.save().await
             };
             (exit, adopt.await)

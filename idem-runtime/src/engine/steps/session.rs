@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::{
     conclusion::Try,
-    index::{EntryKey, MEMORY},
+    index::EntryKey,
     log::{Log, superseded},
     method::Verdict,
     names::Names,
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     engine::{
-        Engine, attempt,
+        Engine,
         calls::{Calls, refusal},
         lease::Lease,
         policy::LONGEST,
@@ -34,17 +34,17 @@ use crate::{
         status::{Doubt, FailedTry, Options, Phase, Request, Status},
     },
     refusal::Refusal,
-    store::{Condition, Priority, Source},
+    store::{Condition, Priority},
     telemetry,
 };
 
 /// An unfinished key lives at least this much longer than it can be needed, and its links as much
 /// longer again.
-const MARGIN: Duration = Duration::from_hours(24);
+pub(super) const MARGIN: Duration = Duration::from_hours(24);
 /// A key gets this much more, so that its links seldom have to be rewritten.
-const SLACK: Duration = Duration::from_hours(30 * 24);
+pub(super) const SLACK: Duration = Duration::from_hours(30 * 24);
 /// An operation that is not parked outlives its deadlines by this much, in case no instance is up.
-const DOWNTIME: Duration = Duration::from_hours(90 * 24);
+pub(super) const DOWNTIME: Duration = Duration::from_hours(90 * 24);
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 pub(super) struct Session {
@@ -71,8 +71,8 @@ pub(super) struct State {
     /// This owner could not take the log over.
     pub(super) is_log_unreadable: bool,
     /// `None` if it is masked with a secret that this instance lacks.
-    seed: Option<[u8; 16]>,
-    epoch: u32,
+    pub(super) seed: Option<[u8; 16]>,
+    pub(super) epoch: u32,
     /// Those that were set before the first step.
     pub(super) labels: BTreeMap<String, String>,
     pub(super) names: Names,
@@ -188,125 +188,11 @@ impl Session {
         self.state.lock().seed.ok_or_else(|| lacks_secret(self.id()))
     }
 
-    /// Learns what the owners before this one have done, and fences them off.
-    pub(super) async fn take_over(&self, has_client: bool) -> Result<(), Refusal> {
-        match self.lease.progress() {
-            Progress::Begun(status) => self.resume(&status, has_client).await,
-            Progress::Unbegun { generation, is_inherited: true } => self.inherit(generation).await,
-            Progress::Unbegun { generation, .. } => self.start_afresh(generation).await,
-            Progress::Plain => Err(Refusal::Misconfigured),
-        }?;
-        let route = self.status().filter(|it| !it.is_saga() && self.has_begun()).map(|it| it.route);
-        if let Some(saga) = route.and_then(|route| self.engine().functions.sagas.of_route(&route)) {
-            self.change(|status| status.hand_to(&saga.route));
-        }
-        Ok(())
-    }
-
-    /// The key was absent. Either the store has lost it, and it keeps its downstream keys, or it
-    /// had come to its end, and this is another operation.
-    async fn start_afresh(&self, generation: Generation) -> Result<(), Refusal> {
-        let task = &self.lease.task;
-        let earlier = if task.derived {
-            None
-        } else {
-            self.calls().pointer(task.id(), Source::Primary).await?
-        };
-        let has_ended =
-            earlier.is_some_and(|(it, remaining)| it.is_forgotten || remaining <= MEMORY);
-        if let Some((pointer, _)) = earlier.filter(|_| !has_ended) {
-            let mut lost = Log::new(self.id(), pointer.log);
-            let _opened = lost.read(self.calls(), Source::Primary).await?;
-            // Starting over would repeat those steps. Recovery parks the operation with them.
-            if lost.has_values() && !lost.is_spent() {
-                return Err(telemetry::unavailable(
-                    self.id(),
-                    "it has the operation's steps, and has lost its key",
-                ));
-            }
-        }
-        let epoch = earlier.map_or(0, |(pointer, _)| pointer.epoch.wrapping_add(has_ended.into()));
-        let state = &mut *self.state.lock();
-        (state.seed, state.epoch) = (Some(attempt::steps_seed(task, generation, epoch)), epoch);
-        Ok(())
-    }
-
-    async fn resume(&self, status: &Status, has_client: bool) -> Result<(), Refusal> {
-        let (engine, mut log) = (self.engine(), self.log.lock().await);
-        let if_idle = if has_client { Priority::New } else { Priority::Begun };
-        let fence = async {
-            log.fence(self.calls(), self.link_lifetime(), if_idle).await?;
-            if log.is_spent() {
-                let cause = "the operation has ended, and the store has lost its answer";
-                return Err(telemetry::unavailable(self.id(), cause));
-            }
-            log.make_durable(self.calls(), self.link_lifetime()).await
-        };
-        fence.await.inspect_err(|_| self.state.lock().is_log_unreadable = true)?;
-        let seed = engine.secrets.unmask(self.id(), status.seed);
-        let own = self.options();
-        self.change(|status| {
-            status.changes += 1;
-            (status.is_urgent, status.request) = (false, Some(self.request()));
-            status.seed = seed.map_or(status.seed, |seed| engine.secrets.mask(self.id(), seed));
-            // A request has the route's present options. Others only add what they know.
-            if has_client {
-                status.options = Options { ttl: own.ttl, lease: own.lease, ..status.options };
-            }
-            status.options.has_alert |= own.has_alert;
-            status.doubt.steps.retain(|name| log.step(name).is_none_or(|step| step.is_given()));
-            // A saga's value is recorded before its first call.
-            if status.is_saga() && status.shares_names.is_none() && log.saga().is_none() {
-                status.has_called = false;
-            }
-            // The status says so before a first call, so none can have been made.
-            if !status.has_called && !log.has_effects() {
-                status.doubt = Doubt::default();
-            }
-        });
-        {
-            let state = &mut *self.state.lock();
-            (state.seed, state.may_have_steps) = (seed, log.has_values());
-        }
-        drop(log);
-        self.outlast_its_needs().await
-    }
-
-    /// Takes up a key from a plain handler or from format 1, with its steps if it has any.
-    async fn inherit(&self, generation: Generation) -> Result<(), Refusal> {
-        let (task, mut old) =
-            (&self.lease.task, Log::new(self.id(), generation.first_link(self.id())));
-        self.state.lock().seed = Some(attempt::inherited_seed(task, generation));
-        // If the fence expired before an unfinished key's other links, they would be lost.
-        let lifetime = self.engine().spent_lifetime(task.policy.ttl.max(MARGIN), task.policy.lease);
-        old.fence(self.calls(), lifetime, Priority::Begun).await?;
-        let Some(began_at) = old.inherited.began_at else {
-            self.state.lock().may_have_steps = false;
-            return Ok(());
-        };
-        let (age, tries) = (
-            Duration::from_millis(unix_millis().saturating_sub(began_at)).min(LONGEST),
-            old.inherited.recoveries,
-        );
-        self.lease.set_age(age);
-        let mut status = self.first_status(old.first, generation, true)?;
-        status.span = self.span_for(status.deadline, DOWNTIME) + SLACK;
-        (status.began_at, status.tries, status.is_recovering, status.has_called) =
-            (began_at, tries, tries > 0, true);
-        old.extend(self.calls(), status.span.saturating_sub(age) + MARGIN).await?;
-        // The key goes first. Its entry would otherwise look like that of an operation that is over.
-        self.save_status(status.clone()).await?;
-        *self.log.lock().await = old;
-        let state = &mut *self.state.lock();
-        (state.status, state.is_unsaved) = (Some(status), true);
-        Ok(())
-    }
-
-    fn request(&self) -> Request {
+    pub(super) fn request(&self) -> Request {
         Request::new(self.lease.task.caller(), self.lease.task.fingerprint)
     }
 
-    fn options(&self) -> Options {
+    pub(super) fn options(&self) -> Options {
         let (task, functions) = (&self.lease.task, &self.engine().functions);
         Options {
             ttl: task.policy.ttl,
@@ -318,7 +204,7 @@ impl Session {
         }
     }
 
-    fn first_status(
+    pub(super) fn first_status(
         &self,
         log: RecordId,
         generation: Generation,
@@ -366,7 +252,7 @@ impl Session {
     }
 
     /// The age up to which the key may be needed, if it waits for `wait` after its deadlines.
-    fn span_for(&self, deadline: Duration, wait: Duration) -> Duration {
+    pub(super) fn span_for(&self, deadline: Duration, wait: Duration) -> Duration {
         // The phase that follows the present one has a whole deadline too.
         let Options { settle_time, time_allowed, .. } = self.options();
         let needed = deadline.max(self.lease.age()) + settle_time + time_allowed + wait;
@@ -525,7 +411,7 @@ impl Session {
         self.log.lock().await.tidy(self.calls(), self.link_lifetime(), spent_for).await
     }
 
-    async fn save_status(&self, status: Status) -> Result<(), Refusal> {
+    pub(super) async fn save_status(&self, status: Status) -> Result<(), Refusal> {
         let is_ours = self.lease.save(status, self.priority).await;
         self.still_ours(is_ours)
     }
