@@ -9,6 +9,7 @@ use super::{
     exit::{Exit, hold_and_leave},
     method::{self, Verdict},
     recovery,
+    saga_value::record_saga,
     session::{SagaTry, Session},
     slot::{Context, StepsSlot, Stop},
     takeover::take_over,
@@ -113,7 +114,7 @@ async fn try_handler<O: Output>(
         _ => {
             // A client that is told of success will not come back to start the saga again.
             if remarks.is_success() {
-                session.record_saga().await?;
+                record_saga(session).await?;
             }
             (leave_unfinished(session, &remarks, false), remarks.is_success())
         }

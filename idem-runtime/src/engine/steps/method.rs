@@ -9,6 +9,7 @@ use super::{
     exit::Exit,
     handle::Steps,
     saga::{Failure, Remedy},
+    saga_value::{begin_method, record_saga, start_saga},
     sagas::{Registered, Returned},
     schedule,
     session::{SagaTry, Session},
@@ -55,7 +56,7 @@ pub(super) async fn start(
     steps: &mut Steps,
 ) -> Result<Bytes, Refusal> {
     let slot = Arc::clone(&steps.0);
-    slot.or_stop(session.start_saga(saga, value)).await;
+    slot.or_stop(start_saga(session, saga, value)).await;
     let returned = call(session, saga, steps).await;
     let verdict = slot.or_stop(slot.uncancellable(judge(session, &returned, true))).await;
     session.state.lock().saga = SagaTry::Returned(verdict.clone());
@@ -104,7 +105,7 @@ pub(super) async fn try_alone(session: &Arc<Session>) -> Result<Exit, Stop> {
 }
 
 async fn call(session: &Session, saga: &Registered, steps: &mut Steps) -> Returned {
-    match session.begin_method().await {
+    match begin_method(session).await {
         (phase, Some(value)) => saga.saga.call(phase, value, steps).await,
         (_, None) => Returned::Unreadable(
             "the saga has no value, since the first step of the operation that it has taken over has none".into(),
@@ -120,7 +121,7 @@ async fn judge(
     let (tried, fault) = session.review(has_client).await;
     let conclusion = tried.of_saga(returned);
     if conclusion != Conclusion::End {
-        session.record_saga().await?;
+        record_saga(session).await?;
     }
     let first_cause = session.status().and_then(|status| status.cause);
     let no_value = || {

@@ -23,6 +23,7 @@ pub(crate) mod overview;
 mod recovery;
 mod render;
 pub(crate) mod saga;
+mod saga_value;
 pub(crate) mod sagas;
 pub(crate) mod schedule;
 mod session;

@@ -16,7 +16,6 @@ use super::{
     log::{Log, superseded},
     method::Verdict,
     names::Names,
-    sagas::Registered,
     schedule::Abilities,
     slot::{Moment, Saboteur, Stop},
 };
@@ -78,7 +77,7 @@ pub(super) struct State {
     pub(super) names: Names,
     pub(super) saga: SagaTry,
     /// The route and the value of a saga that is not recorded yet. It is before any step starts.
-    unrecorded_saga: Option<(Arc<str>, Bytes)>,
+    pub(super) unrecorded_saga: Option<(Arc<str>, Bytes)>,
     /// This try does not fit what is recorded.
     pub(super) has_strayed: bool,
     /// Why the steps were stopped, for an operator.
@@ -296,65 +295,6 @@ impl Session {
         let status = self.first_status(self.log.lock().await.first, generation, is_inherited)?;
         let state = &mut *self.state.lock();
         (state.status, state.is_unsaved) = (Some(status), true);
-        Ok(())
-    }
-
-    /// Makes this try one of `saga`. `value` counts only if the operation has none.
-    pub(super) async fn start_saga(&self, saga: &Registered, value: Bytes) -> Result<(), Refusal> {
-        let (log, status) = (self.log.lock().await, self.status());
-        if self.state.lock().names.has_reached_a_step() {
-            return Err(telemetry::misconfigured(
-                "the handler has called a step before `Steps::start`: move that into the saga's `run`",
-            ));
-        }
-        if let Some(Status { route, .. }) = status.as_ref().filter(|it| *it.route != *saga.route) {
-            if self.has_begun() {
-                return Err(telemetry::misconfigured(format_args!(
-                    "the operation began as {route:?}, and its retry starts {:?}: if that saga is to \
-                     end it, name the route in `Saga::TAKES_OVER`",
-                    saga.route
-                )));
-            }
-            self.change(|status| status.route = saga.route.to_string());
-        }
-        let state = &mut *self.state.lock();
-        if !log.has_values() {
-            state.unrecorded_saga = Some((Arc::clone(&saga.route), value));
-        }
-        state.saga = SagaTry::Running;
-        Ok(())
-    }
-
-    /// Starts a call of a saga's method. Gives its phase, and the saga's value unless it has none.
-    pub(super) async fn begin_method(&self) -> (Phase, Option<Bytes>) {
-        let (log, state) = (self.log.lock().await, &mut *self.state.lock());
-        let phase = state.status.as_ref().map_or(Phase::Forward, |status| status.phase);
-        state.status.iter().for_each(|status| state.names.begin_method(status));
-        let own = log.saga().or(state.unrecorded_saga.as_ref().map(|(_, value)| value)).cloned();
-        let taken_over = || {
-            let first = log.step(log.names().first()?)?;
-            state.names.note_read(&first.name);
-            first.value.clone()
-        };
-        (phase, own.or_else(taken_over))
-    }
-
-    /// Stores the value of a saga that this try has started, unless that is done.
-    pub(super) async fn record_saga(&self) -> Result<(), Refusal> {
-        if self.state.lock().unrecorded_saga.is_none() {
-            return Ok(());
-        }
-        self.begin().await?;
-        // No link may be written before the operation is in the index.
-        self.save().await?;
-        let unrecorded = {
-            let state = &mut *self.state.lock();
-            state.may_have_steps = true;
-            state.unrecorded_saga.take()
-        };
-        if let Some((_, value)) = unrecorded {
-            self.append(Content::Saga(value)).await?;
-        }
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use tracing::{Span, field::Empty};
 
 use super::{
     names::{Fault, MAX_NAME_BYTES},
+    saga_value::record_saga,
     session::{SagaTry, Session},
     slot::{Moment, StepsSlot, Stop},
     values,
@@ -132,7 +133,7 @@ pub(super) async fn prepare(
         });
     }
     let ready = async {
-        slot.uncancellable(session.record_saga()).await?;
+        slot.uncancellable(record_saga(session)).await?;
         slot.uncancellable(session.save()).await?;
         session.confirm_lease().await?;
         session.check_time()?;
