@@ -98,7 +98,8 @@ const LOGS_STATEMENTS: &str = "
     SELECT CAST(NULL AS BINARY) AS bytes, CAST(@@binlog_format = 'STATEMENT' AS SIGNED) AS number";
 
 /// A row that a claim is replacing is skipped, and a claim is held up by one batch at most.
-const EXPIRED: &str = "
+/// With a lock timeout of zero, MariaDB fails on a locked row in place of skipping it.
+const EXPIRED: &str = "/*M! SET STATEMENT innodb_lock_wait_timeout=1 FOR */
     SELECT id AS bytes, TIMESTAMPDIFF(MICROSECOND, '1970-01-01', expires_at) AS number
     FROM idempotency_records
     WHERE expires_at <= UTC_TIMESTAMP(6) AND (
