@@ -183,3 +183,18 @@ async fn a_later_try_cannot_end_by_skipping_a_transaction_that_failed() {
     shop.pay().await.ran(409);
     shop.failure("\"undo/ledger\" had no value").await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_value_for_the_call_in_doubt_does_not_skip_the_undos_step_of_that_name() {
+    let undo: Work<()> = method!(|bank, steps| {
+        steps.run("charge", async move |key| bank.call("refund", key).await).await?;
+        Ok(())
+    });
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, Code { undo, ..GIVES_UP });
+    bank.set("charge", Act::LosesReply);
+    shop.pay().await.ran(409);
+    shop.mend(async |operator, seen| operator.resolve(seen, "charge", "ch_1").await).await;
+    sleep(3 * MINUTE).await;
+    assert_eq!((shop.ending().await.0, &*bank.effects()), (Ending::Undone, "charge refund"));
+}

@@ -168,22 +168,22 @@ async fn apply(session: &Session, mut verb: Verb, note: Note) -> Result<Exit, Me
     Ok(Exit::RELEASE)
 }
 
-/// The name under which an operator's value for `step` is stored or withdrawn. A name that the log
-/// does not know is taken for one of the present phase, with or without its prefix.
+/// The name under which an operator's value for `step` is stored or withdrawn. A name that is
+/// neither recorded nor left in doubt is taken for one of the present phase, with or without its prefix.
 async fn stored_name(
     session: &Session,
     step: &str,
     withdraws: bool,
 ) -> Result<String, &'static str> {
     let (log, prefix) = (session.log.lock().await, session.status().as_ref().map_or("", prefix_in));
-    let is_changeable = log.step(step).is_some_and(|it| !it.is_final());
     let own = format!("{prefix}{}", step.strip_prefix(prefix).unwrap_or(step));
-    let is_in_doubt = session.status().is_some_and(|it| it.doubt.steps.contains(&own));
-    let name = if log.step(step).is_some() && (is_changeable || !is_in_doubt) {
-        step.to_owned()
-    } else {
-        own
+    let status = session.status();
+    let is_own_in_doubt = status.as_ref().is_some_and(|it| it.doubt.steps.contains(&own));
+    let is_stored_name = match log.step(step) {
+        Some(found) => !found.is_final() || !is_own_in_doubt,
+        None => status.and_then(|it| it.left_in_doubt).is_some_and(|it| it.steps.contains(step)),
     };
+    let name = if is_stored_name { step.to_owned() } else { own };
     match log.step(&name) {
         _ if name.len() > MAX_NAME_BYTES => Err(NAME_LIMIT),
         Some(found) if found.is_final() => {
