@@ -14,7 +14,7 @@ use http::Request;
 use http_body_util::BodyExt;
 use tower_service::Service;
 
-use crate::engine::steps::slot::{Moment, Saboteur};
+use crate::engine::steps::slot::{CrashInjector, Moment};
 
 /// Calls `test` once for each point at which a handler with [`Steps`](crate::Steps) could crash,
 /// and a last time with no crash. It returns the number of points.
@@ -86,7 +86,7 @@ impl Crash {
                 let mut retry = request.map(Body::from);
                 retry
                     .extensions_mut()
-                    .insert(Saboteur { strikes: Arc::new(|_, _| false), is_for_good: false });
+                    .insert(CrashInjector { strikes: Arc::new(|_, _| false), is_for_good: false });
                 call(router, retry).await
             }
         }
@@ -108,7 +108,7 @@ impl Crash {
                 && passed.fetch_add(1, SeqCst) == point
                 && struck.set((step.to_owned(), moment)).is_ok()
         });
-        request.extensions_mut().insert(Saboteur { strikes, is_for_good: false });
+        request.extensions_mut().insert(CrashInjector { strikes, is_for_good: false });
         let response = call(router, request).await;
         if self.struck.get().is_some() {
             return None;

@@ -12,7 +12,7 @@ use axum::{Router, body::Body, response::Response};
 use http::Request;
 
 use super::crash::{buffered, call};
-use crate::engine::steps::slot::{Moment, Saboteur};
+use crate::engine::steps::slot::{CrashInjector, Moment};
 
 /// Calls `test` twice for each step of a [`Saga`](crate::Saga), and a last time with no failure. It
 /// returns the number of failures.
@@ -95,7 +95,7 @@ impl FailingStep {
         });
         let retry = buffered(request).await;
         let mut first = retry.clone().map(Body::from);
-        first.extensions_mut().insert(Saboteur { strikes, is_for_good: true });
+        first.extensions_mut().insert(CrashInjector { strikes, is_for_good: true });
         let status = call(router, first).await.status();
         assert!(
             reached.load(SeqCst) >= point,

@@ -54,8 +54,8 @@ pub(crate) async fn run<W: Work>(
 }
 
 async fn serve<O: Output>(owner: Owner, slot: Arc<StepsSlot>, handler: Handler<O>) -> Outcome<O> {
-    let (route, saboteur) = (Arc::clone(&slot.route), slot.saboteur.clone());
-    let session = Session::new(&owner.lease, route, Priority::Begun, saboteur);
+    let (route, injector) = (Arc::clone(&slot.route), slot.injector.clone());
+    let session = Session::new(&owner.lease, route, Priority::Begun, injector);
     session.engine().watch();
     let turn = async {
         let tried = Box::pin(try_handler(&session, &slot, handler)).await;
@@ -63,8 +63,8 @@ async fn serve<O: Output>(owner: Owner, slot: Arc<StepsSlot>, handler: Handler<O
     };
     let (Reply { outcome, is_binding }, is_written) =
         hold_and_leave(owner, &session, Box::pin(turn)).await;
-    if let Some(saboteur) = &session.saboteur {
-        Box::pin(recovery::finish_under_test(session.engine(), session.id(), saboteur)).await;
+    if let Some(injector) = &session.injector {
+        Box::pin(recovery::finish_under_test(session.engine(), session.id(), injector)).await;
     }
     if is_binding && !is_written { Outcome::Refused(withheld(&session.lease)) } else { outcome }
 }

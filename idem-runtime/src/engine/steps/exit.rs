@@ -13,7 +13,7 @@ use super::{
     method,
     schedule::Duty,
     session::Session,
-    slot::{Saboteur, Stop},
+    slot::{CrashInjector, Stop},
 };
 use crate::{
     background::Ticket,
@@ -176,8 +176,8 @@ impl Session {
     async fn schedule(&self, mut status: Status) -> Result<(), Refusal> {
         let age = self.lease.age();
         status.touched = age;
-        let is_tests = |it: &Saboteur| it.is_for_good || status.phase != Phase::Forward;
-        let held_back = if self.saboteur.as_ref().is_some_and(is_tests) && status.parked.is_none() {
+        let is_tests = |it: &CrashInjector| it.is_for_good || status.phase != Phase::Forward;
+        let held_back = if self.injector.as_ref().is_some_and(is_tests) && status.parked.is_none() {
             LEFT_TO_THE_TEST
         } else if self.state.lock().is_log_unreadable {
             UNREADABLE_LOG_PAUSE

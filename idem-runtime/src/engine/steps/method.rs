@@ -207,7 +207,7 @@ pub(super) async fn store(
         session.park(Cause::Refused, "it was refused with a call in doubt, and is no saga");
         return Ok(Exit::RELEASE);
     }
-    let goes_on = status.is_saga() && status.settles_at <= now && session.saboteur.is_none();
+    let goes_on = status.is_saga() && status.settles_at <= now && session.injector.is_none();
     let Some(turn) = goes_on.then(|| session.engine().jobs.admit_follow_up()).flatten() else {
         return Ok(Exit::RELEASE);
     };

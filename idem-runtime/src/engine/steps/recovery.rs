@@ -13,7 +13,7 @@ use super::{
     method,
     schedule::Duty,
     session::{Session, lacks_secret},
-    slot::{Saboteur, Stop},
+    slot::{CrashInjector, Stop},
     snapshot::{Loaded, Snapshot},
     takeover::take_over,
     tidy::tidy_up,
@@ -91,14 +91,14 @@ pub(super) async fn as_owner<T, F: Future<Output = (Exit, T)>>(
     (task, vacant): (Task, Vacant),
     route: &str,
     priority: Priority,
-    saboteur: Option<Saboteur>,
+    injector: Option<CrashInjector>,
     turn: impl FnOnce(Arc<Session>) -> F,
 ) -> Result<T, Refusal> {
     let observer = Observer::new(|| route.split_once(' ').map_or("", |(_, name)| name));
     observer.identified(task.id());
     let own = async {
         let owner = claim::take_over(engine, &task, vacant, priority).await?;
-        let session = Session::new(&owner.lease, route.into(), priority, saboteur);
+        let session = Session::new(&owner.lease, route.into(), priority, injector);
         let holding = hold_and_leave(owner, &session, Box::pin(turn(Arc::clone(&session))));
         match within_detached_timeout(&session, holding).await {
             Some((value, true)) => Ok(value),
@@ -113,7 +113,7 @@ async fn perform(
     found: Loaded,
     status: &Status,
     duty: Duty,
-    saboteur: Option<Saboteur>,
+    injector: Option<CrashInjector>,
 ) -> Result<(), Refusal> {
     let Some(takeover) = found.for_takeover(status.policy(), !status.options.key_recurs) else {
         return Ok(());
@@ -122,7 +122,7 @@ async fn perform(
         // Each caller would hold copies of this future, which fill the stack of a debug build.
         (session.exit_of(Box::pin(carry_out(&session, duty)).await), ())
     };
-    as_owner(engine, takeover, &status.route, Priority::Recovery, saboteur, turn).await
+    as_owner(engine, takeover, &status.route, Priority::Recovery, injector, turn).await
 }
 
 async fn carry_out(session: &Arc<Session>, duty: Duty) -> Result<Exit, Stop> {
@@ -198,7 +198,11 @@ pub(super) async fn adopt(engine: &Arc<Engine>, listing: FirstListing) -> Result
 }
 
 /// Runs what follows a response at once, so that a test can crash it and then see its end.
-pub(super) async fn finish_under_test(engine: &Arc<Engine>, id: RecordId, saboteur: &Saboteur) {
+pub(super) async fn finish_under_test(
+    engine: &Arc<Engine>,
+    id: RecordId,
+    injector: &CrashInjector,
+) {
     // `run` may end in an undo, and either may be crashed once.
     for _ in 0..4 {
         let Ok(Some(found)) = background(engine).load(id, Source::Primary).await else { return };
@@ -207,10 +211,10 @@ pub(super) async fn finish_under_test(engine: &Arc<Engine>, id: RecordId, sabote
             return;
         };
         let duty = match status.phase {
-            Phase::Forward if saboteur.is_for_good => Duty::StartUndo,
+            Phase::Forward if injector.is_for_good => Duty::StartUndo,
             Phase::Forward => return,
             Phase::Undoing | Phase::Continuing => Duty::Try,
         };
-        let _ = perform(engine, found, &status, duty, Some(saboteur.clone())).await;
+        let _ = perform(engine, found, &status, duty, Some(injector.clone())).await;
     }
 }

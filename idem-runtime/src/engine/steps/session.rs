@@ -17,7 +17,7 @@ use super::{
     method::Verdict,
     names::Names,
     schedule::Abilities,
-    slot::{Moment, Saboteur, Stop},
+    slot::{CrashInjector, Moment, Stop},
 };
 use crate::{
     engine::{
@@ -50,7 +50,7 @@ pub(super) struct Session {
     pub(super) lease: Arc<Lease>,
     /// The route that the owner came by.
     pub(super) route: Arc<str>,
-    pub(super) saboteur: Option<Saboteur>,
+    pub(super) injector: Option<CrashInjector>,
     /// That of a client's try, of an operator or of recovery.
     priority: Priority,
     /// It is held while a link is written, so links go in one at a time.
@@ -98,7 +98,7 @@ impl Session {
         lease: &Arc<Lease>,
         route: Arc<str>,
         priority: Priority,
-        saboteur: Option<Saboteur>,
+        injector: Option<CrashInjector>,
     ) -> Arc<Self> {
         let (progress, id) = (lease.progress(), lease.task.id());
         let mut status = progress.status().cloned();
@@ -124,7 +124,7 @@ impl Session {
         let log =
             Log::new(id, state.status.as_ref().map_or_else(RecordId::random, |status| status.log));
         let (lease, log, state) = (Arc::clone(lease), log.into(), Mutex::new(state));
-        Arc::new(Self { lease, route, saboteur, priority, log, state })
+        Arc::new(Self { lease, route, injector, priority, log, state })
     }
 
     pub(super) fn engine(&self) -> &Arc<Engine> {
@@ -312,7 +312,7 @@ impl Session {
 
     /// Lets a test stop the operation at this moment of this step.
     pub(super) fn pass(&self, name: &str, moment: Moment) -> Result<(), Stop> {
-        match &self.saboteur {
+        match &self.injector {
             Some(it) if (it.strikes)(&self.state.lock().names.stored(name), moment) => {
                 Err(Refusal::StoreUnavailable.into())
             }

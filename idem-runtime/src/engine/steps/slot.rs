@@ -19,7 +19,7 @@ pub(crate) struct StepsSlot {
     stop: SetOnce<Stop>,
     is_lent: AtomicBool,
     has_default_then: AtomicBool,
-    pub(super) saboteur: Option<Saboteur>,
+    pub(super) injector: Option<CrashInjector>,
 }
 
 /// What a `Steps` works on.
@@ -53,7 +53,7 @@ impl From<Refusal> for Stop {
 
 /// Says whether a test wants the operation to stop at this moment of this step.
 #[derive(Clone)]
-pub(crate) struct Saboteur {
+pub(crate) struct CrashInjector {
     pub(crate) strikes: Arc<Strikes>,
     /// An operation that it has stopped going forward passes its deadline at once.
     pub(crate) is_for_good: bool,
@@ -69,14 +69,14 @@ pub(crate) enum Moment {
 }
 
 impl StepsSlot {
-    pub(crate) fn new(route: Arc<str>, saboteur: Option<Saboteur>) -> Arc<Self> {
+    pub(crate) fn new(route: Arc<str>, injector: Option<CrashInjector>) -> Arc<Self> {
         Arc::new(Self {
             route,
             context: OnceLock::new(),
             stop: SetOnce::new(),
             is_lent: false.into(),
             has_default_then: false.into(),
-            saboteur,
+            injector,
         })
     }
 
