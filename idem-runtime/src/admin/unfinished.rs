@@ -322,7 +322,7 @@ impl Idempotency {
         let alert = move |snapshot: &Snapshot, log: &Log| {
             function(Unfinished::new(Summary::of(snapshot), log)).finish()
         };
-        self.with(|engine| engine.functions.on_parked = Some(Arc::new(alert)))
+        self.with(|engine| engine.setup.on_parked = Some(Arc::new(alert)))
     }
 
     /// Limits how long a parked operation is kept. By default, it stays until it is settled.
@@ -338,7 +338,7 @@ impl Idempotency {
     #[track_caller]
     pub fn keep_parked_for(self, time: Duration) -> Self {
         let time = policy::checked("keep_parked_for", time);
-        self.with(|engine| engine.functions.parked_for = Some(time))
+        self.with(|engine| engine.setup.parked_for = Some(time))
     }
 
     /// All that is known of one unfinished operation. `None` if it has ended, or has begun no step.
@@ -355,7 +355,7 @@ impl Idempotency {
     /// This instance may have a saga that takes the operation over.
     pub(super) fn summary(&self, snapshot: &Snapshot) -> Summary {
         let status = &snapshot.status;
-        let has_saga = self.engine.functions.abilities(&status.route).can_undo(status);
+        let has_saga = self.engine.setup.abilities(&status.route).can_undo(status);
         Summary { has_saga, ..Summary::of(snapshot) }
     }
 
@@ -416,14 +416,14 @@ impl Idempotency {
             labels: BTreeMap::new(),
             began_at: time(listing.began_at),
             age: Duration::from_millis(unix_millis().saturating_sub(listing.began_at)),
-            deadline: self.engine.functions.default_deadline,
+            deadline: self.engine.setup.default_deadline,
             next_try_in: None,
             recoveries: listing.recoveries,
             last_failure: None,
             cause: None,
             has_call_in_doubt: true,
             is_answered: false,
-            has_saga: self.engine.functions.sagas.of_route(&listing.route).is_some(),
+            has_saga: self.engine.setup.sagas.of_route(&listing.route).is_some(),
             seen: Seen { id: listing.id, version: 0 },
         };
         Ok(Some(Unfinished::new(summary, &self.log_of(&found).await?)))

@@ -35,7 +35,7 @@ use self::{
     detach::detachable_once_started,
     jobs::{Caps, Jobs},
     policy::{KeepRule, OnStoreError, Policy},
-    steps::{conclusion::Remarks, functions::Functions, slot::StepsSlot, watch::Watch},
+    steps::{conclusion::Remarks, setup::Setup, slot::StepsSlot, watch::Watch},
     task_locals::TaskLocals,
     transaction::slot::TransactionSlot,
 };
@@ -64,7 +64,7 @@ pub(crate) struct Engine {
     pub(crate) task_locals: TaskLocals,
     pub(crate) jobs: Jobs,
     lines: Arc<waiting::Lines>,
-    pub(crate) functions: Functions,
+    pub(crate) setup: Setup,
     /// Looks after unfinished operations, with the settings of this very value.
     watch: Arc<Watch>,
     /// Finishes erasures, likewise.
@@ -84,7 +84,7 @@ impl Engine {
             task_locals: TaskLocals::default(),
             jobs: Jobs::new(Caps::DEFAULT),
             lines: Arc::default(),
-            functions: Functions::default(),
+            setup: Setup::default(),
             watch: Arc::default(),
             eraser: Arc::new(Singleton::new("eraser")),
         }

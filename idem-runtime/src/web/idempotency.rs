@@ -123,8 +123,8 @@ impl Idempotency {
     #[must_use]
     #[track_caller]
     pub fn saga<S: Saga>(self, state: S::State) -> Self {
-        let sagas = self.engine.functions.sagas.with::<S>(state);
-        self.with(|engine| engine.functions.sagas = sagas)
+        let sagas = self.engine.setup.sagas.with::<S>(state);
+        self.with(|engine| engine.setup.sagas = sagas)
     }
 
     /// How long an undo waits after a call that may have had an effect and has no value: two minutes
@@ -134,7 +134,7 @@ impl Idempotency {
     /// it longer than both can take together.
     #[must_use]
     pub fn settle_time(self, time: Duration) -> Self {
-        self.with(|engine| engine.functions.settle_time = time.min(policy::LONGEST))
+        self.with(|engine| engine.setup.settle_time = time.min(policy::LONGEST))
     }
 
     /// Encrypts what is stored from now on: responses, fingerprints, steps and labels.
@@ -190,7 +190,7 @@ impl Idempotency {
         self.engine.change(change);
         self.engine.follow_up_erasures();
         // A worker that only recovers may never serve a request.
-        if !self.engine.functions.is_empty() {
+        if !self.engine.setup.is_empty() {
             self.engine.watch();
         }
         self

@@ -18,9 +18,9 @@ use crate::{
         attempt::Start,
         policy::Policy,
         steps::{
-            functions::Functions,
             handle::Steps,
             saga::{Failure, Outcome, Saga},
+            setup::Setup,
         },
     },
     identity::Fingerprint,
@@ -156,10 +156,10 @@ impl Shop {
         Handled { run, end }
     }
 
-    pub(super) fn into_functions(self, sabotage: Option<Sabotage>) -> Functions {
-        let (world, usual) = (Arc::clone(&self.world), Functions::default());
+    pub(super) fn into_functions(self, sabotage: Option<Sabotage>) -> Setup {
+        let (world, usual) = (Arc::clone(&self.world), Setup::default());
         let settle_time = if sabotage == Some(Sabotage::NeverSettles) { 0 } else { SETTLE_TIME };
-        Functions {
+        Setup {
             sagas: match self.route.form {
                 Form::Simple => usual.sagas.clone(),
                 Form::Saga => usual.sagas.with::<Sale>(self),

@@ -130,7 +130,7 @@ impl World {
             engine.detached_timeout = Duration::from_millis(DETACHED_TIMEOUT);
             (engine.jobs, engine.codec) = (self.jobs[process].clone(), self.codec.clone());
             if let Some(route) = self.plan.route() {
-                engine.functions =
+                engine.setup =
                     Shop { world: Arc::clone(self), process, route }.into_functions(sabotage);
             }
             Arc::new(engine)

@@ -62,7 +62,7 @@ impl Steps {
         };
         let checked = async {
             let name = std::any::type_name::<S>();
-            let registered = session.engine().functions.sagas.get::<S>().ok_or_else(|| {
+            let registered = session.engine().setup.sagas.get::<S>().ok_or_else(|| {
                 telemetry::misconfigured(format_args!(
                     "the saga is not registered: add `.saga::<{name}>(state)` to the `Idempotency`"
                 ))

@@ -105,7 +105,7 @@ async fn mend_now(
 
 impl Verb {
     fn check(&self, engine: &Engine, status: &Status) -> Result<(), &'static str> {
-        let has_undo = engine.functions.abilities(&status.route).can_undo(status);
+        let has_undo = engine.setup.abilities(&status.route).can_undo(status);
         Err(match self {
             Self::Undo if status.phase == Phase::Undoing => {
                 "The operation is being undone already. Resume it to try that again now."

@@ -71,7 +71,7 @@ pub(super) async fn start(
 pub(super) async fn try_alone(session: &Arc<Session>) -> Result<Exit, Stop> {
     let status = session.status().ok_or(Refusal::Misconfigured)?;
     let saga =
-        session.engine().functions.sagas.of_route(&status.route).ok_or(Refusal::Misconfigured)?;
+        session.engine().setup.sagas.of_route(&status.route).ok_or(Refusal::Misconfigured)?;
     let mut counted = RecoveryCounter::start(&status.route, status.phase == Phase::Undoing);
     let verdict = if status.phase == Phase::Undoing && !session.has_effects().await {
         Verdict::Done

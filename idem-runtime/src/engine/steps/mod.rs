@@ -12,7 +12,6 @@
 mod client;
 pub(crate) mod conclusion;
 mod exit;
-pub(crate) mod functions;
 pub(crate) mod handle;
 pub(crate) mod index;
 pub(crate) mod log;
@@ -27,6 +26,7 @@ mod saga_value;
 pub(crate) mod sagas;
 pub(crate) mod schedule;
 mod session;
+pub(crate) mod setup;
 mod shape;
 pub(crate) mod slot;
 pub(crate) mod snapshot;

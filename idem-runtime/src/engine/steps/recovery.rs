@@ -69,7 +69,7 @@ pub(super) async fn attend(
     if let Some(lease_left) = found.lease_left() {
         return calls.list(id, &status, age, lease_left).await;
     }
-    let abilities = engine.functions.abilities(&status.route);
+    let abilities = engine.setup.abilities(&status.route);
     let (duty, at) = abilities.next(&status, age);
     if at <= age {
         return perform(engine, found, &status, duty, None).await;
@@ -156,7 +156,7 @@ async fn alert(session: &Session, status: Status) -> Result<Exit, Refusal> {
     let (engine, age) = (session.engine(), session.lease.age());
     session.save().await?;
     let snapshot = Snapshot::new(engine, session.id(), status, age, Some(Vacancy::Released));
-    let alert = engine.functions.on_parked.as_ref().ok_or(Refusal::Misconfigured)?;
+    let alert = engine.setup.on_parked.as_ref().ok_or(Refusal::Misconfigured)?;
     let alerting = alert(&snapshot, &*session.log.lock().await);
     if alerting.await {
         session
@@ -180,7 +180,7 @@ pub(super) async fn adopt(engine: &Arc<Engine>, listing: FirstListing) -> Result
     {
         let plain = engine.secrets.unmask(id, listing.fingerprint);
         let plain = plain.ok_or_else(|| lacks_secret(id))?;
-        let deadline = engine.functions.default_deadline;
+        let deadline = engine.setup.default_deadline;
         let policy = Policy { ttl: listing.ttl, lease: listing.lease, deadline, ..Policy::DEFAULT };
         let Some((task, vacant)) = found.for_takeover(policy, derived) else { return Ok(()) };
         let exit = if vacant.vacancy == Vacancy::Crashed { Exit::Crash } else { Exit::RELEASE };

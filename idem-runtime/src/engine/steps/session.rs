@@ -144,7 +144,7 @@ impl Session {
     }
 
     pub(super) fn abilities(&self, status: &Status) -> Abilities {
-        self.engine().functions.abilities(&status.route)
+        self.engine().setup.abilities(&status.route)
     }
 
     pub(super) fn status(&self) -> Option<Status> {
@@ -192,14 +192,14 @@ impl Session {
     }
 
     pub(super) fn options(&self) -> Options {
-        let (task, functions) = (&self.lease.task, &self.engine().functions);
+        let (task, setup) = (&self.lease.task, &self.engine().setup);
         Options {
             ttl: task.policy.ttl,
             lease: task.policy.lease,
             time_allowed: task.policy.deadline,
             key_recurs: !task.derived,
-            settle_time: functions.settle_time,
-            has_alert: functions.on_parked.is_some(),
+            settle_time: setup.settle_time,
+            has_alert: setup.on_parked.is_some(),
         }
     }
 

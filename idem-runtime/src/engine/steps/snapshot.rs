@@ -154,7 +154,7 @@ impl Snapshot {
         vacancy: Option<Vacancy>,
     ) -> Self {
         let (duty, at) =
-            engine.functions.abilities(&status.route).or_elsewhere(&status).next(&status, age);
+            engine.setup.abilities(&status.route).or_elsewhere(&status).next(&status, age);
         let is_tried = vacancy.is_some() && matches!(duty, Duty::Try | Duty::StartUndo);
         Self { id, status, age, vacancy, next_try_in: is_tried.then(|| at.saturating_sub(age)) }
     }

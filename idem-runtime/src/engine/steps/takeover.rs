@@ -27,7 +27,7 @@ pub(super) async fn take_over(session: &Session, has_client: bool) -> Result<(),
     }?;
     let route =
         session.status().filter(|it| !it.is_saga() && session.has_begun()).map(|it| it.route);
-    if let Some(saga) = route.and_then(|route| session.engine().functions.sagas.of_route(&route)) {
+    if let Some(saga) = route.and_then(|route| session.engine().setup.sagas.of_route(&route)) {
         session.change(|status| status.hand_to(&saga.route));
     }
     Ok(())

@@ -142,7 +142,7 @@ async fn keep_watching(engine: Weak<Engine>, new_route: Arc<Notify>) {
     let run_routes = async {
         loop {
             let Some(strong) = engine.upgrade() else { return };
-            for name in strong.functions.sagas.routes() {
+            for name in strong.setup.sagas.routes() {
                 strong.watch.route(&name);
             }
             let routes: Vec<_> = strong.watch.routes.lock().values().cloned().collect();
@@ -168,8 +168,8 @@ async fn keep_watching(engine: Weak<Engine>, new_route: Arc<Notify>) {
 
 /// Finds the routes of other instances and earlier deploys, and the operations of format 1.
 async fn keep_discovering(engine: &Weak<Engine>) {
-    let has_functions = engine.upgrade().is_some_and(|engine| !engine.functions.is_empty());
-    let mut next = Instant::now() + if has_functions { SHORTEST_PAUSE } else { LONGEST_PAUSE };
+    let is_set_up = engine.upgrade().is_some_and(|engine| !engine.setup.is_empty());
+    let mut next = Instant::now() + if is_set_up { SHORTEST_PAUSE } else { LONGEST_PAUSE };
     let mut next_if_idle = next;
     loop {
         sleep_until(next).await;
@@ -290,7 +290,7 @@ impl RouteWatch {
                 (due, is_cut_short) = self.look(&engine).await;
                 // However much is due, looking takes a fifth of the time at most.
                 not_before = Instant::now() + started.elapsed() * 4;
-                let is_busy = is_cut_short || engine.functions.abilities(&self.name).has_saga;
+                let is_busy = is_cut_short || engine.setup.abilities(&self.name).has_saga;
                 next_look = Instant::now() + if is_busy { SAGA_PAUSE } else { LONGEST_PAUSE };
             }
             for line in [&mut due.repeats, &mut due.first_tries] {

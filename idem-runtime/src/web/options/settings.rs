@@ -66,7 +66,7 @@ impl Idempotency {
     pub fn default_deadline(mut self, deadline: Duration) -> Self {
         let deadline = policy::checked("deadline", deadline);
         self.settings_mut().durations.deadline = Some(deadline);
-        self.with(|engine| engine.functions.default_deadline = deadline)
+        self.with(|engine| engine.setup.default_deadline = deadline)
     }
 
     /// As [`default_ttl`](Self::default_ttl), for `wait`, which may be zero.

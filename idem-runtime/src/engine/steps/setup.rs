@@ -11,7 +11,7 @@ use crate::{engine::policy::Policy, record::status::DEFAULT_SETTLE_TIME};
 pub(crate) type Alert = Arc<dyn Fn(&Snapshot, &Log) -> BoxFuture<'static, bool> + Send + Sync>;
 
 #[derive(Clone)]
-pub(crate) struct Functions {
+pub(crate) struct Setup {
     pub(crate) sagas: Sagas,
     pub(crate) on_parked: Option<Alert>,
     /// How long a parked operation is kept, if the app has set a limit.
@@ -21,7 +21,7 @@ pub(crate) struct Functions {
     pub(crate) default_deadline: Duration,
 }
 
-impl Default for Functions {
+impl Default for Setup {
     fn default() -> Self {
         Self {
             sagas: Sagas::default(),
@@ -33,7 +33,7 @@ impl Default for Functions {
     }
 }
 
-impl Functions {
+impl Setup {
     pub(crate) fn is_empty(&self) -> bool {
         self.sagas.routes().is_empty() && self.on_parked.is_none()
     }
