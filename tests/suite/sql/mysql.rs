@@ -360,3 +360,19 @@ async fn a_sweep_does_not_go_back_over_the_rows_that_it_has_deleted() {
     }
     assert!(costs[0] > 0 && costs[1] < 2 * costs[0], "pages for a thousand rows: {costs:?}");
 }
+
+#[tokio::test]
+async fn a_sweep_skips_an_expired_row_that_is_locked() {
+    let pool = pool_of::<Db>(2, &MySql::shared_database().await);
+    let store = DbStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let fill = "INSERT INTO idempotency_records
+        VALUES (UNHEX(MD5('locked')), '2001-01-01', ''), (UNHEX(MD5('free')), '2001-01-02', '')";
+    pool.execute(fill).await.unwrap();
+    let mut other = pool.begin().await.unwrap();
+    let lock = "SELECT id FROM idempotency_records WHERE id = UNHEX(MD5('locked')) FOR UPDATE";
+    other.execute(lock).await.unwrap();
+    assert_eq!(store.sweep().await.unwrap(), 1);
+    other.rollback().await.unwrap();
+    assert_eq!(store.sweep().await.unwrap(), 1);
+}

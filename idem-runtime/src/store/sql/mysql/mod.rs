@@ -264,9 +264,11 @@ impl Sql for MySql {
         let mut script = String::new();
         for id in expired.iter().filter_map(|row| row.bytes.as_deref()?.try_into().ok()) {
             let id = RecordId::from_bytes(id);
+            // A plain comparison would let the optimizer walk the index on `expires_at` for each row.
+            let is_expired = "TIMESTAMPDIFF(MICROSECOND,expires_at,UTC_TIMESTAMP(6))>=0";
             let _ = write!(
                 script,
-                "DELETE FROM idempotency_records WHERE id=X'{id}' AND expires_at<=UTC_TIMESTAMP(6);"
+                "DELETE FROM idempotency_records WHERE id=X'{id}' AND {is_expired};"
             );
         }
         connection.run_script(&(script + transaction::COMMIT)).await?;
