@@ -171,7 +171,7 @@ pub(crate) fn parked(id: impl Display, route: &str, cause: &str) {
 
 /// The failure's text is for the console, since it may quote a customer's data.
 pub(crate) fn try_failed(id: impl Display, step: Option<&str>) {
-    tracing::warn!(%id, step, "a saga's try has failed, and it will be tried again");
+    tracing::warn!(%id, step, "a saga's try has failed, and it will be tried again; the console and `examine` have the error");
 }
 
 pub(crate) fn dropped(id: impl Display, route: &str) {

@@ -249,6 +249,12 @@ impl Session {
                 Cause::Deadline,
                 match status.phase {
                     Phase::Undoing => "its undo has not succeeded in time",
+                    Phase::Forward if status.is_promised => {
+                        "its deadline has passed, and its client was told of success"
+                    }
+                    Phase::Forward if status.has_strayed => {
+                        "its deadline has passed, and its last try did not fit what is recorded"
+                    }
                     Phase::Forward | Phase::Continuing => "its deadline has passed",
                 },
             );

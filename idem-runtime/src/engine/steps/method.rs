@@ -128,7 +128,9 @@ async fn judge(
         // If no step has failed in this try, it has passed by one of an earlier try.
         let state = &mut *session.state.lock();
         state.has_strayed |= state.names.unrecorded.is_none();
-        format!("The saga returned `Ok` {}.", fault.as_deref().unwrap_or_default())
+        let fault = fault.as_deref().unwrap_or_default();
+        tracing::error!(id = %session.id(), "a saga's try has failed, since it returned `Ok` {fault}");
+        format!("The saga returned `Ok` {fault}.")
     };
     let failure = match (conclusion, returned) {
         (
@@ -167,7 +169,10 @@ pub(super) fn fail(session: &Session, Failure { message, remedy }: Failure) -> R
     let now = session.lease.age();
     session.note_failure(Some(Refusal::StoreUnavailable.status().as_u16()), Some(message));
     let after = match remedy {
-        Remedy::Park => return session.park(Cause::Failure, "its saga cannot go on without one"),
+        Remedy::Park => {
+            return session
+                .park(Cause::Failure, "no further try can help; its last failure says why");
+        }
         Remedy::RetryAfter(pause) => {
             session.change(|status| status.retry_at = now + pause.min(LONGEST));
             pause.min(LONGEST)

@@ -203,8 +203,8 @@ impl Names {
         match recorded.chain(called).next().filter(|_| self.must_retrace) {
             None => Ok(()),
             Some((name, state)) => Err(format!(
-                "would start while the step {name:?} of an earlier try {state}: if a deploy has \
-                 renamed it, say so with `Steps::renamed`, and if one has added or removed a step, \
+                "would start while the step {name:?} of an earlier try {state}: steps must come \
+                 in the same order and by the same names on every try; if a deploy has renamed it, say so with `Steps::renamed`, and if one has added or removed a step, \
                  first ask for {name:?} with `Steps::recorded`"
             )),
         }
