@@ -212,7 +212,8 @@ impl Steps {
     /// The idempotency key that the step `name` of a handler or of a saga's `run` gets, on every try.
     /// For a step of `then`, put `then/` before its name.
     ///
-    /// An undo uses it to look up the effect of a step that has no value.
+    /// An undo uses it to look up the effect of a step that has no value. Take it before the step that
+    /// makes the lookup, whose closure cannot borrow `self`.
     pub fn key(&self, name: &str) -> Uuid {
         let label = self.0.session().map(|session| session.state.lock().names.key_label(name));
         attempt::downstream_key(self.seed(), label.as_deref().unwrap_or(name))
@@ -225,8 +226,9 @@ impl Steps {
         }
     }
 
-    /// Says that the step `name` was called `former` before a deploy. Call it before that step.
-    /// What a saga's `run` declares also holds for `recorded` and `key` in its other methods.
+    /// Says that the step `name` was called `former` before a deploy. Call it before that step,
+    /// in each method of the saga that names it. The other methods also know what `run` has declared,
+    /// but only for an operation that `run` has tried since the deploy.
     ///
     /// A value that was recorded under either name is found, and the step keeps its former
     /// [`key`](Self::key). After a further rename, add a call and keep this one. Removing a call
