@@ -227,6 +227,20 @@ impl Writer<'_> {
         Self { ended: Some(ended), ..self }
     }
 
+    /// A key's last record, with `ended` in place of what it says of the operation's end. The rest
+    /// is copied as it is, since its cookies open only for the client.
+    pub(crate) fn with_ending(self, record: Bytes, ended: Ended) -> Result<Arc<[u8]>, Unreadable> {
+        let Envelope { kind, caller, body, .. } =
+            self.codec.unwrap(self.identity.id, record, |_| 0)?;
+        let (kind, rest) = match (kind, &*body) {
+            (ENDED, [_, _, kind, rest @ ..]) => (*kind, rest),
+            (ANSWERED | UNSTORED, rest) => (kind, rest),
+            _ => return Err(Unreadable::Damaged),
+        };
+        let head = self.codec.head(ENDED, caller);
+        Ok(self.codec.wrap(self.identity.id, &head, &[&ended.encode(), &[kind], rest]))
+    }
+
     fn last(self, kind: u8, [first, second, third]: [&[u8]; 3]) -> Arc<[u8]> {
         let wrap = |kind, body: &[&[u8]]| {
             self.codec.wrap(self.identity.id, &self.codec.head(kind, self.identity.caller), body)

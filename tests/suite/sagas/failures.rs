@@ -38,7 +38,11 @@ async fn no_status_of_a_provider_ends_an_undo_or_the_work_after_the_answer() {
 
             bank.set(failing, Act::Works);
             shop.mend(async |operator, seen| operator.resume(seen).await).await;
-            shop.ending().await;
+            let expected = match stage {
+                Stage::Undoing => (Ending::Undone, Some(Cause::Refused)),
+                _ => (Ending::Finished, Some(Cause::Deadline)),
+            };
+            assert_eq!(shop.ending().await, expected);
             assert!(bank.effects().ends_with(failing));
             shop.pay().await.replays(&first);
         }

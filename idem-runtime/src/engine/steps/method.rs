@@ -20,7 +20,7 @@ use crate::{
     record::{
         ending::{Cause, Ended, Ending},
         link::Content,
-        status::Phase,
+        status::{Phase, Status},
     },
     refusal::Refusal,
     telemetry::{self, RecoveryCounter},
@@ -90,18 +90,22 @@ pub(super) async fn try_alone(session: &Arc<Session>) -> Result<Exit, Stop> {
         Verdict::Answered(answer) => {
             store(session, answer.next, unrendered(session, &answer)?).await?
         }
-        Verdict::Done => Exit::Answer(match status.response {
-            Some(link) => {
-                session.log.lock().await.response(link).ok_or(Refusal::StoreUnavailable)?
-            }
-            None => {
-                let writer =
-                    session.writer().ending(Ended { how: Ending::Undone, cause: status.cause });
-                writer.finished(Refusal::Undone.status(), std::iter::empty(), None)
-            }
-        }),
+        Verdict::Done => Exit::Answer(last_record(session, &status).await?),
         Verdict::Promised | Verdict::Unfinished(_) => Exit::RELEASE,
     })
+}
+
+/// The key's last record once `then` or `undo` has succeeded. It has any answer that the client has had.
+async fn last_record(session: &Session, status: &Status) -> Result<Arc<[u8]>, Refusal> {
+    let how = if status.phase == Phase::Undoing { Ending::Undone } else { Ending::Finished };
+    let ended = Ended { how, cause: status.cause };
+    let Some(link) = status.response else {
+        let writer = session.writer().ending(ended);
+        return Ok(writer.finished(Refusal::Undone.status(), std::iter::empty(), None));
+    };
+    let record = session.log.lock().await.response(link).ok_or(Refusal::StoreUnavailable)?;
+    let record = session.writer().with_ending(Bytes::from_owner(record), ended);
+    record.map_err(|unreadable| telemetry::unavailable(session.id(), unreadable))
 }
 
 async fn call(session: &Session, saga: &Registered, steps: &mut Steps) -> Returned {
