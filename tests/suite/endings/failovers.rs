@@ -102,3 +102,21 @@ async fn a_status_that_lands_while_its_key_is_being_restored_goes_on() {
     land_the_status_late(&store, &shop, b'f').await;
     assert_eq!((shop.stage().await, &*app.effects()), (None, "charge ship"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_look_that_finds_an_owner_does_not_put_off_the_try_after_its_release() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency()).saga().start();
+    app.set("charge", Act::Hangs);
+    app.set("ship", Act::Fails);
+    let paying = tokio::spawn(shop.send("charge ship"));
+    app.called("charge", 1).await;
+    // The entry falls due after one lease, and is put off by what is left of the renewed one.
+    let look = store.hold_next_entry().await;
+    app.set("charge", Act::Works);
+    paying.await.unwrap().refused(503, "try_again");
+    app.set("ship", Act::Works);
+    drop(look);
+    sleep(Duration::from_secs(5)).await;
+    assert_eq!((shop.stage().await, &*app.effects()), (None, "charge ship"));
+}

@@ -14,6 +14,7 @@ use idem_runtime::{
         Write,
     },
 };
+use tokio::sync::oneshot;
 
 use super::{DAY, MINUTE};
 
@@ -39,6 +40,8 @@ struct State {
     /// What the replica has in place of each record that it has not confirmed.
     on_replica: HashMap<RecordId, Option<Entry>>,
     latency: Duration,
+    /// The next write to the index says when it has come, and then waits until it may land.
+    held_entry: Option<(oneshot::Sender<()>, oneshot::Receiver<()>)>,
 }
 
 type Answer<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
@@ -82,6 +85,14 @@ impl Spy {
     pub fn late_copy_of_last_entry(&self) -> impl Future<Output = ()> {
         let (list, key, entry, due_in) = self.state.lock().unwrap().last_put.clone().unwrap();
         async move { self.lists().put(list, key, entry, due_in).await.unwrap() }
+    }
+
+    /// Waits for the next write to the index, which lands only once the result is dropped.
+    pub async fn hold_next_entry(&self) -> oneshot::Sender<()> {
+        let ((has_come, comes), (gate, may_land)) = (oneshot::channel(), oneshot::channel());
+        self.state.lock().unwrap().held_entry = Some((has_come, may_land));
+        comes.await.unwrap();
+        gate
     }
 
     /// Reads of `id` fail from now on, as on a dead shard.
@@ -173,7 +184,14 @@ impl Index for Spy {
     fn put(&self, list: u64, key: u64, entry: Arc<[u8]>, due_in: Duration) -> Answer<'_, ()> {
         self.note(None, &entry);
         self.state.lock().unwrap().last_put = Some((list, key, Arc::clone(&entry), due_in));
-        self.lists().put(list, key, entry, due_in)
+        let held = self.state.lock().unwrap().held_entry.take();
+        Box::pin(async move {
+            if let Some((has_come, may_land)) = held {
+                has_come.send(()).unwrap();
+                let _ = may_land.await;
+            }
+            self.lists().put(list, key, entry, due_in).await
+        })
     }
 
     fn delete(&self, list: u64, key: u64) -> Answer<'_, ()> {

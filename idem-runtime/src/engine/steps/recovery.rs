@@ -58,16 +58,17 @@ pub(super) async fn attend(
         .as_ref()
         .and_then(|found| found.snapshot(engine))
         .filter(|it| it.status.log == listed.log);
-    let (found, Snapshot { status, age, .. }) = match (found, own) {
+    let (found, seen) = match (found, own) {
         (Some(found), Some(own)) => (found, own),
         (found, _) => return tidy_up(calls, id, &listed, found).await,
     };
+    let Snapshot { status, age, .. } = seen.clone();
     if engine.entry_of(&status) != entry {
         calls.list(id, &status, age, Duration::ZERO).await?;
         return calls.unlist(entry).await;
     }
     if let Some(lease_left) = found.lease_left() {
-        return calls.list(id, &status, age, lease_left).await;
+        return postpone(calls, &seen, lease_left).await;
     }
     let abilities = engine.setup.abilities(&status.route);
     let (duty, at) = abilities.next(&status, age);
@@ -82,7 +83,18 @@ pub(super) async fn attend(
         engine.watch.route(&status.route).wake_in(at - age);
         return Ok(());
     }
-    calls.list(id, &status, age, abilities.due_in(&status, age)).await
+    postpone(calls, &seen, abilities.due_in(&status, age)).await
+}
+
+/// Makes the entry due after `delay`. An owner may have left since the key was `seen`, and this write
+/// may have replaced the earlier time that it has set. So the key is read again afterwards.
+async fn postpone(calls: Calls<'_>, seen: &Snapshot, delay: Duration) -> Result<(), Refusal> {
+    calls.list(seen.id, &seen.status, seen.age, delay).await?;
+    let now = calls.load(seen.id, Source::Primary).await?.and_then(|it| it.snapshot(calls.engine));
+    match now.filter(|now| now.version() != seen.version()) {
+        Some(now) => calls.list(now.id, &now.status, now.age, Duration::ZERO).await,
+        None => Ok(()),
+    }
 }
 
 /// Takes the key, and gives `turn` a session that has yet to take the log over.
