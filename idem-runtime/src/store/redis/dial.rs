@@ -76,6 +76,7 @@ pub(super) async fn promptly<T>(question: impl Future<Output = RedisResult<T>>) 
 
 /// redis-rs uses the process's default provider, and panics if rustls cannot choose one.
 #[cfg(any(feature = "tls", feature = "tls-ring"))]
+#[allow(deprecated, reason = "rustls advises against ring, which the app has chosen")]
 fn ensure_crypto_provider() {
     #[cfg(feature = "tls")]
     use rustls::crypto::aws_lc_rs::default_provider;
