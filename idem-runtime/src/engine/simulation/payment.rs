@@ -62,7 +62,9 @@ impl Payment<'_> {
     }
 
     pub(super) async fn send_receipt(&mut self) -> Result<(), End> {
-        self.call("then/receipt", |_, _| Some(true)).await.map(drop)
+        // Few schedules get so far, so this call loses its reply more often than the others.
+        let reply = (!(self.route.is_careless && self.run.chance(70))).then_some(true);
+        self.call("then/receipt", |_, _| reply).await.map(drop)
     }
 
     /// Its refund and its cancellation have the names of the steps that they reverse.
