@@ -76,6 +76,10 @@ impl Step {
         self.origin == Origin::Given
     }
 
+    pub(crate) fn is_withdrawal(&self) -> bool {
+        self.is_given() && self.value.is_none()
+    }
+
     /// Whether it has a value that nobody may change.
     pub(crate) fn is_final(&self) -> bool {
         self.value.is_some() && !self.is_given()

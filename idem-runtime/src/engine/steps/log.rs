@@ -145,7 +145,7 @@ impl Log {
     pub(super) fn push(&mut self, stored: Stored) {
         self.pass(&stored);
         match &stored.link.content {
-            Content::Step(step) if step.is_given() && step.value.is_none() => {
+            Content::Step(step) if step.is_withdrawal() => {
                 let has_run = |at: &usize| {
                     self.step_at(*at).is_some_and(|it| it.name == step.name && !it.is_given())
                 };
@@ -270,6 +270,8 @@ impl Log {
                 Content::Note(note) if keeps_notes => {
                     Content::Note(Note { is_spent: true, ..note.clone() })
                 }
+                // Without its withdrawal, a value that is yet to be spent would count again.
+                Content::Step(step) if step.is_withdrawal() => Content::Step(step.clone()),
                 Content::Step(step) if self.step(&step.name).is_some() => {
                     Content::Spent(step.name.clone())
                 }
