@@ -11,7 +11,7 @@ use crate::refusal::Refusal;
 ///
 /// It prints as hexadecimal, as it does in logs, and parses from that or from the UUID that
 /// PostgreSQL shows.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RecordId([u8; 16]);
 
 /// The text is no [`RecordId`].

@@ -9,6 +9,7 @@ mod erased;
 mod error;
 mod index;
 pub(crate) mod memory;
+pub mod operations;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
 pub mod sql;
@@ -24,7 +25,8 @@ pub use self::{
     admission::Admission,
     error::StoreError,
     index::{Index, Page, Position, RecordPage, Scheduled, Window},
-    transaction::{Begun, Commit, Hold, Transaction, TransactionalStore},
+    operations::Operations,
+    transaction::{Begun, Commit, Committed, Hold, Transaction, TransactionalStore},
     write::{Condition, Priority, Put, Write},
 };
 pub use crate::identity::{ParseIdError, RecordId};
@@ -78,6 +80,12 @@ pub trait Store: Send + Sync + 'static {
     /// The store's index, if it has one. Handlers that take [`Steps`](crate::Steps) need it, and
     /// so does erasure.
     fn index(&self) -> Option<&dyn Index> {
+        None
+    }
+
+    /// The store's operations, if it can keep them. Handlers that take [`Steps`](crate::Steps) need
+    /// them.
+    fn operations(&self) -> Option<&dyn Operations> {
         None
     }
 

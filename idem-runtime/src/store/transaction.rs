@@ -5,7 +5,7 @@ use std::{any::Any, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 
-use super::{Entry, StoreError};
+use super::{Entry, StoreError, operations::Checkpoint};
 use crate::identity::RecordId;
 
 /// A store whose records can commit together with a handler's own writes. [`Store::transactions`]
@@ -81,9 +81,9 @@ pub trait Transaction: Send + Sync + 'static {
 
     /// Commits the handler's writes together with `record`, or neither.
     ///
-    /// It fails if a live record is in the way, or if the transaction was aborted or ended while
-    /// the handler had it. The record need not be the one that the transaction holds. A deferred
-    /// constraint that the writes break gives [`StoreError::Violation`].
+    /// It fails if a live record or a checkpoint is in the way, or if the transaction was aborted or
+    /// ended while the handler had it. A deferred constraint that the writes break gives
+    /// [`StoreError::Violation`].
     fn commit(
         self: Box<Self>,
         record: Option<Commit>,
@@ -93,18 +93,31 @@ pub trait Transaction: Send + Sync + 'static {
     fn rollback(self: Box<Self>) -> BoxFuture<'static, Result<(), StoreError>>;
 }
 
-/// The record that a transaction commits.
+/// What a transaction commits beside the handler's writes.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Commit {
-    /// Where the record goes.
-    pub id: RecordId,
-    /// Its bytes.
-    pub record: Arc<[u8]>,
-    /// How long it lives, counted from the commit.
-    pub lifetime: Duration,
-    /// A live record is in the way, unless it starts with these bytes.
-    pub replaces: Option<Bytes>,
-    /// Whether to undo the handler's writes, even a failed one, and commit the record alone.
+    /// What is stored.
+    pub what: Committed,
+    /// Whether to undo the handler's writes, even a failed one, and commit `what` alone.
     pub undo_writes: bool,
+}
+
+/// What a [`Commit`] stores. A store must know every kind, so no kind will be added.
+#[derive(Clone, Debug)]
+pub enum Committed {
+    /// A key's record.
+    Record {
+        /// Where it goes.
+        id: RecordId,
+        /// Its bytes.
+        record: Arc<[u8]>,
+        /// How long it lives, counted from the commit.
+        lifetime: Duration,
+        /// A live record is in the way, unless it starts with these bytes.
+        replaces: Option<Bytes>,
+    },
+    /// A step's checkpoint, whose position must be free. It is only inserted: the transaction must
+    /// neither read nor lock its operation's state, which renewals write meanwhile.
+    Checkpoint(Checkpoint),
 }

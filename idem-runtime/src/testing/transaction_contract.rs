@@ -9,7 +9,7 @@ use super::contract::{LONG, answer};
 use crate::{
     engine::transaction::slot::{AnyTx, TransactionSlot},
     identity::RecordId,
-    store::{Begun, Commit, Hold, Put, Source, Store, Transaction, TransactionalStore},
+    store::{Begun, Commit, Committed, Hold, Put, Source, Store, Transaction, TransactionalStore},
 };
 
 /// Checks that `store` keeps the contract of [`TransactionalStore`], and panics with the rule that
@@ -65,8 +65,12 @@ fn hold(id: RecordId, replaces: Option<&'static [u8]>) -> Option<Hold> {
 }
 
 fn commit(id: RecordId, replaces: Option<&'static [u8]>) -> Commit {
+    commit_for(LONG, id, replaces)
+}
+
+fn commit_for(lifetime: Duration, id: RecordId, replaces: Option<&'static [u8]>) -> Commit {
     let (record, replaces) = (Arc::from(*b"new"), replaces.map(Bytes::from_static));
-    Commit { id, record, lifetime: LONG, replaces, undo_writes: false }
+    Commit { what: Committed::Record { id, record, lifetime, replaces }, undo_writes: false }
 }
 
 impl<S: Store, I: AsyncFn(&mut X), C: AsyncFn() -> i64, X: AnyTx> Suite<S, I, C, X> {
@@ -115,7 +119,7 @@ impl<S: Store, I: AsyncFn(&mut X), C: AsyncFn() -> i64, X: AnyTx> Suite<S, I, C,
         let id = new_id();
         self.with_row(None).await.commit(None).await.expect("the commit failed");
         self.expect(1, id, None, "a transaction without a record must commit").await;
-        let for_a_year = Commit { lifetime: Duration::from_hours(365 * 24), ..commit(id, None) };
+        let for_a_year = commit_for(Duration::from_hours(365 * 24), id, None);
         self.with_row(None).await.commit(Some(for_a_year)).await.expect("the commit failed");
         self.expect(1, id, Some(b"new"), "a record must commit without a hold").await;
     }

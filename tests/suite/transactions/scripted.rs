@@ -13,7 +13,7 @@ use futures_util::future::BoxFuture;
 use idem_runtime::{
     Attempt, Idempotency, OnceError, Refusal, Store, StoreError, TxOf, idempotent,
     store::{
-        Begun, Commit, Condition, Entry, Hold, Put, RecordId, Source, Transaction,
+        Begun, Commit, Committed, Condition, Entry, Hold, Put, RecordId, Source, Transaction,
         TransactionalStore, Write,
     },
 };
@@ -104,7 +104,9 @@ impl Transaction for Open {
     ) -> BoxFuture<'static, Result<(), StoreError>> {
         Box::pin(async move {
             let _lock = self.lock.take();
-            let Commit { id, record, lifetime, replaces, .. } = record.unwrap();
+            let Committed::Record { id, record, lifetime, replaces } = record.unwrap().what else {
+                panic!("no test here has steps")
+            };
             let condition =
                 replaces.as_deref().map_or(Condition::Absent, Condition::AbsentOrPrefix);
             self.records.write(Put::new(id, &record, lifetime).condition(condition)).await.map(drop)

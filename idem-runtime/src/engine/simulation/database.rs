@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{Time, history::is_final};
 use crate::{
     identity::RecordId,
-    store::{Commit, Condition, Entry, Hold, Position, Scheduled, StoreError, Write},
+    store::{Commit, Committed, Condition, Entry, Hold, Position, Scheduled, StoreError, Write},
 };
 
 /// A store that undoes one of the engine's safeguards, as if the engine lacked it.
@@ -198,7 +198,11 @@ impl Database {
             return Err(StoreError::Interrupted("the transaction has ended".into()));
         }
         let record = record.filter(|_| self.sabotage != Some(Sabotage::CommitsNoRecord));
-        let Some(Commit { id, record, lifetime, replaces, .. }) = record else { return Ok(()) };
+        let Some(Commit { what: Committed::Record { id, record, lifetime, replaces }, .. }) =
+            record
+        else {
+            return Ok(());
+        };
         match self.write(
             now,
             *id,

@@ -382,7 +382,10 @@ impl Transaction for Connection {
         let (link, key) = (self.link.clone(), self.key);
         // The connection travels with the call, so a commit that arrives late still counts.
         let connection = self;
-        let written = record.as_ref().and_then(|it| link.world.describe(it.id, &it.record));
+        let written = record.as_ref().and_then(|it| match &it.what {
+            crate::store::Committed::Record { id, record, .. } => link.world.describe(*id, record),
+            crate::store::Committed::Checkpoint(_) => None,
+        });
         let commit = move |state: &mut State| {
             state.database.commit(state.now, connection.number, record.as_ref())?;
             state.history.note_write(state.now, written);

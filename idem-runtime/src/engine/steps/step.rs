@@ -20,7 +20,7 @@ use crate::{
         status::Doubt,
     },
     refusal::Refusal,
-    store::{Commit, Priority},
+    store::{Commit, Committed, Priority},
     telemetry,
 };
 
@@ -236,7 +236,8 @@ pub(super) async fn commit(
     let stored = log.prepare(&session.engine().codec, finished(session, name, Some(json), origin));
     let (id, record, lifetime) = (stored.id, Arc::clone(&stored.bytes), session.link_lifetime());
     let had_steps = std::mem::replace(&mut session.state.lock().may_have_steps, true);
-    let record = Commit { id, record, lifetime, replaces: None, undo_writes };
+    let record =
+        Commit { what: Committed::Record { id, record, lifetime, replaces: None }, undo_writes };
     slot.uncancellable(lent.commit(transaction, Some(record))).await.inspect_err(|refusal| {
         // Any other failure may have come after the commit.
         if *refusal == Refusal::WritesRejected {

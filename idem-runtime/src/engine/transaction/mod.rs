@@ -26,7 +26,7 @@ use crate::{
     record::{Progress, Token, Vacancy},
     refusal::Refusal,
     store::{
-        Begun, Commit, Hold, Priority, StoreError, Transaction, TransactionalStore,
+        Begun, Commit, Committed, Hold, Priority, StoreError, Transaction, TransactionalStore,
         admission::{Place, TurnedAway},
     },
     telemetry::{self, StoreTimer},
@@ -186,10 +186,12 @@ impl Held {
         let (mut output, ending) = lent.run(&task.policy, work, start).await?;
         let transaction = lent.recall()?;
         let commit = |record| Commit {
-            id: task.id(),
-            record,
-            lifetime: task.policy.ttl,
-            replaces: self.replaces,
+            what: Committed::Record {
+                id: task.id(),
+                record,
+                lifetime: task.policy.ttl,
+                replaces: self.replaces,
+            },
             undo_writes: ending != Ending::Effective,
         };
         if ending.is_stored() {

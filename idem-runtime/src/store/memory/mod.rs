@@ -1,3 +1,5 @@
+mod operations;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
@@ -23,6 +25,7 @@ use super::{
     Entry, Index, Page, Position, Priority, Put, RecordId, RecordPage, Scheduled, Source, Store,
     StoreError, Window, Write,
     index::{HEAD_BYTES, PAGE_SIZE},
+    operations::Operations,
 };
 use crate::background::Singleton;
 
@@ -54,6 +57,7 @@ struct Memory {
     next_expiry: AtomicU64,
     expires_sooner: Arc<Notify>,
     lists: Mutex<HashMap<u64, List>>,
+    operations: Mutex<operations::Table>,
 }
 
 /// Milliseconds since [`Memory::epoch`].
@@ -101,6 +105,7 @@ impl MemoryStore {
             next_expiry: AtomicU64::new(Tick::MAX),
             expires_sooner: Arc::default(),
             lists: Mutex::default(),
+            operations: Mutex::default(),
         }))
     }
 
@@ -177,6 +182,7 @@ impl Memory {
 
     /// Frees expired records until `bytes` fit, without waiting for the sweeper.
     fn make_room(&self, bytes: usize) {
+        self.delete_expired_operations();
         let now = self.now();
         for shard in self.shards.iter().take_while(|_| !self.has_room(bytes)) {
             self.sweep(shard, now);
@@ -239,6 +245,10 @@ impl Store for MemoryStore {
     }
 
     fn index(&self) -> Option<&dyn Index> {
+        Some(&*self.0)
+    }
+
+    fn operations(&self) -> Option<&dyn Operations> {
         Some(&*self.0)
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     identity::RecordId,
     record::millis,
     store::{
-        Commit, Hold, StoreError,
+        Commit, Committed, Hold, StoreError,
         sql::{
             checkout::Checkout,
             dialect::{LockOutcome, entry},
@@ -123,7 +123,10 @@ pub(super) async fn prepare_commit(
     let undoes = record.as_ref().is_some_and(|record| record.undo_writes);
     let verb = if undoes { "ROLLBACK TO" } else { "RELEASE" };
     let mut script = format!("{verb} SAVEPOINT idem_handler;{};", back_to(database));
-    if let Some(Commit { id, record, lifetime, replaces, .. }) = record {
+    if let Some(Commit { what, .. }) = record {
+        let Committed::Record { id, record, lifetime, replaces } = what else {
+            return Err(StoreError::Rejected("it keeps no operations".into()));
+        };
         let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record)).bytes(replaces);
         transaction.execute(stage).await?;
         let expiry = expiry(millis(lifetime));

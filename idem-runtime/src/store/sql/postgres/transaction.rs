@@ -21,7 +21,7 @@ use crate::{
     identity::RecordId,
     record::millis,
     store::{
-        Commit, Hold, StoreError,
+        Commit, Committed, Hold, StoreError,
         sql::{
             checkout::Checkout,
             dialect::{LockOutcome, NOT_PRIMARY, Put, entry, id_bytes},
@@ -226,9 +226,12 @@ pub(super) async fn prepare_commit(
         // This undoes the handler's settings too.
         transaction.run_script(UNDO).await?;
     }
-    let insert = insert_staged(&server.table, &record);
-    let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record.record));
-    let stage = stage.bytes(record.replaces.unwrap_or_default());
+    let Committed::Record { id, record, lifetime, replaces } = record.what else {
+        return Err(StoreError::Rejected("it keeps no operations".into()));
+    };
+    let insert = insert_staged(&server.table, id, lifetime, replaces.as_ref());
+    let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record));
+    let stage = stage.bytes(replaces.unwrap_or_default());
     Ok(match transaction.fetch_number(stage.integer(COMMIT_WAIT_SECONDS.into())).await? {
         0 => format!("{ALLOW_COMMIT}{insert}"),
         _ => format!("{ALLOW_COMMIT}{SET_ASIDE_SETTINGS}{insert}{RESTORE_SETTINGS}"),
@@ -237,9 +240,14 @@ pub(super) async fn prepare_commit(
 
 /// If it writes no row, it reads a setting that does not exist, which ends the script. Otherwise it
 /// brings back the handler's `lock_timeout`, for the deferred triggers.
-fn insert_staged(table: &str, Commit { id, lifetime, replaces, .. }: &Commit) -> String {
-    let lifetime = millis(*lifetime);
-    let or_replaces = replaces.as_ref().map_or(String::new(), |prefix| {
+fn insert_staged(
+    table: &str,
+    id: RecordId,
+    lifetime: Duration,
+    replaces: Option<&Bytes>,
+) -> String {
+    let lifetime = millis(lifetime);
+    let or_replaces = replaces.map_or(String::new(), |prefix| {
         let length = prefix.len();
         format!(" OR substr(held.record,1,{length})=decode(current_setting('idem.replaces'),'hex')")
     });

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     identity::RecordId,
     record::millis,
-    store::{Commit, Entry, Hold, Source, StoreError, Write},
+    store::{Commit, Committed, Entry, Hold, Source, StoreError, Write},
 };
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
@@ -293,8 +293,9 @@ impl Sql for Sqlite {
         let undoes = record.as_ref().is_some_and(|record| record.undo_writes);
         let script = if undoes { "ROLLBACK TO idem_handler" } else { "RELEASE idem_handler" };
         transaction.run_script(script).await?;
-        let Some(Commit { id, record, lifetime, replaces, .. }) = record else {
-            return Ok(String::new());
+        let Some(Commit { what, .. }) = record else { return Ok(String::new()) };
+        let Committed::Record { id, record, lifetime, replaces } = what else {
+            return Err(StoreError::Rejected("it keeps no operations".into()));
         };
         match self.write(transaction, Put::outcome(id, record, lifetime, replaces)).await? {
             Write::Done => Ok(String::new()),

@@ -123,6 +123,10 @@ macro_rules! sqlx_store {
                 fn index(&self) -> Option<&dyn Index> {
                     self.0.index()
                 }
+
+                fn operations(&self) -> Option<&dyn crate::store::Operations> {
+                    self.0.operations()
+                }
             }
 
             impl fmt::Debug for $name {
