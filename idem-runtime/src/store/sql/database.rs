@@ -13,26 +13,36 @@ use super::{
     driver::{Driver, Row, Statement},
     index::IndexSql,
     locked_rows::LockedRows,
+    operations::{AnyOperations, change::Change},
     pool::{Lane, Pool},
-    queue::Queue,
+    queue::{Queue, Queueable},
     transaction::{self, BeginOptions},
 };
 use crate::{
     identity::RecordId,
-    store::{Begun, Entry, Source, StoreError, Write},
+    store::{Begun, Entry, Source, StoreError, Write, operations::Changed},
 };
 
 /// A sweep has no caller with a deadline. After a silence this long, it takes its link for dead.
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Call<T> = BoxFuture<'static, Result<T, StoreError>>;
+pub(super) type Call<T> = BoxFuture<'static, Result<T, StoreError>>;
+
+/// What a sweep deletes.
+#[derive(Clone, Copy)]
+pub(super) enum Table {
+    Records,
+    Operations,
+}
 
 pub(super) struct Database<D: Driver, L> {
     pub(super) driver: Arc<D>,
     pub(super) sql: Arc<L>,
     pool: Pool<D::Connection>,
-    /// Writes that wait to share a commit.
-    pub(super) queue: Arc<Queue>,
+    /// Writes of records that wait to share a commit.
+    pub(super) queue: Arc<Queue<Put>>,
+    /// The same for operations.
+    pub(super) changes: Arc<Queue<Change>>,
     pub(super) locked_rows: LockedRows,
     pub(super) abandoned_calls: AbandonedQueries,
     pub(super) abandoned_transactions: AbandonedQueries,
@@ -41,14 +51,19 @@ pub(super) struct Database<D: Driver, L> {
 }
 
 /// A [`Database`] of any driver and dialect.
-pub(super) trait AnyDatabase: Send + Sync {
+pub(super) trait AnyDatabase: AnyOperations + Send + Sync {
     fn write(self: Arc<Self>, put: Put) -> Call<Write>;
     fn read(self: Arc<Self>, id: RecordId, source: Source) -> Call<Option<Entry>>;
     fn remove(self: Arc<Self>, id: RecordId, prefix: Bytes) -> Call<bool>;
     fn select(self: Arc<Self>, statement: Statement) -> Call<Vec<Row>>;
     fn begin(self: Arc<Self>, options: BeginOptions) -> Call<Begun>;
     fn is_held(self: Arc<Self>, id: RecordId) -> Call<bool>;
-    fn sweep(self: Arc<Self>, from: SweepCursor, limit: u32) -> Call<(u64, SweepCursor)>;
+    fn sweep(
+        self: Arc<Self>,
+        table: Table,
+        from: SweepCursor,
+        limit: u32,
+    ) -> Call<(u64, SweepCursor)>;
     fn migrate(self: Arc<Self>) -> Call<()>;
     /// Fails if the server, or something in front of it, cannot serve the store.
     fn inspect(self: Arc<Self>) -> Call<()>;
@@ -61,10 +76,12 @@ pub(super) trait AnyDatabase: Send + Sync {
 impl<D: Driver, L: Sql> Database<D, L> {
     pub(super) fn new(driver: Arc<D>, sql: Arc<L>, connections: usize) -> Arc<Self> {
         let shared = connections - 1;
+        // A queue's batches leave a connection to the reads, where there is more than one.
+        let workers = L::MAX_BATCHES.min(shared - 1).max(1);
         Arc::new(Self {
             pool: Pool::new(shared),
-            // Batches leave a connection to the reads, where there is more than one.
-            queue: Queue::new(L::MAX_BATCHES.min(shared - 1).max(1), L::MAX_WRITES),
+            queue: Queue::new(workers, L::MAX_WRITES),
+            changes: Queue::new(workers, L::MAX_WRITES),
             locked_rows: LockedRows::default(),
             abandoned_calls: AbandonedQueries::for_pool_of(shared),
             abandoned_transactions: AbandonedQueries::for_pool_of(driver.max_connections()),
@@ -116,6 +133,15 @@ impl<D: Driver, L: Sql> Database<D, L> {
         self.locked_rows.note(id, &outcome);
         outcome
     }
+
+    /// Sends a change outside any batch.
+    pub(super) async fn change_alone(&self, change: Change) -> Result<Changed, StoreError> {
+        let (key, lane) = (change.key(), change.lane());
+        let outcome =
+            self.run(lane, |sql, mut on| async move { sql.change(&mut on, change).await }).await;
+        self.locked_rows.note(key, &outcome);
+        outcome
+    }
 }
 
 impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
@@ -157,10 +183,19 @@ impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
         })
     }
 
-    fn sweep(self: Arc<Self>, from: SweepCursor, limit: u32) -> Call<(u64, SweepCursor)> {
+    fn sweep(
+        self: Arc<Self>,
+        table: Table,
+        from: SweepCursor,
+        limit: u32,
+    ) -> Call<(u64, SweepCursor)> {
         let sweep = async move {
             let _locks = L::lock_for_statement(&self).await?;
-            self.sql.sweep(&mut self.checkout(Lane::Shared).await?, from, limit).await
+            let connection = &mut self.checkout(Lane::Shared).await?;
+            match table {
+                Table::Records => self.sql.sweep(connection, from, limit).await,
+                Table::Operations => self.sql.sweep_operations(connection, from, limit).await,
+            }
         };
         let silent = |_| StoreError::Interrupted("the sweep timed out".into());
         Box::pin(async move { timeout(SWEEP_TIMEOUT, sweep).await.map_err(silent)? })

@@ -10,7 +10,8 @@ use super::{
     driver::{Begin, Driver, Row, Session},
     error::{Cause, SqlError},
     index::IndexSql,
-    pool::Lane,
+    operations::dialect::OperationSql,
+    queue::Queueable,
     transaction::BeginOptions,
 };
 use crate::{
@@ -42,10 +43,6 @@ impl Put {
         Self { id, record, lifetime, replaces, allows_absent: true, priority: Priority::Outcome }
     }
 
-    pub(super) fn lane(&self) -> Lane {
-        if self.priority == Priority::Renewal { Lane::Renewal } else { Lane::Shared }
-    }
-
     /// The answer to this write, if `live` does not meet its condition.
     pub(super) fn refusal(&self, live: Option<Entry>) -> Option<Write> {
         match (live, &self.replaces) {
@@ -53,6 +50,22 @@ impl Put {
             (Some(live), Some(prefix)) if live.record.starts_with(prefix) => None,
             (Some(live), _) => Some(Write::Blocked(live.record)),
         }
+    }
+}
+
+impl Queueable for Put {
+    type Answer = Write;
+
+    fn key(&self) -> RecordId {
+        self.id
+    }
+
+    fn priority(&self) -> Priority {
+        self.priority
+    }
+
+    fn size(&self) -> usize {
+        self.record.len()
     }
 }
 
@@ -100,7 +113,7 @@ impl SweepCursor {
 /// Locks outside the database, which are released when this is dropped.
 pub(super) type Locks = Box<dyn Send + Sync>;
 
-pub(super) trait Sql: Default + Send + Sync + 'static {
+pub(super) trait Sql: OperationSql + Default + Send + Sync + 'static {
     const INDEX: &IndexSql;
 
     /// How many batches of writes may be on their way at once. The second keeps the server busy
@@ -141,7 +154,7 @@ pub(super) trait Sql: Default + Send + Sync + 'static {
         put: Put,
     ) -> impl Future<Output = Result<Write, StoreError>> + Send + 'static;
 
-    /// The locks to hold during a removal or a sweep.
+    /// The locks to hold during a removal, a sweep or a claim of due operations.
     fn lock_for_statement<D: Driver>(
         _database: &Database<D, Self>,
     ) -> impl Future<Output = Result<Locks, StoreError>> + Send {

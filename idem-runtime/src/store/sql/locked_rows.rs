@@ -8,7 +8,6 @@ use std::collections::HashSet;
 
 use parking_lot::Mutex;
 
-use super::queue::Outcome;
 use crate::{identity::RecordId, store::StoreError};
 
 /// How long a handler's transaction waits to write its record. To give up undoes the handler's work,
@@ -31,7 +30,7 @@ impl LockedRows {
         self.0.lock().contains(&id)
     }
 
-    pub(super) fn note(&self, id: RecordId, outcome: &Outcome) {
+    pub(super) fn note<T>(&self, id: RecordId, outcome: &Result<T, StoreError>) {
         let mut ids = self.0.lock();
         if !matches!(outcome, Err(StoreError::Busy(_))) {
             ids.remove(&id);

@@ -14,6 +14,7 @@ mod error;
 mod index;
 mod locked_rows;
 mod mysql;
+mod operations;
 mod pool;
 mod postgres;
 mod queue;
@@ -33,7 +34,7 @@ pub use self::{
     error::SqlError,
 };
 use self::{
-    database::{AnyDatabase, Database},
+    database::{AnyDatabase, Database, Table},
     dialect::SweepCursor,
     driver::Isolation,
     mysql::MySql,
@@ -42,7 +43,8 @@ use self::{
     transaction::BeginOptions,
 };
 use super::{
-    Admission, Begun, Entry, Hold, Index, Put, Source, Store, StoreError, TransactionalStore, Write,
+    Admission, Begun, Entry, Hold, Index, Operations, Put, Source, Store, StoreError,
+    TransactionalStore, Write,
 };
 use crate::{background::Singleton, identity::RecordId};
 
@@ -56,7 +58,7 @@ const SWEEP_BATCH: u32 = 1000;
 /// How many times upkeep asks for a lock that another writer holds.
 const TRIES_WHILE_BUSY: usize = 5;
 
-/// A store in the table `idempotency_records`, through any [`Driver`]. Clones share everything.
+/// A store in tables whose names start with `idempotency_`, through any [`Driver`]. Clones share everything.
 ///
 /// The app's pool serves only handlers' transactions. For all else the store opens a few
 /// [connections of its own](Self::own_connections). From its first use, it [sweeps](Self::sweep)
@@ -144,9 +146,10 @@ impl SqlStore {
         self.database.clone().migrate().await
     }
 
-    /// Deletes expired rows, a thousand at a time, and returns how many.
+    /// Deletes expired records, and operations whose history has run out, a thousand at a time. It
+    /// returns how many.
     ///
-    /// The store calls this by itself. It only frees space: an expired row already counts as absent.
+    /// The store calls this by itself. An expired record counts as absent even before.
     pub async fn sweep(&self) -> Result<u64, StoreError> {
         sweep(&self.database).await
     }
@@ -159,11 +162,15 @@ impl SqlStore {
         let use_rights = || async {
             self.write(Put::new(id, &record, Duration::from_secs(10))).await?;
             self.remove(id, &[]).await?;
-            self.database.clone().sweep(SweepCursor::default(), 1).await
+            self.database.clone().sweep(Table::Records, SweepCursor::default(), 1).await?;
+            match self.database.clone().has_operations().await? {
+                true => self.database.clone().check_operations().await,
+                false => Ok(()),
+            }
         };
         match while_busy(use_rights).await {
             // Another of SQLite's writers may keep its lock for long, which must not stop a start.
-            Ok(_) | Err(StoreError::Busy(_)) => Ok(()),
+            Ok(()) | Err(StoreError::Busy(_)) => Ok(()),
             Err(error) => Err(error),
         }
     }
@@ -198,11 +205,19 @@ async fn while_busy<T, F: Future<Output = Result<T, StoreError>>>(
 }
 
 async fn sweep(database: &Arc<dyn AnyDatabase>) -> Result<u64, StoreError> {
+    let records = sweep_table(database, Table::Records).await?;
+    match database.clone().has_operations().await? {
+        true => Ok(records + sweep_table(database, Table::Operations).await?),
+        false => Ok(records),
+    }
+}
+
+async fn sweep_table(database: &Arc<dyn AnyDatabase>, table: Table) -> Result<u64, StoreError> {
     let (mut swept, mut cursor) = (0, SweepCursor::default());
     loop {
         let deleted;
         (deleted, cursor) =
-            while_busy(|| database.clone().sweep(cursor.clone(), SWEEP_BATCH)).await?;
+            while_busy(|| database.clone().sweep(table, cursor.clone(), SWEEP_BATCH)).await?;
         swept += deleted;
         if deleted < SWEEP_BATCH.into() {
             return Ok(swept);
@@ -230,6 +245,10 @@ impl Store for SqlStore {
 
     fn admission(&self) -> Option<&Admission> {
         Some(&self.admission)
+    }
+
+    fn operations(&self) -> Option<&dyn Operations> {
+        Some(self)
     }
 
     fn index(&self) -> Option<&dyn Index> {

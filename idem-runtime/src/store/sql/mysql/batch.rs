@@ -42,7 +42,7 @@ const LIVE: i64 = 1;
 
 const STAGE: &str = "SET @idem_batch = CAST(? AS BINARY)";
 
-impl Batches for MySql {
+impl Batches<Put> for MySql {
     fn allows_batches(&self) -> bool {
         !self.is_galera()
     }

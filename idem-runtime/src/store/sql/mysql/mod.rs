@@ -29,6 +29,7 @@ use super::{
     driver::{Begin, Driver, Isolation, Row, Session, Statement},
     error::{Cause, SqlError},
     index::IndexSql,
+    operations::dialect::OperationSql,
     transaction::BeginOptions,
 };
 use crate::{
@@ -136,6 +137,8 @@ impl MySql {
         self.is_galera.load(SeqCst)
     }
 }
+
+impl OperationSql for MySql {}
 
 impl Sql for MySql {
     const INDEX: &IndexSql = &IndexSql {

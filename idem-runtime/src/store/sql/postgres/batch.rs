@@ -63,7 +63,7 @@ const WRITE_BATCH: &str = "
     SELECT blocking AS bytes, position AS number FROM looked
     WHERE blocking IS NOT NULL OR id IN (SELECT id FROM written)";
 
-impl Batches for Postgres {
+impl Batches<Put> for Postgres {
     async fn write_batch(
         connection: &mut Checkout<impl Session>,
         puts: &[Put],

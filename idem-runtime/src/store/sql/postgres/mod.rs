@@ -25,6 +25,7 @@ use super::{
     error::{Cause, SqlError},
     index::IndexSql,
     locked_rows::row_is_locked,
+    operations::dialect::OperationSql,
     pool::Lane,
     transaction::BeginOptions,
 };
@@ -128,6 +129,8 @@ impl Postgres {
         self.server.get().expect("probed before the first transaction")
     }
 }
+
+impl OperationSql for Postgres {}
 
 impl Sql for Postgres {
     const INDEX: &IndexSql = &IndexSql {

@@ -24,6 +24,7 @@ use super::{
     driver::{Begin, Driver, Session, Statement},
     error::{Cause, SqlError},
     index::IndexSql,
+    operations::dialect::OperationSql,
     transaction::BeginOptions,
 };
 use crate::{
@@ -110,6 +111,8 @@ impl Sqlite {
         }))
     }
 }
+
+impl OperationSql for Sqlite {}
 
 impl Sql for Sqlite {
     const INDEX: &IndexSql = &IndexSql {

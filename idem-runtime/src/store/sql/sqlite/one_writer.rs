@@ -20,11 +20,14 @@ use crate::store::{
         dialect::{Locks, Put, Sql},
         driver::{Driver, Session},
         pool::Lane,
-        queue::{self, Job, Outcome, Worker},
+        queue::{self, Queueable},
     },
 };
 
 type Database<D> = crate::store::sql::database::Database<D, Sqlite>;
+type Job = queue::Job<Put>;
+type Outcome = queue::Outcome<Put>;
+type Worker = queue::Worker<Put>;
 
 /// How long a write waits before it reads, to see whether it needs the lock at all.
 const READ_AFTER: Duration = Duration::from_millis(25);
@@ -134,7 +137,7 @@ async fn commit(
     let write_all = async {
         let mut written = Vec::with_capacity(batch.len());
         for job in batch {
-            written.push(sql.write(connection, job.put.clone()).await?);
+            written.push(sql.write(connection, job.write.clone()).await?);
         }
         connection.run_script("COMMIT").await.map(|()| written)
     };
@@ -147,7 +150,7 @@ async fn commit(
 
 fn reply(job: Job, outcome: Outcome, sidecar: &Sidecar) {
     if let Ok(Write::Done) = outcome {
-        sidecar.forget_extension(job.put.id);
+        sidecar.forget_extension(job.write.id);
     }
     job.answer(outcome);
 }
