@@ -22,6 +22,7 @@ use crate::{
     record::millis,
     store::{
         Commit, Committed, Hold, StoreError,
+        operations::{Checkpoint, OperationId},
         sql::{
             checkout::Checkout,
             dialect::{LockOutcome, NOT_PRIMARY, Put, entry, id_bytes},
@@ -226,10 +227,12 @@ pub(super) async fn prepare_commit(
         // This undoes the handler's settings too.
         transaction.run_script(UNDO).await?;
     }
-    let Committed::Record { id, record, lifetime, replaces } = record.what else {
-        return Err(StoreError::Rejected("it keeps no operations".into()));
+    let (insert, record, replaces) = match record.what {
+        Committed::Record { id, record, lifetime, replaces } => {
+            (insert_staged(&server.table, id, lifetime, replaces.as_ref()), record, replaces)
+        }
+        Committed::Checkpoint(it) => (insert_checkpoint(&server.table, &it), it.body, None),
     };
-    let insert = insert_staged(&server.table, id, lifetime, replaces.as_ref());
     let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record));
     let stage = stage.bytes(replaces.unwrap_or_default());
     Ok(match transaction.fetch_number(stage.integer(COMMIT_WAIT_SECONDS.into())).await? {
@@ -262,6 +265,19 @@ fn insert_staged(
     )
 }
 
+/// As [`insert_staged`], for the table beside `records`. A plain insert fails in the same way at
+/// every isolation level if the position is taken.
+fn insert_checkpoint(records: &str, checkpoint: &Checkpoint) -> String {
+    let schema = records.trim_end_matches("idempotency_records");
+    let Checkpoint { id: OperationId { key, number }, position, .. } = checkpoint;
+    format!(
+        "WITH written AS(INSERT INTO {schema}idempotency_checkpoints(key_id,number,position,body) \
+         VALUES('{key}',{number},{position},decode(current_setting('idem.record'),'hex')) RETURNING 1)\
+         SELECT set_config('lock_timeout',current_setting(\
+         CASE count(*) WHEN 0 THEN '{NOT_WRITTEN}' ELSE 'idem.lock_timeout' END),true) FROM written;"
+    )
+}
+
 pub(super) fn explain_commit(code: &str, error: StoreError) -> StoreError {
     // A constraint, or the `RAISE` of a constraint trigger.
     let is_constraint = code.starts_with("23") || code == "P0001";
@@ -270,6 +286,7 @@ pub(super) fn explain_commit(code: &str, error: StoreError) -> StoreError {
         NO_SUCH_CURSOR => StoreError::Rejected("the handler ended the transaction".into()),
         UNDEFINED_OBJECT if mentions(NOT_WRITTEN) => StoreError::Rejected(NOT_WRITTEN.into()),
         _ if !is_constraint || mentions("idempotency_records") => error,
+        _ if mentions("idempotency_checkpoints") => error,
         _ => match error {
             StoreError::Rejected(cause) | StoreError::Failed(cause) => StoreError::Violation(cause),
             error => error,
