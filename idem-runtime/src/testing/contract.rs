@@ -8,21 +8,23 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::operations_contract::{self, probe::Probe};
 use crate::{
     identity::RecordId,
     store::{Condition, Entry, Put, Source, Store, StoreError, Write},
 };
 
 pub(super) const LONG: Duration = Duration::from_secs(60);
-const SHORT: Duration = Duration::from_millis(50);
+pub(super) const SHORT: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(5);
+pub(super) const PAUSE: Duration = Duration::from_millis(5);
 
 /// Checks that `store` keeps the contract of [`Store`], and panics with the rule that it breaks.
-/// That includes its [`Index`](crate::store::Index), if it has one.
+/// That includes its [`Operations`](crate::store::Operations) and its
+/// [`Index`](crate::store::Index), if it has them.
 ///
-/// It writes a few megabytes under random ids, which expire within a minute, so the store need not
-/// be empty. Run it on a multi-threaded runtime, so that its races are real. A call that ends in
+/// It writes a few megabytes under random ids, which expire within ten minutes, so the store need
+/// not be empty. Run it on a multi-threaded runtime, so that its races are real. A call that ends in
 /// [`StoreError::Unreachable`], [`StoreError::Busy`] or [`StoreError::ReadOnly`] is sent again for
 /// up to ten seconds. Any other error is a failure.
 ///
@@ -47,6 +49,9 @@ pub async fn check_store(store: impl Store) {
     }
     if let Some(index) = store.index() {
         super::index_contract::check(&*store, index).await;
+    }
+    if let Some(probe) = Probe::of(&store) {
+        operations_contract::check(&probe).await;
     }
 }
 

@@ -9,6 +9,7 @@ mod contract;
 mod crash;
 mod failure;
 mod index_contract;
+mod operations_contract;
 mod standby_contract;
 mod steps;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]

@@ -3,17 +3,30 @@
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use tokio::time::{Instant, sleep};
+use futures_util::future::join;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
 
-use super::contract::{LONG, answer};
+use super::{
+    contract::{LONG, answer},
+    operations_contract::probe::{FENCE, Known, Probe, beginning, state},
+};
 use crate::{
     engine::transaction::slot::{AnyTx, TransactionSlot},
     identity::RecordId,
-    store::{Begun, Commit, Committed, Hold, Put, Source, Store, Transaction, TransactionalStore},
+    store::{
+        Begun, Commit, Committed, Hold, Put, Source, Store, Transaction, TransactionalStore,
+        operations::{Changed, Next, State},
+    },
 };
 
+/// How long a commit waits for other calls. A database with one writer makes them wait for it.
+const HEAD_START: Duration = Duration::from_secs(1);
+
 /// Checks that `store` keeps the contract of [`TransactionalStore`], and panics with the rule that
-/// it breaks.
+/// it breaks. That includes the commit of a checkpoint, if it has operations.
 ///
 /// `insert` adds one row to a table of yours through the store's `Tx`, and `count` says how many
 /// rows of that table another connection sees. The pool needs two connections.
@@ -38,17 +51,24 @@ pub async fn check_transactions<X: AnyTx>(
     count: impl AsyncFn() -> i64,
 ) {
     let rows = count().await;
-    let mut suite = Suite { store, insert, count, rows, tx: PhantomData };
+    let mut suite = Suite { store: Arc::new(store), insert, count, rows, tx: PhantomData };
     suite.writes_and_record_commit_together().await;
     suite.a_rollback_or_a_drop_leaves_nothing().await;
     suite.a_held_id_is_locked().await;
     suite.a_record_can_commit_without_the_writes().await;
     suite.a_prefix_guards_the_hold().await;
     suite.a_record_in_the_way_fails_the_commit().await;
+    if let Some(probe) = Probe::of(&suite.store) {
+        suite.writes_and_checkpoint_commit_together(&probe).await;
+        suite.a_taken_position_fails_the_commit(&probe).await;
+        suite.a_checkpoint_commits_while_its_state_changes(&probe).await;
+        suite.a_commit_or_a_fence_wins(&probe).await;
+        probe.clean_up().await;
+    }
 }
 
 struct Suite<S, I, C, X> {
-    store: S,
+    store: Arc<S>,
     insert: I,
     count: C,
     /// How many rows there should be.
@@ -71,6 +91,32 @@ fn commit(id: RecordId, replaces: Option<&'static [u8]>) -> Commit {
 fn commit_for(lifetime: Duration, id: RecordId, replaces: Option<&'static [u8]>) -> Commit {
     let (record, replaces) = (Arc::from(*b"new"), replaces.map(Bytes::from_static));
     Commit { what: Committed::Record { id, record, lifetime, replaces }, undo_writes: false }
+}
+
+fn checkpoint(known: Known, position: u32) -> Commit {
+    Commit { what: Committed::Checkpoint(known.checkpoint(position, b"step")), undo_writes: false }
+}
+
+/// Commits once `calls` have ended or had their `head_start`. Says whether the commit succeeded.
+async fn commit_behind<T>(
+    transaction: Box<dyn Transaction>,
+    commit: Commit,
+    head_start: Duration,
+    calls: impl Future<Output = T>,
+) -> (bool, T) {
+    let ended = Notify::new();
+    let commit = async {
+        if !head_start.is_zero() {
+            let _ = timeout(head_start, ended.notified()).await;
+        }
+        transaction.commit(Some(commit)).await.is_ok()
+    };
+    let calls = async {
+        let value = calls.await;
+        ended.notify_one();
+        value
+    };
+    join(commit, calls).await
 }
 
 impl<S: Store, I: AsyncFn(&mut X), C: AsyncFn() -> i64, X: AnyTx> Suite<S, I, C, X> {
@@ -174,6 +220,100 @@ impl<S: Store, I: AsyncFn(&mut X), C: AsyncFn() -> i64, X: AnyTx> Suite<S, I, C,
             let committed = self.with_row(None).await.commit(Some(commit(id, replaces))).await;
             assert!(committed.is_err(), "{rule}");
             self.expect(0, id, Some(b"old"), rule).await;
+        }
+    }
+
+    async fn expect_steps(
+        &mut self,
+        new_rows: i64,
+        probe: &Probe<S>,
+        known: Known,
+        steps: &[&str],
+        rule: &str,
+    ) {
+        self.rows += new_rows;
+        assert_eq!(probe.loaded(known).await.checkpoints, steps, "{rule}");
+        assert_eq!((self.count)().await, self.rows, "{rule}");
+    }
+
+    async fn writes_and_checkpoint_commit_together(&mut self, probe: &Probe<S>) {
+        let known = probe.start(beginning(state())).await;
+        self.with_row(None)
+            .await
+            .commit(Some(checkpoint(known, 0)))
+            .await
+            .expect("the commit failed");
+        self.expect_steps(1, probe, known, &["step"], "the writes and the checkpoint must commit")
+            .await;
+        let rule = "a commit must leave the version, and take its position as `append` does";
+        assert_eq!(probe.save(&known.adding(0, &[FENCE])).await, Changed::Conflict, "{rule}");
+        assert_eq!(probe.append(known, 0, b"other").await, Changed::Conflict, "{rule}");
+        assert_eq!(probe.append(known, 1, b"other").await, Changed::Done, "{rule}");
+
+        let alone = Commit { undo_writes: true, ..checkpoint(known, 2) };
+        self.with_row(None).await.commit(Some(alone)).await.expect("the commit failed");
+        let rule = "`undo_writes` must commit the checkpoint alone";
+        self.expect_steps(0, probe, known, &["step", "other", "step"], rule).await;
+        probe.end(known.saving(state())).await;
+        self.expect_steps(0, probe, known, &[], "`finish` must delete what a commit stored").await;
+    }
+
+    async fn a_taken_position_fails_the_commit(&mut self, probe: &Probe<S>) {
+        let known = probe.start(beginning(state())).await;
+        let known = probe.change(known.adding(0, &[b"step", FENCE])).await;
+        let rule = "a fence or a checkpoint, even of the same bytes, must fail a commit";
+        for position in [0, 1] {
+            let committed =
+                self.with_row(None).await.commit(Some(checkpoint(known, position))).await;
+            assert!(committed.is_err(), "{rule}");
+            self.expect_steps(0, probe, known, &["step", ""], rule).await;
+        }
+        probe.end(known.adding(2, &[FENCE])).await;
+        let rule = "a fence must keep its position through `finish`, and fail a commit";
+        for position in [1, 2] {
+            let committed =
+                self.with_row(None).await.commit(Some(checkpoint(known, position))).await;
+            assert!(committed.is_err(), "{rule}");
+            self.expect_steps(0, probe, known, &["", ""], rule).await;
+        }
+    }
+
+    async fn a_checkpoint_commits_while_its_state_changes(&mut self, probe: &Probe<S>) {
+        let leased =
+            || State { next: Next::Leased { queue: rand::random(), lease: LONG }, ..state() };
+        let known = probe.start(beginning(leased())).await;
+        let transaction = self.with_row(None).await;
+        let calls = async {
+            let renewed = probe.renew(known, LONG).await;
+            (renewed, probe.save(&known.saving(leased())).await)
+        };
+        let results = commit_behind(transaction, checkpoint(known, 0), HEAD_START, calls).await;
+        let rule = "a checkpoint must commit while its operation is renewed and saved";
+        assert_eq!(results, (true, (Changed::Done, Changed::Done)), "{rule}");
+        self.expect_steps(1, probe, known, &["step"], rule).await;
+    }
+
+    async fn a_commit_or_a_fence_wins(&mut self, probe: &Probe<S>) {
+        let head_starts = [0, 0, 0, 0, 1, 1, 2, 4].map(Duration::from_millis);
+        for head_start in head_starts.into_iter().chain([HEAD_START]) {
+            let known = probe.start(beginning(state())).await;
+            let (transaction, fence) = (self.with_row(None).await, known.adding(0, &[FENCE]));
+            // A `save` that gives `Busy` is sent again.
+            let (has_committed, fenced) =
+                commit_behind(transaction, checkpoint(known, 0), head_start, probe.save(&fence))
+                    .await;
+            let rule = "of a commit and a fence at its position, one must win and the other change nothing";
+            let (expected, version, step) = if has_committed {
+                (Changed::Conflict, known.version, "step")
+            } else {
+                (Changed::Done, fence.state.version, "")
+            };
+            assert_eq!(
+                (fenced, probe.loaded(known).await.stored.version),
+                (expected, version),
+                "{rule}"
+            );
+            self.expect_steps(has_committed.into(), probe, known, &[step], rule).await;
         }
     }
 }
