@@ -98,7 +98,8 @@ pub async fn steps(pace: Pace) {
     let url = postgres.url();
     let empty = async || {
         let mut connection = PgConnection::connect(&url).await.unwrap();
-        let clear = "DROP TABLE IF EXISTS idempotency_records; DROP SCHEMA IF EXISTS dbos CASCADE";
+        let clear = "DROP TABLE IF EXISTS idempotency_records, idempotency_operations,
+            idempotency_checkpoints, idempotency_tags; DROP SCHEMA IF EXISTS dbos CASCADE";
         for statement in [clear, "CHECKPOINT"] {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }

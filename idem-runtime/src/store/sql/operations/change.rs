@@ -13,7 +13,6 @@ use crate::{
 
 /// The call of [`Operations`](crate::store::Operations) with the same name.
 #[derive(Clone)]
-#[allow(dead_code)]
 pub(crate) enum Change {
     Begin(Begin),
     Append { version: u64, checkpoint: Checkpoint },

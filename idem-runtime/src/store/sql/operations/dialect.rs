@@ -15,7 +15,7 @@ use crate::store::{
 };
 
 /// It touches no row, but a server checks the rights all the same.
-const USE_RIGHTS: &str = "
+pub(crate) const USE_RIGHTS: &str = "
     INSERT INTO idempotency_operations SELECT * FROM idempotency_operations WHERE 1 = 0;
     UPDATE idempotency_operations SET version = version WHERE 1 = 0;
     DELETE FROM idempotency_operations WHERE 1 = 0;

@@ -3,7 +3,6 @@
 
 pub(super) mod change;
 pub(super) mod dialect;
-#[allow(dead_code)]
 pub(super) mod rows;
 
 use std::{sync::Arc, time::Duration};

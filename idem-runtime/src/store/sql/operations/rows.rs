@@ -34,8 +34,13 @@ impl From<Next> for Schedule {
             Next::Deleted { after } => (None, Some(after)),
             Next::Idle => (None, None),
         };
-        Self { queue, due_in: due_in.map(millis), has_lease: matches!(next, Next::Leased { .. }) }
+        Self { queue, due_in: due_in.map(delay), has_lease: matches!(next, Next::Leased { .. }) }
     }
+}
+
+/// In milliseconds. Unlike a record's lifetime, it may be zero.
+pub(crate) fn delay(delay: Duration) -> i64 {
+    if delay.is_zero() { 0 } else { millis(delay) }
 }
 
 fn malformed() -> StoreError {

@@ -7,13 +7,19 @@ pub(super) const SERIALIZATION_FAILURE: &str = "40001";
 pub(super) const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub(super) const NO_SUCH_CURSOR: &str = "34000";
 pub(super) const UNDEFINED_OBJECT: &str = "42704";
+pub(super) const INSUFFICIENT_PRIVILEGE: &str = "42501";
 pub(super) const INVALID_SETTING: &str = "22023";
+
+fn not_migrated(cause: &Cause) -> StoreError {
+    let fix = "call `PostgresStore::migrate`, or your adapter's, with a role that may create tables, \
+               or run `PostgresStore::SCHEMA`";
+    StoreError::Rejected(format!("{cause}; {fix}").into())
+}
 
 pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
     match (code, code.get(..2).unwrap_or_default()) {
-        ("42P01", _) => StoreError::Rejected(
-            format!("{cause}; call `PostgresStore::migrate`, or your adapter's, first").into(),
-        ),
+        ("42P01", _) => not_migrated(&cause),
+        ("42883", _) if cause.to_string().contains("idempotency_") => not_migrated(&cause),
         ("25P02", _) => StoreError::Rejected(
             "a failed statement aborted the transaction, yet the handler went on as if its writes \
              stood; return that statement's error"

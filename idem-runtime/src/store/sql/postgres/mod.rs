@@ -8,6 +8,8 @@
 
 mod batch;
 mod errors;
+mod operations;
+mod schema;
 mod session;
 mod transaction;
 
@@ -16,7 +18,9 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use tokio::sync::OnceCell;
 
-use self::transaction::Server;
+#[cfg(feature = "postgres")]
+pub(super) use self::schema::SCHEMA;
+use self::{operations::LowWaterMarks, transaction::Server};
 use super::{
     checkout::Checkout,
     database::Database,
@@ -25,7 +29,6 @@ use super::{
     error::{Cause, SqlError},
     index::IndexSql,
     locked_rows::row_is_locked,
-    operations::dialect::OperationSql,
     pool::Lane,
     transaction::BeginOptions,
 };
@@ -34,8 +37,6 @@ use crate::{
     record::millis,
     store::{Commit, Entry, Source, StoreError, Write},
 };
-
-pub(super) const SCHEMA: &str = include_str!("schema.sql");
 
 /// Reads first, so that a replay neither locks a row nor waits for a commit. It gives no row if the
 /// id's row is locked, or if a rival committed after the statement took its snapshot.
@@ -100,28 +101,12 @@ const SWEEP: &str = "
     )) AND expires_at <= clock_timestamp()
     RETURNING uuid_send(id) AS bytes, (1000000 * extract(epoch FROM expires_at))::bigint AS number";
 
-const IS_MISSING: &str = "
-    SELECT NULL::bytea AS bytes, (to_regclass('idempotency_records') IS NULL)::int::bigint AS number";
-
-/// The public roles to which default privileges have granted a table that the current role owns.
-const EXPOSED_TO: &str = "
-    SELECT convert_to(string_agg(DISTINCT coalesce(rolname, 'PUBLIC'), ','), 'UTF8') AS bytes,
-           NULL::bigint AS number
-    FROM pg_class, aclexplode(relacl) AS granted LEFT JOIN pg_roles ON pg_roles.oid = grantee
-    WHERE pg_class.oid = to_regclass('idempotency_records') AND pg_has_role(relowner, 'USAGE')
-      AND grantee <> relowner AND (grantee = 0 OR rolname IN ('anon', 'authenticated'))
-      AND grantee IN (SELECT (aclexplode(defaclacl)).grantee FROM pg_default_acl
-                      WHERE defaclobjtype = 'r')
-      AND current_setting('transaction_read_only') = 'off'";
-
-/// `IF NOT EXISTS` alone fails under a race. The number spells "idem-ddl".
-const LOCK_SCHEMA: &str = "SELECT pg_advisory_xact_lock(7594306391240893548)";
-
 #[derive(Default)]
 pub(super) struct Postgres {
     server: OnceLock<Server>,
     /// The script for connections that miss the hooks of the app's pool.
     settings: OnceCell<String>,
+    marks: LowWaterMarks,
 }
 
 impl Postgres {
@@ -129,8 +114,6 @@ impl Postgres {
         self.server.get().expect("probed before the first transaction")
     }
 }
-
-impl OperationSql for Postgres {}
 
 impl Sql for Postgres {
     const INDEX: &IndexSql = &IndexSql {
@@ -241,17 +224,7 @@ impl Sql for Postgres {
     }
 
     async fn migrate(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
-        // Even a `CREATE INDEX` with nothing to do would queue behind every open write.
-        if connection.fetch_number(Statement::new(IS_MISSING)).await? == 0 {
-            let exposed = connection.fetch_first(Statement::new(EXPOSED_TO)).await?;
-            let Some(roles) = exposed.and_then(|row| row.bytes) else { return Ok(()) };
-            let roles = String::from_utf8_lossy(&roles);
-            let revoke = format!("{LOCK_SCHEMA};REVOKE ALL ON idempotency_records FROM {roles}");
-            return connection.run_script(&revoke).await;
-        }
-        // A script runs as one transaction.
-        let create = format!("SET LOCAL client_min_messages = warning;{LOCK_SCHEMA};{SCHEMA}");
-        connection.run_script(&create).await
+        schema::migrate(connection).await
     }
 
     async fn probe(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {

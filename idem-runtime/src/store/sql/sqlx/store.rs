@@ -46,8 +46,8 @@ macro_rules! sqlx_store {
                 /// migrations.
                 pub const SCHEMA: &str = $schema;
 
-                /// A store in the table `idempotency_records`, which the pool's connections must
-                /// find under that name.
+                /// A store in tables whose names start with `idempotency_`. The pool's connections
+                /// must find them under those names.
                 pub fn new(pool: $pool) -> Self {
                     Self(SqlStore::new(Self::driver(pool)))
                 }
@@ -73,10 +73,7 @@ macro_rules! sqlx_store {
                     self.0.migrate().await
                 }
 
-                /// Deletes expired rows, a thousand at a time, and returns how many.
-                ///
-                /// The store calls this by itself. It only frees space: an expired row already
-                /// counts as absent.
+                /// Deletes what has expired, and returns how much: see [`SqlStore::sweep`].
                 pub async fn sweep(&self) -> Result<u64, StoreError> {
                     self.0.sweep().await
                 }
