@@ -5,6 +5,7 @@
 //!
 //! [`Attempt::for_test`]: crate::Attempt::for_test
 
+mod arguments;
 mod contract;
 mod crash;
 mod failure;
