@@ -7,6 +7,7 @@ mod erasure;
 mod index;
 mod large;
 mod load;
+mod operations;
 mod refusals;
 mod replicas;
 pub mod server;

@@ -163,7 +163,8 @@ async fn an_acl_user_needs_only_the_documented_rights() {
          user app on >hunter2/@ ~idempotency:* +get +set +del +pttl +eval +evalsha +select \
          +wait +role\n\
          user steps on >hunter2 ~idempotency:* +get +set +del +pttl +eval +evalsha +select \
-         +wait +role +hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange\n\
+         +wait +role +hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange \
+         +zscore +zcount +persist +pexpireat\n\
          user reader on >hunter2 ~* +get",
     )
     .await;

@@ -21,6 +21,8 @@ pub(super) enum Failure {
     TooFewReplicas,
     #[error("the primary has the write, but too few replicas confirmed it")]
     Unconfirmed,
+    #[error("other writes to the operation kept passing this one")]
+    Contended,
     /// A scan cannot tell that it has seen every record.
     #[error("the records cannot all be listed, since {0}")]
     Incomplete(&'static str),
@@ -39,7 +41,23 @@ impl Failure {
     pub(super) fn code(&self) -> Option<&str> {
         match self {
             Self::NotSent(error) | Self::Sent(error) => error.code(),
-            Self::TooFewReplicas | Self::Unconfirmed | Self::Incomplete(_) => None,
+            Self::TooFewReplicas | Self::Unconfirmed | Self::Contended | Self::Incomplete(_) => {
+                None
+            }
+        }
+    }
+
+    /// The error of a call whose commands the checks at start-up have not tried.
+    pub(super) fn of_steps(self) -> StoreError {
+        const NEEDS: &str = "`Steps` needs HSET, HGET, HDEL, HLEN, HSCAN, ZADD, ZREM, ZRANGE, \
+                             ZSCORE, ZCOUNT, PERSIST, PEXPIREAT and TIME";
+        // Within a script, a missing right is a plain `ERR`.
+        let may_lack_rights = matches!(self.code(), Some("NOPERM" | "ERR"));
+        match self.into() {
+            StoreError::Failed(cause) if may_lack_rights => {
+                StoreError::Failed(format!("{cause} (under an ACL, {NEEDS})").into())
+            }
+            error => error,
         }
     }
 }
@@ -66,6 +84,7 @@ impl From<Failure> for StoreError {
     fn from(failure: Failure) -> Self {
         let variant = match &failure {
             Failure::TooFewReplicas => Self::ReadOnly,
+            Failure::Contended => Self::Busy,
             Failure::Unconfirmed | Failure::Incomplete(_) => Self::Failed,
             Failure::NotSent(error) if is_link_failure(error) => Self::Unreachable,
             Failure::NotSent(_) => Self::Denied,

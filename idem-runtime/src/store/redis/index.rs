@@ -33,21 +33,8 @@ fn member(key: u64) -> String {
     format!("{key:020}")
 }
 
-/// Only the index needs these commands, so the checks at start-up have not tried them.
-fn explained(failure: Failure) -> StoreError {
-    const NEEDS: &str = "`Steps` needs HSET, HGET, HDEL, HLEN, HSCAN, ZADD, ZREM, ZRANGE and TIME";
-    // Within a script, a missing right is a plain `ERR`.
-    let may_lack_rights = matches!(failure.code(), Some("NOPERM" | "ERR"));
-    match failure.into() {
-        StoreError::Failed(cause) if may_lack_rights => {
-            StoreError::Failed(format!("{cause} (under an ACL, {NEEDS})").into())
-        }
-        error => error,
-    }
-}
-
 fn confirmed(reply: Result<Reply, Failure>) -> Result<(), StoreError> {
-    reply.and_then(Reply::confirmed).map(drop).map_err(explained)
+    reply.and_then(Reply::confirmed).map(drop).map_err(Failure::of_steps)
 }
 
 impl Index for RedisStore {
@@ -79,7 +66,7 @@ impl Index for RedisStore {
             let hash = hash(list);
             let scan = redis::cmd("HSCAN").arg((&hash, cursor, "COUNT", PAGE_SIZE)).take();
             let (next, fields_and_entries): (u64, Vec<Vec<u8>>) =
-                self.ask(&hash, scan).await.and_then(parse).map_err(explained)?;
+                self.ask(&hash, scan).await.and_then(parse).map_err(Failure::of_steps)?;
             let entries = fields_and_entries.into_iter().skip(1).step_by(2).map(Into::into);
             Ok(Page::new(entries.collect(), (next != 0).then_some(next)))
         })
@@ -98,7 +85,7 @@ impl Index for RedisStore {
             let reply =
                 self.run(&ENTRIES_BY_TIME, &[&hash, &times], Lane::Plain, 0, arguments).await;
             let (now, found): (u64, Vec<(u64, u64, Vec<u8>)>) =
-                reply.and_then(parse).map_err(explained)?;
+                reply.and_then(parse).map_err(Failure::of_steps)?;
             let scheduled = found.into_iter().map(|(due_at, key, entry)| {
                 let due_in = Duration::from_millis(due_at.saturating_sub(now));
                 Scheduled::new(Position { due_at, key }, due_in, entry.into())
@@ -111,7 +98,7 @@ impl Index for RedisStore {
         Box::pin(async move {
             let hash = hash(list);
             let count = redis::cmd("HLEN").arg(&hash).take();
-            self.ask(&hash, count).await.and_then(parse).map_err(explained)
+            self.ask(&hash, count).await.and_then(parse).map_err(Failure::of_steps)
         })
     }
 

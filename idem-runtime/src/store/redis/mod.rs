@@ -15,6 +15,7 @@ mod index;
 mod link;
 mod merge;
 mod node;
+mod operations;
 mod options;
 mod replicas;
 mod router;
@@ -44,8 +45,9 @@ use self::{
     router::Router,
     scripts::{Lua, READ, READ_PRIMARY, REMOVE, REWRITE, WRITE, WRITE_IF_ROOM},
 };
-use super::{Condition, Entry, Index, Priority, Put, Source, Store, StoreError, Write};
+use super::{Condition, Entry, Index, Operations, Priority, Put, Source, Store, StoreError, Write};
 use crate::{
+    background::Singleton,
     identity::RecordId,
     record::millis,
     store::connect_error::{self, ConnectError},
@@ -66,6 +68,7 @@ pub struct RedisStore {
     router: Arc<Router>,
     /// One script may write to several keys. The checks at start-up find out.
     merges: Arc<AtomicBool>,
+    sweeper: Arc<Singleton>,
 }
 
 impl RedisStore {
@@ -130,7 +133,8 @@ impl RedisStore {
 
     async fn open(address: Address) -> Result<Self, ConnectError> {
         let router = connect_error::in_time("Redis", Router::connect(address)).await?;
-        Self { router: Arc::new(router), merges: Arc::default() }.checked().await
+        let sweeper = Arc::new(Singleton::new("redis_sweep"));
+        Self { router: Arc::new(router), merges: Arc::default(), sweeper }.checked().await
     }
 
     async fn send(&self, key: &[u8], request: Request<'_>) -> Result<Reply, Failure> {
@@ -277,6 +281,10 @@ impl Store for RedisStore {
     }
 
     fn index(&self) -> Option<&dyn Index> {
+        Some(self)
+    }
+
+    fn operations(&self) -> Option<&dyn Operations> {
         Some(self)
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct Lua {
 }
 
 impl Lua {
-    fn new(flags: &str, body: &str) -> Self {
+    pub(super) fn new(flags: &str, body: &str) -> Self {
         let source = format!("#!lua flags={flags}\n{body}");
         Self { hash: Script::new(&source).get_hash().to_owned(), source }
     }

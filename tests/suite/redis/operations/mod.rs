@@ -1,0 +1,64 @@
+//! Operations, where Redis differs from other stores.
+
+mod cuts;
+mod gate;
+mod servers;
+mod shards;
+
+use std::time::Duration;
+
+use idem_runtime::{
+    RedisStore,
+    store::{
+        Operations, RecordId, Source,
+        operations::{Begin, Next, OperationId, Save, State, Which},
+    },
+};
+use idem_tests::{Redis, eventually};
+
+const NOW: Duration = Duration::ZERO;
+const HOUR: Duration = Duration::from_hours(1);
+
+fn new_key() -> RecordId {
+    RecordId::from_bytes(rand::random())
+}
+
+fn new_id() -> OperationId {
+    OperationId { key: new_key(), number: 1 }
+}
+
+/// A state whose queue, list and tag all have the number `place`.
+fn due(place: u64, after: Duration) -> State {
+    let mut state = State::for_test(Next::Due { queue: place, after });
+    (state.list, state.tags) = (Some(place), Some(vec![place]));
+    state
+}
+
+fn beginning(state: State, subject: Option<RecordId>) -> Begin {
+    let mut begin = Begin::for_test(new_id(), state);
+    begin.subject = subject;
+    begin
+}
+
+async fn version_of(store: &RedisStore, id: OperationId) -> Option<u64> {
+    let load = async || store.load(Which::Id(id), Source::Primary).await.ok();
+    eventually("the operation is loaded", load).await.map(|loaded| loaded.stored.version)
+}
+
+/// Has the operations deleted, and waits until each key that is left will expire.
+async fn delete_all(store: &RedisStore, ids: &[OperationId], primaries: &[&Redis]) {
+    for id in ids {
+        if let Some(version) = version_of(store, *id).await {
+            let state = State::for_test(Next::Deleted { after: NOW });
+            let _ = store.save(Save::for_test(*id, version, state)).await.unwrap();
+        }
+    }
+    for primary in primaries {
+        let is_swept = async || {
+            let report: String = primary.run("INFO keyspace").await.unwrap();
+            let count = |name| report.split(name).nth(1).and_then(|rest| rest.split(',').next());
+            (count("keys=") == count("expires=")).then_some(())
+        };
+        eventually("nothing is left for good", is_swept).await;
+    }
+}
