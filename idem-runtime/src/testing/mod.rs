@@ -17,6 +17,9 @@ mod steps;
 mod transaction;
 mod transaction_contract;
 
+// For the tests of our own stores, which cannot build the arguments of `Operations` otherwise.
+#[doc(hidden)]
+pub use self::operations_contract::probe;
 #[cfg(feature = "mysql")]
 pub use self::transaction::MySqlTestTx;
 #[cfg(feature = "sqlite")]

@@ -2,7 +2,8 @@
 //! implementation.
 
 mod lists;
-pub(super) mod probe;
+#[doc(hidden)]
+pub mod probe;
 mod queues;
 mod races;
 mod subjects;

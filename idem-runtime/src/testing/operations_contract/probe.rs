@@ -18,12 +18,12 @@ use crate::{
     testing::contract::{LONG, answer},
 };
 
-pub(crate) const HOUR: Duration = Duration::from_hours(1);
-pub(crate) const DECADES: Duration = Duration::from_hours(20 * 365 * 24);
-pub(crate) const FENCE: &[u8] = b"";
+pub const HOUR: Duration = Duration::from_hours(1);
+pub const DECADES: Duration = Duration::from_hours(20 * 365 * 24);
+pub const FENCE: &[u8] = b"";
 
 /// A store that has operations. Each call is sent again until it has an answer.
-pub(crate) struct Probe<S> {
+pub struct Probe<S> {
     store: Arc<S>,
     begun: Arc<Mutex<BTreeSet<OperationId>>>,
 }
@@ -34,11 +34,11 @@ impl<S> Clone for Probe<S> {
     }
 }
 
-pub(crate) fn new_key() -> RecordId {
+pub fn new_key() -> RecordId {
     RecordId::from_bytes(rand::random())
 }
 
-pub(crate) fn state() -> State {
+pub fn state() -> State {
     let version: u64 = rand::random();
     State {
         version,
@@ -56,16 +56,16 @@ pub(crate) fn state() -> State {
     }
 }
 
-pub(crate) fn record(bytes: &[u8]) -> KeyRecord {
+pub fn record(bytes: &[u8]) -> KeyRecord {
     KeyRecord { record: bytes.into(), lifetime: 10 * LONG }
 }
 
-pub(crate) fn checkpoints(first: u32, bodies: &[&[u8]]) -> Checkpoints {
+pub fn checkpoints(first: u32, bodies: &[&[u8]]) -> Checkpoints {
     Checkpoints { first, bodies: bodies.iter().map(|body| Arc::from(*body)).collect() }
 }
 
 /// The beginning of an operation under a new key.
-pub(crate) fn beginning(state: State) -> Begin {
+pub fn beginning(state: State) -> Begin {
     Begin {
         id: OperationId { key: new_key(), number: 1 },
         replaces: None,
@@ -79,7 +79,7 @@ pub(crate) fn beginning(state: State) -> Begin {
 
 /// An operation, with the version that a check takes it to have.
 #[derive(Clone, Copy)]
-pub(crate) struct Known {
+pub struct Known {
     pub id: OperationId,
     pub version: u64,
 }
@@ -114,13 +114,13 @@ impl Known {
 
 /// What can be read of an operation and its key, and stays the same as time passes.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Snapshot {
+pub struct Snapshot {
     operation: Option<(Position, u64, bool, Bytes, Vec<Bytes>)>,
     record: Option<Bytes>,
 }
 
 /// Whether a time that the store gave is `expected`, give or take a busy machine's delays.
-pub(crate) fn is_about(given: Duration, expected: Duration) -> bool {
+pub fn is_about(given: Duration, expected: Duration) -> bool {
     given.abs_diff(expected) < 2 * LONG
 }
 
