@@ -19,7 +19,11 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
     let says = |words| cause.to_string().contains(words);
     match code.parse().unwrap_or(0) & 0xff {
         ERROR if says("no such table") => StoreError::Rejected(
-            format!("{cause}; call `SqliteStore::migrate`, or your adapter's, first").into(),
+            format!(
+                "{cause}; call `SqliteStore::migrate`, or your adapter's, first, or run \
+                 `SqliteStore::SCHEMA`"
+            )
+            .into(),
         ),
         ERROR if says("no such savepoint") => StoreError::Rejected(
             "the transaction was rolled back, yet the handler went on as if its writes stood; \

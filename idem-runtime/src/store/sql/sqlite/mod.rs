@@ -1,9 +1,12 @@
 //! SQLite's SQL. Every statement here that writes expects its turn from [`one_writer`].
 
+mod changes;
 mod errors;
 mod one_writer;
+mod operations;
 mod ownership;
 mod sidecar;
+mod writes;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -24,13 +27,12 @@ use super::{
     driver::{Begin, Driver, Session, Statement},
     error::{Cause, SqlError},
     index::IndexSql,
-    operations::dialect::OperationSql,
     transaction::BeginOptions,
 };
 use crate::{
     identity::RecordId,
     record::millis,
-    store::{Commit, Committed, Entry, Hold, Source, StoreError, Write},
+    store::{Commit, Committed, Entry, Hold, Source, StoreError, Write, operations::Checkpoint},
 };
 
 pub(super) const SCHEMA: &str = include_str!("schema.sql");
@@ -111,8 +113,6 @@ impl Sqlite {
         }))
     }
 }
-
-impl OperationSql for Sqlite {}
 
 impl Sql for Sqlite {
     const INDEX: &IndexSql = &IndexSql {
@@ -297,14 +297,18 @@ impl Sql for Sqlite {
         let script = if undoes { "ROLLBACK TO idem_handler" } else { "RELEASE idem_handler" };
         transaction.run_script(script).await?;
         let Some(Commit { what, .. }) = record else { return Ok(String::new()) };
-        let Committed::Record { id, record, lifetime, replaces } = what else {
-            return Err(StoreError::Rejected("it keeps no operations".into()));
-        };
-        match self.write(transaction, Put::outcome(id, record, lifetime, replaces)).await? {
-            Write::Done => Ok(String::new()),
-            Write::Blocked(_) | Write::Missing => {
-                Err(StoreError::Rejected("another copy stored its record first".into()))
+        let refusal = match what {
+            Committed::Record { id, record, lifetime, replaces } => {
+                let put = Put::outcome(id, record, lifetime, replaces);
+                let is_done = self.write(transaction, put).await? == Write::Done;
+                (!is_done).then_some("another copy stored its record first")
             }
-        }
+            Committed::Checkpoint(Checkpoint { id, position, body }) => {
+                let insert = changes::insert_checkpoint(id, position, &body);
+                let is_done = transaction.execute(insert).await? > 0;
+                (!is_done).then_some("another copy has taken the checkpoint's position")
+            }
+        };
+        refusal.map_or(Ok(String::new()), |cause| Err(StoreError::Rejected(cause.into())))
     }
 }

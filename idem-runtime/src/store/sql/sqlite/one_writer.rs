@@ -2,32 +2,29 @@
 //!
 //! - In a process, writers take turns here, without a connection. So only one of them at a time
 //!   waits inside SQLite, and the other connections stay free for reads.
-//! - Plain writes share a transaction. They wait for one handler's transaction at most.
+//! - Writes of records share a transaction, and so do those of operations. They wait for one
+//!   handler's transaction at most.
 //! - A write stays in the queue until the lock is held. One that leaves it has surely had no effect.
 //! - Whoever has the lock, a lease does not run out while its renewal waits. The renewal extends it
-//!   in the [`Sidecar`], which every read consults. That also stops the clock of an operation with
-//!   steps, so for those it lasts only as long as one renewal, which is `detached_timeout`.
+//!   in the [`Sidecar`], which every read consults.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{sleep, timeout};
 
-use super::{Sqlite, errors::busy, sidecar::Sidecar};
+use super::{Sqlite, errors::busy, sidecar::Sidecar, writes::WaitingWrite};
 use crate::store::{
-    Hold, StoreError, Write,
+    Hold, StoreError,
     sql::{
         checkout::Checkout,
-        dialect::{Locks, Put, Sql},
+        dialect::Locks,
         driver::{Driver, Session},
         pool::Lane,
-        queue::{self, Queueable},
+        queue::{self, Job, Outcome, Worker},
     },
 };
 
 type Database<D> = crate::store::sql::database::Database<D, Sqlite>;
-type Job = queue::Job<Put>;
-type Outcome = queue::Outcome<Put>;
-type Worker = queue::Worker<Put>;
 
 /// How long a write waits before it reads, to see whether it needs the lock at all.
 const READ_AFTER: Duration = Duration::from_millis(25);
@@ -45,12 +42,16 @@ async fn sidecar<D: Driver>(database: &Database<D>) -> Result<&Sidecar, StoreErr
     }
 }
 
-pub(super) async fn submit<D: Driver>(database: Arc<Database<D>>, put: Put) -> Outcome {
-    let mut queued = database.queue.submit(put.clone(), |worker| work(database.clone(), worker));
+pub(super) async fn submit<D: Driver, W: WaitingWrite>(
+    database: Arc<Database<D>>,
+    write: W,
+) -> Outcome<W> {
+    let start = |worker| work(database.clone(), worker);
+    let mut queued = W::queue(&database).submit(write.clone(), start);
     let outcome = tokio::select! {
         biased;
         outcome = queued.outcome() => outcome,
-        answer = answer_without_lock(&database, &put) => match queued.withdraw() {
+        answer = answer_without_lock(&database, write) => match queued.withdraw() {
             true => Some(answer),
             false => queued.outcome().await,
         },
@@ -59,23 +60,22 @@ pub(super) async fn submit<D: Driver>(database: Arc<Database<D>>, put: Put) -> O
 }
 
 /// Ends with the answer for a write that should wait no longer.
-async fn answer_without_lock<D: Driver>(database: &Database<D>, put: &Put) -> Outcome {
+async fn answer_without_lock<D: Driver, W: WaitingWrite>(
+    database: &Database<D>,
+    write: W,
+) -> Outcome<W> {
     sleep(READ_AFTER).await;
-    let id = put.id;
-    let read = |sql: Arc<Sqlite>, mut on| async move { sql.live(&mut on, id).await };
-    let live = database.run(put.lane(), read).await?;
-    let stored = live.as_ref().map(|live| live.stored);
-    if let Some(refusal) = put.refusal(live.map(|live| live.entry)) {
-        return Ok(refusal);
-    }
-    if let (Lane::Renewal, Some(stored)) = (put.lane(), stored) {
-        sidecar(database).await?.extend(id, stored, put.lifetime)?;
+    let lane = write.lane();
+    let read =
+        |sql: Arc<Sqlite>, mut on| async move { write.try_without_lock(&sql, &mut on).await };
+    if let Some(answer) = database.run(lane, read).await? {
+        return Ok(answer);
     }
     sleep(LOCK_WAIT).await;
     Err(busy())
 }
 
-async fn work<D: Driver>(database: Arc<Database<D>>, mut worker: Worker) {
+async fn work<D: Driver, W: WaitingWrite>(database: Arc<Database<D>>, mut worker: Worker<W>) {
     while worker.has_work() {
         let _turn = database.sql.turn.lock().await;
         match commit_next_batch(&database, &worker).await {
@@ -87,9 +87,9 @@ async fn work<D: Driver>(database: Arc<Database<D>>, mut worker: Worker) {
 }
 
 /// An error means that no batch was taken.
-async fn commit_next_batch<D: Driver>(
+async fn commit_next_batch<D: Driver, W: WaitingWrite>(
     database: &Database<D>,
-    worker: &Worker,
+    worker: &Worker<W>,
 ) -> Result<(), StoreError> {
     let (sql, mut connection) = (&*database.sql, database.checkout(Lane::Shared).await?);
     let sidecar = sql.sidecar(&mut connection).await?;
@@ -122,35 +122,52 @@ async fn take_write_lock(
     sidecar: &Sidecar,
 ) -> Result<(), StoreError> {
     let _next = sidecar.turnstile().await?;
+    begin(connection).await
+}
+
+/// The caller must have its turn, and hold the turnstile.
+pub(super) async fn begin(connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
     connection.in_transaction = true;
     let begun = connection.run_script("BEGIN IMMEDIATE").await;
     connection.in_transaction = !matches!(begun, Err(StoreError::Busy(_)));
     begun
 }
 
-/// Writes all of `batch` or none, and gives the write lock back.
-async fn commit(
-    sql: &Sqlite,
+/// Commits if the transaction's work has succeeded, and gives the write lock back.
+pub(super) async fn end<T>(
     connection: &mut Checkout<impl Session>,
-    batch: &[Job],
-) -> Result<Vec<Write>, StoreError> {
-    let write_all = async {
-        let mut written = Vec::with_capacity(batch.len());
-        for job in batch {
-            written.push(sql.write(connection, job.write.clone()).await?);
-        }
-        connection.run_script("COMMIT").await.map(|()| written)
+    work: Result<T, StoreError>,
+) -> Result<T, StoreError> {
+    let result = match work {
+        Ok(value) => connection.run_script("COMMIT").await.map(|()| value),
+        failed => failed,
     };
-    let result = write_all.await;
     // The error may have ended the transaction already, and the savepoint then begins one.
     connection.in_transaction =
         result.is_err() && connection.run_script("SAVEPOINT idem;ROLLBACK").await.is_err();
     result
 }
 
-fn reply(job: Job, outcome: Outcome, sidecar: &Sidecar) {
-    if let Ok(Write::Done) = outcome {
-        sidecar.forget_extension(job.write.id);
+/// Writes all of `batch` or none, and gives the write lock back.
+async fn commit<W: WaitingWrite>(
+    sql: &Sqlite,
+    connection: &mut Checkout<impl Session>,
+    batch: &[Job<W>],
+) -> Result<Vec<W::Answer>, StoreError> {
+    let write_all = async {
+        let mut written = Vec::with_capacity(batch.len());
+        for job in batch {
+            written.push(job.write.clone().apply(sql, connection).await?);
+        }
+        Ok(written)
+    };
+    let written = write_all.await;
+    end(connection, written).await
+}
+
+fn reply<W: WaitingWrite>(job: Job<W>, outcome: Outcome<W>, sidecar: &Sidecar) {
+    if let Ok(answer) = &outcome {
+        job.write.forget_extensions(answer, sidecar);
     }
     job.answer(outcome);
 }

@@ -4,7 +4,8 @@
 //! | File | Meaning |
 //! |---|---|
 //! | `<id>.lock` | While it is locked, a transaction holds the id. |
-//! | `<id>.<expiry>.lease` | A renewal waits for the row with that expiry, which lives on until the file's modification time. |
+//! | `<id>.<expiry>.lease` | A renewal waits for the record with that expiry, which lives on until the file's modification time. |
+//! | `<id>.<number>.<version>.lease` | A renewal waits for that version of an operation, which is leased until the file's modification time. |
 //! | `turnstile` | It is locked by the process that is next to write. |
 //!
 //! The files are empty and are never synced, and the system frees a lock when its process dies. No
@@ -13,7 +14,7 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File, Metadata, TryLockError},
+    fs::{self, DirEntry, File, Metadata, TryLockError},
     io,
     path::{Path, PathBuf},
     time::{Duration, SystemTime, UNIX_EPOCH},
@@ -23,12 +24,20 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{errors::busy, ownership};
-use crate::{identity::RecordId, record::millis, store::StoreError};
+use crate::{
+    identity::RecordId,
+    record::millis,
+    store::{StoreError, operations::OperationId},
+};
 
 const TURNSTILE: &str = "turnstile";
 
 /// How long a writer waits at the turnstile before it passes a holder that may be stuck.
 const TURNSTILE_WAIT: Duration = Duration::from_millis(100);
+
+/// A new lease file seems to have run out until its time is set. So a sweep removes that of an
+/// operation only so many milliseconds after its end.
+const STALE: i64 = 1000;
 
 const OPEN_TRIES: usize = 3;
 
@@ -39,7 +48,33 @@ pub(super) struct Sidecar {
     /// The database has no file, so nobody else knows the directory.
     pub(super) is_private: bool,
     /// The lease files of this process.
-    extended: Mutex<HashMap<RecordId, PathBuf>>,
+    extended: Mutex<HashMap<Leased, PathBuf>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+enum Leased {
+    Record(RecordId),
+    Operation(OperationId),
+}
+
+/// The leases of operations whose renewals wait for the write lock.
+///
+/// Read them before the rows, and judge both by [`now`](Self::now). A file is removed only once its
+/// renewal has committed, so a lease that holds is then seen in one place or the other.
+pub(super) struct Extensions {
+    pub(super) now: i64,
+    ends: HashMap<(OperationId, u64), i64>,
+}
+
+impl Extensions {
+    /// When the extension of this version ends, if it has one that still holds.
+    pub(super) fn until(&self, id: OperationId, version: u64) -> Option<i64> {
+        self.ends.get(&(id, version)).copied()
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.ends.len()
+    }
 }
 
 /// A locked file.
@@ -98,17 +133,31 @@ impl Sidecar {
         }
     }
 
-    /// Makes the row that would expire at `stored` live for `lifetime` from now.
-    pub(super) fn extend(
+    /// Makes the record that would expire at `stored` live for `lifetime` from now.
+    pub(super) fn extend_record(
         &self,
         id: RecordId,
         stored: i64,
         lifetime: Duration,
     ) -> Result<(), StoreError> {
-        let path = self.lease_path(id, stored);
+        self.extend(Leased::Record(id), self.lease_path(id, stored), lifetime)
+    }
+
+    /// Makes this version of an operation leased for `lease` from now.
+    pub(super) fn extend_operation(
+        &self,
+        id: OperationId,
+        version: u64,
+        lease: Duration,
+    ) -> Result<(), StoreError> {
+        let path = self.directory.join(format!("{}.{}.{version}.lease", id.key, id.number));
+        self.extend(Leased::Operation(id), path, lease)
+    }
+
+    fn extend(&self, leased: Leased, path: PathBuf, lease: Duration) -> Result<(), StoreError> {
         let file = self.open(&path)?;
-        file.set_modified(SystemTime::now() + lifetime).map_err(|error| self.failed(&error))?;
-        if let Some(earlier) = self.extended.lock().insert(id, path.clone())
+        file.set_modified(SystemTime::now() + lease).map_err(|error| self.failed(&error))?;
+        if let Some(earlier) = self.extended.lock().insert(leased, path.clone())
             && earlier != path
         {
             let _ = fs::remove_file(earlier);
@@ -116,11 +165,38 @@ impl Sidecar {
         Ok(())
     }
 
-    /// Call this once a write under `id` has committed.
-    pub(super) fn forget_extension(&self, id: RecordId) {
-        if let Some(path) = self.extended.lock().remove(&id) {
+    /// Call this once a write of the record has committed.
+    pub(super) fn forget_record(&self, id: RecordId) {
+        self.forget(&Leased::Record(id));
+    }
+
+    /// Call this once a write of the operation's row has committed.
+    pub(super) fn forget_operation(&self, id: OperationId) {
+        self.forget(&Leased::Operation(id));
+    }
+
+    fn forget(&self, leased: &Leased) {
+        if let Some(path) = self.extended.lock().remove(leased) {
             let _ = fs::remove_file(path);
         }
+    }
+
+    /// Those of all processes.
+    pub(super) fn extensions(&self) -> Extensions {
+        let now = now();
+        let extension = |file: DirEntry| {
+            let name = file.file_name().into_string().ok()?;
+            let [key, number, version, "lease"] = name.split('.').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let id = OperationId { key: key.parse().ok()?, number: number.parse().ok()? };
+            Some(((id, version.parse().ok()?), modified(&file.path()).filter(|end| *end > now)?))
+        };
+        Extensions { now, ends: self.files().filter_map(extension).collect() }
+    }
+
+    fn files(&self) -> impl Iterator<Item = DirEntry> {
+        fs::read_dir(&self.directory).into_iter().flatten().flatten()
     }
 
     /// When the row whose column says `stored` really expires.
@@ -132,7 +208,7 @@ impl Sidecar {
     pub(super) fn sweep(&self) -> i64 {
         let now = now();
         let mut expired = now;
-        for file in fs::read_dir(&self.directory).into_iter().flatten().flatten() {
+        for file in self.files() {
             let (path, name) = (file.path(), file.file_name());
             match name.to_string_lossy().split('.').collect::<Vec<_>>()[..] {
                 [_, stored, "lease"] => match (stored.parse::<i64>(), modified(&path)) {
@@ -141,6 +217,9 @@ impl Sidecar {
                     }
                     _ => drop(fs::remove_file(path)),
                 },
+                [_, _, _, "lease"] if modified(&path).is_some_and(|until| until < now - STALE) => {
+                    let _ = fs::remove_file(path);
+                }
                 [_, "lock"] => {
                     if let Ok(file) = File::open(&path)
                         && file.try_lock_shared().is_ok()
