@@ -3,13 +3,19 @@
 use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const DUPLICATE_KEY: &str = "1062";
+pub(super) const COMMAND_DENIED: &str = "1142";
 pub(super) const UNKNOWN_VARIABLE: &str = "1193";
+pub(super) const NO_SAVEPOINT: &str = "1305";
 pub(super) const OUT_OF_RANGE: &str = "1690";
 
 pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
     match code.parse().unwrap_or(0) {
         1146 => StoreError::Rejected(
-            format!("{cause}; call `MySqlStore::migrate`, or your adapter's, first").into(),
+            format!(
+                "{cause}; call `MySqlStore::migrate`, or your adapter's, first, or run \
+                 `MySqlStore::SCHEMA` as a user who may create tables"
+            )
+            .into(),
         ),
         // The XA transaction is no longer active, or the savepoint has gone with its work.
         1305 | 1397 | 1399 | 1402 | 1613 | 1614 => StoreError::Rejected(
@@ -32,4 +38,8 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
         1053 | 1927 | 4031 => StoreError::Interrupted(cause),
         _ => StoreError::Failed(cause),
     }
+}
+
+pub(super) fn lost_race() -> StoreError {
+    StoreError::Busy("another session is writing the same rows".into())
 }

@@ -4,11 +4,15 @@
 //! checks the same condition again. Each names its row by the primary key, and so locks no other.
 //!
 //! On Galera, another node's commit can abort a transaction between two statements of a script. The
-//! server reports nothing, and commits the remaining statements one by one. So a write there is one
-//! statement that commits by itself, and each statement of a sweep is right on its own.
+//! server reports nothing, and commits the remaining statements one by one. So a record's write there
+//! is one statement that commits by itself, and each statement of its sweep is right on its own. An
+//! operation needs several statements, which [`script`] keeps together.
 
 mod batch;
+mod changes;
 mod errors;
+mod operations;
+mod script;
 mod session;
 mod transaction;
 
@@ -94,10 +98,6 @@ const REMOVE: &str = "
     WHERE id = CAST(? AS BINARY) AND expires_at > UTC_TIMESTAMP(6)
       AND LEFT(record, ?) = CAST(? AS BINARY)";
 
-/// Under this format the server refuses to write at `READ COMMITTED`.
-const LOGS_STATEMENTS: &str = "
-    SELECT CAST(NULL AS BINARY) AS bytes, CAST(@@binlog_format = 'STATEMENT' AS SIGNED) AS number";
-
 /// A row that a claim is replacing is skipped, and a claim is held up by one batch at most.
 /// With a lock timeout of zero, MariaDB fails on a locked row in place of skipping it.
 const EXPIRED: &str = "/*M! SET STATEMENT innodb_lock_wait_timeout=1 FOR */
@@ -110,7 +110,7 @@ const EXPIRED: &str = "/*M! SET STATEMENT innodb_lock_wait_timeout=1 FOR */
     )
     ORDER BY expires_at, id LIMIT ? FOR UPDATE SKIP LOCKED";
 
-const HAS_TABLE: &str = "
+const HAS_RECORDS: &str = "
     SELECT CAST(NULL AS BINARY) AS bytes, CAST(COUNT(*) AS SIGNED) AS number
     FROM information_schema.tables
     WHERE table_schema = DATABASE() AND table_name = 'idempotency_records'";
@@ -126,6 +126,8 @@ pub(super) struct MySql {
     database: OnceLock<String>,
     /// Whether any of the store's connections has led to a Galera node.
     is_galera: AtomicBool,
+    /// Whether any has led to a server that logs statements.
+    logs_statements: AtomicBool,
 }
 
 impl MySql {
@@ -136,9 +138,15 @@ impl MySql {
     fn is_galera(&self) -> bool {
         self.is_galera.load(SeqCst)
     }
-}
 
-impl OperationSql for MySql {}
+    /// The lower level takes no gap locks, which would hold up other keys.
+    fn lowest_isolation(&self) -> Isolation {
+        match self.logs_statements.load(SeqCst) {
+            false => Isolation::ReadCommitted,
+            true => Isolation::RepeatableRead,
+        }
+    }
+}
 
 impl Sql for MySql {
     const INDEX: &IndexSql = &IndexSql {
@@ -184,13 +192,18 @@ impl Sql for MySql {
             errors::OUT_OF_RANGE => {
                 StoreError::Rejected("another copy stored its record first".into())
             }
+            errors::DUPLICATE_KEY => {
+                StoreError::Rejected("another copy has taken the checkpoint's position".into())
+            }
             _ => error,
         }
     }
 
     async fn connect<D: Driver>(&self, driver: &D) -> Result<D::Connection, SqlError> {
         let mut connection = driver.connect().await?;
-        self.is_galera.fetch_or(session::set_up(&mut connection).await?, SeqCst);
+        let server = session::set_up(&mut connection).await?;
+        self.is_galera.fetch_or(server.is_galera, SeqCst);
+        self.logs_statements.fetch_or(server.logs_statements, SeqCst);
         Ok(connection)
     }
 
@@ -253,11 +266,7 @@ impl Sql for MySql {
     ) -> Result<(u64, SweepCursor), StoreError> {
         // An administrator's sweep would otherwise make a replica differ from its primary.
         fetch_if_fit(connection, Statement::new(FITNESS)).await?;
-        // The lower level takes no gap locks, which would hold up claims.
-        let level = match connection.fetch_number(Statement::new(LOGS_STATEMENTS)).await? {
-            0 => Isolation::ReadCommitted.as_sql(),
-            _ => Isolation::RepeatableRead.as_sql(),
-        };
+        let level = self.lowest_isolation().as_sql();
         connection.in_transaction = true;
         let begin = format!("SET TRANSACTION ISOLATION LEVEL {level};START TRANSACTION");
         connection.run_script(&begin).await?;
@@ -281,16 +290,28 @@ impl Sql for MySql {
 
     async fn migrate(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {
         // Even with nothing to do, `CREATE TABLE` takes the right to create.
-        if connection.fetch_number(Statement::new(HAS_TABLE)).await? > 0 {
+        let has_records = connection.fetch_number(Statement::new(HAS_RECORDS)).await? > 0;
+        if has_records && self.has_operations(connection).await? {
             return Ok(());
         }
         // This may wait for other DDL. If it fails, the connection is closed with its long timeout.
         connection.in_transaction = true;
         let limit_waits = session::LIMIT_WAITS;
         let create = format!("SET SESSION innodb_lock_wait_timeout=DEFAULT;{SCHEMA}{limit_waits}");
-        connection.run_script(&create).await?;
-        connection.in_transaction = false;
-        Ok(())
+        let created = connection.run_script(&create).await;
+        connection.in_transaction = created.is_err();
+        let is_denied = connection.last_code.as_deref() == Some(errors::COMMAND_DENIED);
+        match created {
+            // An app that has no `Steps` needs only the table that it has.
+            Err(error) if has_records && is_denied => {
+                tracing::warn!(
+                    %error,
+                    "`Steps` will fail until a user who may create tables runs `MySqlStore::SCHEMA`"
+                );
+                Ok(())
+            }
+            created => created,
+        }
     }
 
     async fn probe(&self, connection: &mut Checkout<impl Session>) -> Result<(), StoreError> {

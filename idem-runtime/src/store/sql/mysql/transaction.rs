@@ -8,7 +8,7 @@
 //! is the record's primary key. That lock and the timeouts belong to the session. Each way out of
 //! here restores the session, or fails, and then the connection is closed.
 
-use std::fmt::Write as _;
+use std::{fmt::Write as _, time::Duration};
 
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
@@ -19,6 +19,7 @@ use crate::{
     record::millis,
     store::{
         Commit, Committed, Hold, StoreError,
+        operations::{Checkpoint, OperationId},
         sql::{
             checkout::Checkout,
             dialect::{LockOutcome, entry},
@@ -49,7 +50,8 @@ const FOUND: &str = concat!(
     ", 2 * @idem_lifetime + (@idem_locked <=> 1)) AS SIGNED) AS number"
 );
 
-/// Leaves the record and the prefix that it replaces where the script of the commit can read them.
+/// Leaves the record or the checkpoint, and the prefix that a record replaces, where the script of the
+/// commit can read them.
 const STAGE: &str = "SET @idem_record = CAST(? AS BINARY), @idem_replaces = CAST(? AS BINARY)";
 
 const IS_HELD: &str = "
@@ -124,25 +126,41 @@ pub(super) async fn prepare_commit(
     let verb = if undoes { "ROLLBACK TO" } else { "RELEASE" };
     let mut script = format!("{verb} SAVEPOINT idem_handler;{};", back_to(database));
     if let Some(Commit { what, .. }) = record {
-        let Committed::Record { id, record, lifetime, replaces } = what else {
-            return Err(StoreError::Rejected("it keeps no operations".into()));
+        let (bytes, replaces, insert) = match what {
+            Committed::Record { id, record, lifetime, replaces } => {
+                (record, replaces, insert_record(id, lifetime))
+            }
+            Committed::Checkpoint(Checkpoint { id, position, body }) => {
+                (body, None, insert_checkpoint(id, position))
+            }
         };
-        let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record)).bytes(replaces);
+        let stage = Statement::new(STAGE).bytes(Bytes::from_owner(bytes)).bytes(replaces);
         transaction.execute(stage).await?;
-        let expiry = expiry(millis(lifetime));
-        let may_replace = fail_unless(
-            "expires_at<=UTC_TIMESTAMP(6) OR LEFT(record,LENGTH(@idem_replaces))=@idem_replaces",
-        );
-        let _ = write!(
-            script,
-            "SET innodb_lock_wait_timeout={COMMIT_WAIT_SECONDS};\
-             INSERT INTO idempotency_records(id,record,expires_at) \
-             VALUES(X'{id}',@idem_record,{expiry}) ON DUPLICATE KEY UPDATE \
-             record=IF({may_replace},@idem_record,record),expires_at={expiry};"
-        );
+        let _ = write!(script, "SET innodb_lock_wait_timeout={COMMIT_WAIT_SECONDS};{insert};");
     }
     let _ = write!(script, "XA END '{name}';XA COMMIT '{name}' ONE PHASE;{RESTORE_SESSION};");
     Ok(script)
+}
+
+fn insert_record(id: RecordId, lifetime: Duration) -> String {
+    let expiry = expiry(millis(lifetime));
+    let may_replace = fail_unless(
+        "expires_at<=UTC_TIMESTAMP(6) OR LEFT(record,LENGTH(@idem_replaces))=@idem_replaces",
+    );
+    format!(
+        "INSERT INTO idempotency_records(id,record,expires_at) \
+         VALUES(X'{id}',@idem_record,{expiry}) ON DUPLICATE KEY UPDATE \
+         record=IF({may_replace},@idem_record,record),expires_at={expiry}"
+    )
+}
+
+/// A plain insert locks its own row and no gap, at every isolation level.
+fn insert_checkpoint(id: OperationId, position: u32) -> String {
+    format!(
+        "INSERT INTO idempotency_checkpoints(key_id,number,position,body) \
+         VALUES(X'{}',{},{position},@idem_record)",
+        id.key, id.number
+    )
 }
 
 pub(super) async fn rollback(
