@@ -24,10 +24,6 @@ pub(crate) const USE_RIGHTS: &str = "
     INSERT INTO idempotency_tags SELECT * FROM idempotency_tags WHERE 1 = 0;
     DELETE FROM idempotency_tags WHERE 1 = 0";
 
-fn keeps_none<T>() -> Result<T, StoreError> {
-    Err(StoreError::Rejected("it keeps no operations".into()))
-}
-
 /// A method with the name of a call of [`Operations`](crate::store::Operations) has its contract.
 pub(in crate::store::sql) trait OperationSql: Sized {
     /// Takes a change to the database, in a batch if others are waiting too.
@@ -44,66 +40,52 @@ pub(in crate::store::sql) trait OperationSql: Sized {
     /// Makes one change. It gives `Busy` soon if another session has locked a row that it needs.
     fn change(
         &self,
-        _connection: &mut Checkout<impl Session>,
-        _change: Change,
-    ) -> impl Future<Output = Result<Changed, StoreError>> + Send {
-        async { keeps_none() }
-    }
+        connection: &mut Checkout<impl Session>,
+        change: Change,
+    ) -> impl Future<Output = Result<Changed, StoreError>> + Send;
 
     fn load(
         &self,
-        _connection: &mut Checkout<impl Session>,
-        _which: Which,
-        _source: Source,
-    ) -> impl Future<Output = Result<Option<Loaded>, StoreError>> + Send {
-        async { keeps_none() }
-    }
+        connection: &mut Checkout<impl Session>,
+        which: Which,
+        source: Source,
+    ) -> impl Future<Output = Result<Option<Loaded>, StoreError>> + Send;
 
     fn next_due(
         &self,
-        _connection: &mut Checkout<impl Session>,
-        _queue: u64,
-    ) -> impl Future<Output = Result<Option<Due>, StoreError>> + Send {
-        async { keeps_none() }
-    }
+        connection: &mut Checkout<impl Session>,
+        queue: u64,
+    ) -> impl Future<Output = Result<Option<Due>, StoreError>> + Send;
 
     /// It runs under [`Sql::lock_for_statement`].
     fn claim(
         &self,
-        _connection: &mut Checkout<impl Session>,
-        _queue: u64,
-        _limit: usize,
-        _hold: Duration,
-    ) -> impl Future<Output = Result<Vec<OperationId>, StoreError>> + Send {
-        async { keeps_none() }
-    }
+        connection: &mut Checkout<impl Session>,
+        queue: u64,
+        limit: usize,
+        hold: Duration,
+    ) -> impl Future<Output = Result<Vec<OperationId>, StoreError>> + Send;
 
     fn find(
         &self,
-        _connection: &mut Checkout<impl Session>,
-        _among: Among,
-        _after: Option<Position>,
-        _limit: usize,
-    ) -> impl Future<Output = Result<Vec<Stored>, StoreError>> + Send {
-        async { keeps_none() }
-    }
+        connection: &mut Checkout<impl Session>,
+        among: Among,
+        after: Option<Position>,
+        limit: usize,
+    ) -> impl Future<Output = Result<Vec<Stored>, StoreError>> + Send;
 
     fn count(
         &self,
-        _connection: &mut Checkout<impl Session>,
-        _list: u64,
-    ) -> impl Future<Output = Result<u64, StoreError>> + Send {
-        async { keeps_none() }
-    }
+        connection: &mut Checkout<impl Session>,
+        list: u64,
+    ) -> impl Future<Output = Result<u64, StoreError>> + Send;
 
     /// Whether the tables are there. An app that has no `Steps` and runs its own migrations may
     /// lack them, and they are then neither checked nor swept.
     fn has_operations(
         &self,
-        _connection: &mut Checkout<impl Session>,
-    ) -> impl Future<Output = Result<bool, StoreError>> + Send {
-        async { Ok(false) }
-    }
+        connection: &mut Checkout<impl Session>,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send;
 
     /// Uses every right that operations need, and leaves nothing behind.
     fn check_operations(
@@ -117,10 +99,8 @@ pub(in crate::store::sql) trait OperationSql: Sized {
     /// tags. Returns how many, and where to go on. It runs under [`Sql::lock_for_statement`].
     fn sweep_operations(
         &self,
-        _connection: &mut Checkout<impl Session>,
-        _from: SweepCursor,
-        _limit: u32,
-    ) -> impl Future<Output = Result<(u64, SweepCursor), StoreError>> + Send {
-        async { keeps_none() }
-    }
+        connection: &mut Checkout<impl Session>,
+        from: SweepCursor,
+        limit: u32,
+    ) -> impl Future<Output = Result<(u64, SweepCursor), StoreError>> + Send;
 }
