@@ -7,6 +7,7 @@ mod batches;
 mod galera;
 mod locked_rows;
 mod mysql;
+mod operations;
 mod overload;
 mod round_trips;
 mod sqlite;
