@@ -100,7 +100,11 @@ pub use crate::store::redis::{RedisOptions, RedisStore};
 #[doc(inline)]
 pub use crate::store::{Store, StoreError, sql::driver::Isolation};
 pub use crate::{
-    admin::{Inspection, KeyState, Operation, unfinished::Unfinished},
+    admin::{
+        Inspection, KeyState, Operation,
+        subject::{SagaState, SagaStatus, Subject},
+        summary::Unfinished,
+    },
     engine::{
         attempt::Attempt,
         detach::KeepRunning,
@@ -134,20 +138,20 @@ pub use crate::{store::sql::sqlx::postgres::PostgresStore, web::request::sqlx_tx
 #[cfg(feature = "sqlite")]
 pub use crate::{store::sql::sqlx::sqlite::SqliteStore, web::request::sqlx_tx::sqlite};
 
-/// What an operator sees of unfinished operations, and can do to them.
+/// What an operator sees of operations, and can do to them.
 ///
 /// Start at [`Idempotency::overview`], [`Idempotency::list`], [`Idempotency::examine`] and
 /// [`Idempotency::operator`]. The crate `idem-console` has pages for all of it.
 pub mod operations {
     pub use crate::{
         admin::{
-            Alerting, Count, Cursor, Erasure, Filter, Intervention, LastFailure, Listed, Operator,
-            Overview, ParseError, RecordedStep, Seen, Summary,
+            Alerting, Count, Cursor, Erasure, Event, Filter, History, Intervention, LastFailure,
+            Listed, Operator, Overview, ParseError, RecordedStep, Seen, Summary, Wait,
         },
-        engine::steps::mend::MendError,
+        engine::operations::verbs::MendError,
         record::{
             ending::{Cause, Ending},
-            status::Stage,
+            stage::Stage,
         },
     };
 }

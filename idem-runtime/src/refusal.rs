@@ -42,6 +42,14 @@ pub enum Refusal {
     #[error("A request with this key is still running. Wait, then retry with the same key.")]
     InProgress,
 
+    /// 409: another operation of the same [`Saga`](crate::Saga) holds this one's
+    /// [subject](crate::Saga::subject). Nothing has happened, and the key can be sent again.
+    #[error(
+        "Another request has already begun or finished this work, so this one has done nothing. \
+         Look up where that stands. If it is cancelled, this request can be sent again."
+    )]
+    SubjectTaken,
+
     /// 410: the handler ran, but its response was too large, too slow, broke off or was erased. For
     /// [`once`](crate::Idempotency::once), the value may also have changed its type.
     #[error(
@@ -58,7 +66,7 @@ pub enum Refusal {
         location: Option<String>,
     },
 
-    /// 410: the [`Saga`](crate::Saga) was undone at its deadline or by an operator. For
+    /// 410: the [`Saga`](crate::Saga) was cancelled, or undone at a time limit or by an operator. For
     /// [`once`](crate::Idempotency::once), an operator may also have closed it as a failure.
     #[error("The work under this key was undone. Use a new key to do it anew.")]
     Undone,
@@ -170,6 +178,7 @@ impl Refusal {
             Self::BodyUnreadable => (S::BAD_REQUEST, "idempotency_body_unreadable"),
             Self::ScopeMissing => (S::UNAUTHORIZED, "idempotency_scope_missing"),
             Self::InProgress => (S::CONFLICT, "idempotency_in_progress"),
+            Self::SubjectTaken => (S::CONFLICT, "idempotency_subject_taken"),
             Self::ResponseNotStored { .. } => (S::GONE, "idempotency_response_not_stored"),
             Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, "idempotency_body_too_large"),
             Self::KeyReused => (S::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),

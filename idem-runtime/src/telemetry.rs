@@ -156,13 +156,26 @@ pub(crate) fn background_changed(kind: &'static str, jobs: f64, bytes: f64) {
     }
 }
 
-/// Sets the gauges of a namespace's unfinished operations.
+/// A namespace's operations that have not ended.
 #[cfg(feature = "metrics")]
-pub(crate) fn unfinished(namespace: &str, count: u64, parked: u64, oldest: std::time::Duration) {
-    let labels = [("namespace", namespace.to_owned())];
-    metrics::gauge!("idempotency_unfinished_operations", &labels).set(count as f64);
-    metrics::gauge!("idempotency_parked_operations", &labels).set(parked as f64);
-    metrics::gauge!("idempotency_oldest_unfinished_seconds", &labels).set(oldest);
+pub(crate) struct Unfinished {
+    /// Those that are not waiting.
+    pub(crate) count: u64,
+    pub(crate) parked: u64,
+    pub(crate) waiting: u64,
+    /// The age of the oldest that is not waiting.
+    pub(crate) oldest: std::time::Duration,
+}
+
+#[cfg(feature = "metrics")]
+impl Unfinished {
+    pub(crate) fn report(self, namespace: &str) {
+        let labels = [("namespace", namespace.to_owned())];
+        metrics::gauge!("idempotency_unfinished_operations", &labels).set(self.count as f64);
+        metrics::gauge!("idempotency_parked_operations", &labels).set(self.parked as f64);
+        metrics::gauge!("idempotency_waiting_operations", &labels).set(self.waiting as f64);
+        metrics::gauge!("idempotency_oldest_unfinished_seconds", &labels).set(self.oldest);
+    }
 }
 
 pub(crate) fn parked(id: impl Display, route: &str, cause: &str) {
@@ -179,34 +192,32 @@ pub(crate) fn dropped(id: impl Display, route: &str) {
 }
 
 /// Reports one try of a saga that has no client, when it is dropped.
-pub(crate) struct RecoveryCounter<'a> {
-    route: &'a str,
+pub(crate) struct RecoveryCounter {
+    saga: String,
     is_undo: bool,
-    pub(crate) is_finished: bool,
+    /// `failed`, `waiting` or `finished`.
+    pub(crate) outcome: &'static str,
 }
 
-impl<'a> RecoveryCounter<'a> {
+impl RecoveryCounter {
     /// `route` starts with `saga`, which the report leaves out.
-    pub(crate) fn start(route: &'a str, is_undo: bool) -> Self {
-        Self {
-            route: route.split_once(' ').map_or(route, |(_, pattern)| pattern),
-            is_undo,
-            is_finished: false,
-        }
+    pub(crate) fn start(route: &str, is_undo: bool) -> Self {
+        let saga = route.split_once(' ').map_or(route, |(_, name)| name).to_owned();
+        Self { saga, is_undo, outcome: "failed" }
     }
 }
 
-impl Drop for RecoveryCounter<'_> {
+impl Drop for RecoveryCounter {
     fn drop(&mut self) {
-        let Self { route, is_undo, is_finished } = *self;
-        if is_finished {
+        let Self { saga: ref route, is_undo, outcome } = *self;
+        if outcome == "finished" {
             tracing::info!(route, is_undo, "a saga's try without a client has succeeded");
         }
         #[cfg(feature = "metrics")]
         metrics::counter!(
             if is_undo { "idempotency_undos_total" } else { "idempotency_recoveries_total" },
-            "route" => route.to_owned(),
-            "outcome" => if is_finished { "finished" } else { "failed" }
+            "route" => route.clone(),
+            "outcome" => outcome
         )
         .increment(1);
     }

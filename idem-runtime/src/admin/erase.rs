@@ -6,19 +6,33 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
-use super::unfinished::AT_ONCE;
+use super::AT_ONCE;
 use crate::{
     background::Backoff,
-    engine::calls::refusal,
+    engine::{
+        calls::refusal,
+        key::LiveKey,
+        legacy,
+        operations::{
+            amend::amend,
+            state::{OperationState, load_unopened},
+            write::Change,
+        },
+    },
     identity::{Caller, Identity, RecordId, Scope},
-    record::{self, Record, State, Unreadable, Writer},
+    record::{self, Record, State, Unreadable, Writer, ending::Ending, status::Hook},
     refusal::Refusal,
-    store::{Condition, Priority, Put, Source, Write},
+    store::{
+        Condition, Priority, Put, Source, Write,
+        operations::{Among, Which},
+    },
     web::idempotency::Idempotency,
 };
 
 /// So much of a finished record's start tells it from any other under its key.
 const UNIQUE_PREFIX: usize = 64;
+/// How many histories are read in one call.
+const HISTORIES_PER_PAGE: usize = 512;
 /// How often one erasure tries a page again, so that it outlasts a failover or a short migration.
 const MOST_RETRIES: u32 = 4;
 const PAUSES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(2));
@@ -35,7 +49,7 @@ pub struct Erasure {
     pub left: Vec<RecordId>,
 }
 
-pub(super) enum Fate {
+enum Fate {
     Erased,
     /// It is running or unfinished.
     Left,
@@ -47,17 +61,17 @@ pub(super) enum Fate {
 
 impl Fate {
     /// Whether nothing more can come to be stored for the key's operation.
-    pub(super) fn is_settled(&self) -> bool {
+    fn is_settled(&self) -> bool {
         matches!(self, Self::Erased | Self::HadNothing)
     }
 }
 
 impl Idempotency {
-    /// Erases the caller's stored responses, step values and labels.
+    /// Erases the caller's stored responses, step values, labels and history.
     ///
     /// An erased key is still known to have run, so its retry gets 410 and never runs the handler.
-    /// This reads the start of every record in the store, a thousand at a time, behind the calls of
-    /// requests. It succeeds only if it has seen them all, and is safe to call again after an error.
+    /// This reads the start of every record in the store and every history in the namespace, a page at
+    /// a time, behind the calls of requests. It succeeds only if it has seen them all, and is safe to call again after an error.
     ///
     /// ```
     /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), idem_runtime::Refusal> {
@@ -81,6 +95,7 @@ impl Idempotency {
                 Err(refusal) => return Err(refusal),
             }
         }
+        self.erase_histories(caller, &mut erasure).await?;
         tracing::info!(erasure.erased, left = erasure.left.len(), "erased a caller's records");
         Ok(erasure)
     }
@@ -122,27 +137,85 @@ impl Idempotency {
         Ok(page.next)
     }
 
-    pub(super) async fn erase_key(&self, id: RecordId) -> Result<Fate, Refusal> {
-        let found = match self.calls().try_load(id, Source::Primary).await? {
+    /// A history outlives its key, so the keys do not lead to them all.
+    async fn erase_histories(&self, caller: Caller, erasure: &mut Erasure) -> Result<(), Refusal> {
+        let (calls, failed) =
+            (self.engine.calls(Priority::Recovery, caller), |it| refusal("history", it));
+        let routes = calls.routes().await.map_err(failed)?;
+        let lists: Vec<_> = (routes.iter())
+            .flat_map(|route| Ending::ALL.iter().map(|it| self.engine.list(route, it.as_str())))
+            .collect();
+        for list in lists {
+            let (store, mut after) = (self.engine.operations()?, None);
+            loop {
+                let find = || store.find(Among::List(list), after, HISTORIES_PER_PAGE);
+                let page = calls.send("find", find).await.map_err(failed)?;
+                for stored in page.iter().filter(|it| record::caller_of(&it.body) == Some(caller)) {
+                    let id = stored.position.id;
+                    if !self.erase_history(Which::Id(id)).await? && !erasure.left.contains(&id.key)
+                    {
+                        self.erase_later(id.key).await?;
+                        erasure.left.push(id.key);
+                    }
+                }
+                let Some(last) = page.get(HISTORIES_PER_PAGE - 1) else { break };
+                after = Some(last.position);
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether nothing is left of it. `on_ended` has its call first, and one that does not open
+    /// is left to an instance that has its key.
+    async fn erase_history(&self, which: Which) -> Result<bool, Refusal> {
+        let is_left =
+            |state: &OperationState| state.status.history().is_some_and(|it| it.events.is_some());
+        let loaded = load_unopened(self.calls(), which, Source::Primary);
+        match loaded.await?.map(|loaded| OperationState::open(&self.engine, loaded)) {
+            Some(Ok(state)) if is_left(&state) => {}
+            opened => return Ok(!matches!(opened, Some(Err(_)))),
+        }
+        let erased = amend(self.calls(), which, |state| {
+            let is_done = state.status.history().is_some_and(|it| it.hook == Hook::Done);
+            let may_erase = is_left(state) && is_done && !state.is_leased();
+            Ok::<_, Refusal>(may_erase.then(|| {
+                state.status.erase_history();
+                Change::to(&state.status)
+            }))
+        });
+        Ok(!erased.await?.as_ref().is_some_and(is_left))
+    }
+
+    /// Erases a key that an erasure had to leave, and its operation's history. Says whether that is all.
+    pub(super) async fn erase_leftover(&self, id: RecordId) -> Result<bool, Refusal> {
+        let has_operations = async { Ok::<_, Refusal>(!self.routes().await?.is_empty()) };
+        Ok(self.erase_key(id).await?.is_settled()
+            && (!has_operations.await? || self.erase_history(Which::Key(id)).await?))
+    }
+
+    async fn erase_key(&self, id: RecordId) -> Result<Fate, Refusal> {
+        let found = match LiveKey::try_read(self.calls(), id, Source::Primary).await? {
             None => return Ok(Fate::HadNothing),
             Some(Ok(found)) => found,
             Some(Err((unreadable, _))) => return Ok(Fate::Unreadable(unreadable)),
         };
-        let Record { caller, fingerprint, ref state, ref progress, ended } = found.record;
+        let Record { caller, fingerprint, ref state, ended, ref saga_answer, .. } = found.record;
         let status = match state {
             State::Answered(answer) | State::Unstored(answer) => answer.status,
             State::Unrendered(answer) => answer.ended.status(),
-            State::Running { .. } | State::Vacant { .. } => {
-                let is_under_way = found.lease_left().is_some() || progress.status().is_some();
+            State::Running { .. } | State::Vacant { .. } | State::Operation(_) => {
+                let is_under_way = found.is_leased() || found.record.has_begun();
                 return Ok(if is_under_way { Fate::Left } else { Fate::Unanswered });
             }
         };
-        self.spend_log(id, found.remaining).await?;
-        if matches!(state, State::Unstored(answer) if answer.headers.is_empty()) {
+        legacy::erase(self.calls(), id, found.remaining).await?;
+        if matches!(state, State::Unstored(answer) if answer.headers.is_empty())
+            && saga_answer.is_none()
+        {
             return Ok(Fate::HadNothing);
         }
         let (codec, identity) = (&self.engine.codec, Identity::keyless(id, caller));
-        let writer = Writer { codec, identity, fingerprint, limit: 0, ended };
+        let writer = Writer { ended, ..Writer::new(codec, identity, fingerprint) };
         let note = writer.finished(status, std::iter::empty(), None);
         let prefix = &found.bytes[..found.bytes.len().min(UNIQUE_PREFIX)];
         let written = self

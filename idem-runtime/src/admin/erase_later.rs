@@ -11,12 +11,12 @@ use std::{
 use futures_util::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
-use super::unfinished::AT_ONCE;
+use super::AT_ONCE;
 use crate::{
     background::Backoff,
     engine::{Engine, calls::refusal},
     identity::{Caller, RecordId},
-    record::listing::ErasureEntry,
+    record::lists::ErasureEntry,
     refusal::Refusal,
     store::{Index, Priority, StoreError},
     web::idempotency::Idempotency,
@@ -49,7 +49,7 @@ impl Idempotency {
                 page.entries.iter().filter_map(|entry| ErasureEntry::decode(entry)).collect();
             // An entry that a failure leaves in the list is met again by the next look.
             let erase = |entry: ErasureEntry| async move {
-                if self.erase_key(entry.0).await.is_ok_and(|fate| fate.is_settled()) {
+                if self.erase_leftover(entry.0).await == Ok(true) {
                     let _ = calls.send("index", || index.delete(list, entry.key())).await;
                 }
             };

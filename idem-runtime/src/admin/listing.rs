@@ -1,24 +1,28 @@
-//! Counts, lists and searches the unfinished operations, a page at a time.
+//! Counts, lists and searches operations, a page at a time.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, fmt, str::FromStr};
 
-use futures_util::{StreamExt, stream};
+use futures_util::future::try_join_all;
 
-use super::unfinished::{AT_ONCE, ParseError, Summary};
+use super::summary::{ParseError, Summary};
 use crate::{
     engine::{
         calls::refusal,
-        steps::{overview, snapshot::Snapshot},
+        legacy,
+        operations::{
+            overview,
+            state::OperationState,
+            tags::{normalized, search_terms},
+        },
     },
-    record::{
-        listing::Listing,
-        status::{Stage, Status},
-    },
+    record::{ending::Ending, stage::Stage, status::Status},
     refusal::Refusal,
-    store::{Index, Position, Source, StoreError, Window},
+    store::operations::{Among, OperationId, Position, Stored},
     web::idempotency::Idempotency,
 };
 
+/// No label or subject is longer, so neither is a search.
+const MAX_SEARCH_BYTES: usize = 1024;
 const MAX_PAGE_SIZE: usize = 500;
 
 /// Answers "is anything wrong?".
@@ -27,8 +31,7 @@ const MAX_PAGE_SIZE: usize = 500;
 pub struct Overview {
     /// The routes and stages that have any operations, with the parked ones first.
     pub counts: Vec<Count>,
-    /// The oldest operation. Of a route and stage that has more than 512, only those are compared
-    /// that are due first, or were parked first.
+    /// The oldest operation that is not waiting.
     pub oldest: Option<Summary>,
 }
 
@@ -40,24 +43,50 @@ pub struct Count {
     pub route: String,
     /// The stage.
     pub stage: Stage,
-    /// It includes those that have ended within the last moments.
+    /// How many there are.
     pub count: u64,
 }
 
-/// Which operations [`Idempotency::list`] returns. By default, the first 50 of all.
+/// Which operations [`Idempotency::list`] returns. By default, the first 50 that are unfinished.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Filter {
     route: Option<String>,
-    stage: Option<Stage>,
+    standing: Standing,
     label: Option<String>,
     after: Option<Cursor>,
     limit: usize,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Standing {
+    Unfinished,
+    At(Stage),
+    Ended(Ending),
+    Any,
+}
+
+impl Standing {
+    fn has_ended(self, ending: Ending) -> bool {
+        [Self::Any, Self::At(Stage::Ended), Self::Ended(ending)].contains(&self)
+    }
+
+    fn has_unfinished(self, stage: Stage) -> bool {
+        [Self::Any, Self::Unfinished, Self::At(stage)].contains(&self)
+    }
+
+    /// The names of the lists that have such operations.
+    fn lists(self) -> impl Iterator<Item = &'static str> {
+        let stages =
+            Stage::ALL.iter().filter(move |it| self.has_unfinished(**it)).map(|it| it.as_str());
+        stages
+            .chain(Ending::ALL.iter().filter(move |it| self.has_ended(**it)).map(|it| it.as_str()))
+    }
+}
+
 impl Default for Filter {
     fn default() -> Self {
-        Self { route: None, stage: None, label: None, after: None, limit: 50 }
+        Self { route: None, standing: Standing::Unfinished, label: None, after: None, limit: 50 }
     }
 }
 
@@ -69,13 +98,23 @@ impl Filter {
 
     /// Only those at this stage.
     pub fn stage(self, stage: Stage) -> Self {
-        Self { stage: Some(stage), ..self }
+        Self { standing: Standing::At(stage), ..self }
     }
 
-    /// Only those with a label whose value is `text`, or whose name and value are `name=value` or
-    /// `name value`. Letter case and surrounding spaces do not count. This reads the whole index.
+    /// Only those that have ended in this way, and whose history is still kept.
+    pub fn ending(self, ending: Ending) -> Self {
+        Self { standing: Standing::Ended(ending), ..self }
+    }
+
+    /// Those at any stage, even if they have ended.
+    pub fn including_ended(self) -> Self {
+        Self { standing: Standing::Any, ..self }
+    }
+
+    /// Only those whose subject is `text`, or that have a label whose value is `text` or whose name and
+    /// value are `name=value` or `name value`. Letter case and surrounding spaces do not count.
     pub fn label(self, text: &str) -> Self {
-        Self { label: Some(text.trim().to_lowercase()), ..self }
+        Self { label: Some(normalized(text)), ..self }
     }
 
     /// Goes on from the [`next`](Listed::next) of a page with the same filter.
@@ -88,23 +127,49 @@ impl Filter {
         Self { limit: limit.clamp(1, MAX_PAGE_SIZE), ..self }
     }
 
-    fn has_label(text: &str, status: &Status) -> bool {
-        status.labels.iter().any(|(name, value)| {
-            let (name, value) = (name.trim().to_lowercase(), value.trim().to_lowercase());
-            let after_name = text.strip_prefix(&name).and_then(|rest| {
-                rest.trim_start().strip_prefix('=').or_else(|| rest.strip_prefix(' '))
-            });
-            text == value || after_name.is_some_and(|rest| rest.trim() == value)
-        })
+    fn has_route(&self, route: &str) -> bool {
+        self.route.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(route))
+    }
+
+    fn admits(&self, status: &Status) -> bool {
+        let is_in_list = match status.history() {
+            None => self.standing.has_unfinished(status.stage()),
+            Some(it) => {
+                it.events.is_some() && it.ending().is_some_and(|it| self.standing.has_ended(it))
+            }
+        };
+        is_in_list
+            && self.has_route(&status.route)
+            && self.label.as_ref().is_none_or(|text| has_label(text, status))
     }
 }
 
-/// One page of operations: by stage with the parked ones first, then by route, and then by when
-/// they are due. A search by label gives those of one route and stage in no order.
+fn has_label(text: &str, status: &Status) -> bool {
+    let is_named = |(name, value): (&String, &String)| {
+        let after_name = text.strip_prefix(&normalized(name)).and_then(|rest| {
+            rest.trim_start().strip_prefix('=').or_else(|| rest.strip_prefix(' '))
+        });
+        after_name.is_some_and(|rest| rest.trim() == normalized(value))
+    };
+    search_terms(status).any(|term| term == text) || status.labels.iter().any(is_named)
+}
+
+/// What a label's value may be in `text`: all of it, or what follows a name.
+fn possible_values(text: &str) -> Vec<&str> {
+    let ends_of_names = text.match_indices(['=', ' ']).take_while(|(at, _)| *at <= 2 * 64);
+    let mut values: Vec<_> = ends_of_names.map(|(at, _)| text[at + 1..].trim()).collect();
+    values.push(text);
+    values.dedup();
+    values.retain(|value| value.len() <= 2 * MAX_SEARCH_BYTES);
+    values
+}
+
+/// One page of operations, with the oldest first. An operation keeps its place whatever happens to it
+/// or to the others, so the next page skips none.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Listed {
-    /// The operations. There may be fewer than the limit even though another page follows.
+    /// The operations.
     pub operations: Vec<Summary>,
     /// Where the next page starts, unless this is the last.
     pub next: Option<Cursor>,
@@ -112,15 +177,12 @@ pub struct Listed {
 
 /// Where a page starts. It prints as text that parses again, so it can travel in a URL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cursor {
-    list: u64,
-    /// A position by time. In a search, the cursor of a scan and how many of its matches to skip.
-    place: (u64, u64),
-}
+pub struct Cursor(Position);
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:x}.{:x}.{:x}", self.list, self.place.0, self.place.1)
+        let Position { began_at, id } = self.0;
+        write!(f, "{began_at}.{}.{}", id.key, id.number)
     }
 }
 
@@ -128,37 +190,46 @@ impl FromStr for Cursor {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let numbers: Result<Vec<_>, _> =
-            text.trim().split('.').map(|it| u64::from_str_radix(it, 16)).collect();
-        let Ok(&[list, first, second]) = numbers.as_deref() else { return Err(ParseError) };
-        Ok(Self { list, place: (first, second) })
+        let [began_at, key, number] = text.trim().split('.').collect::<Vec<_>>()[..] else {
+            return Err(ParseError);
+        };
+        match (began_at.parse::<i64>(), key.parse(), number.parse()) {
+            // A store must be able to take these for a time and a number.
+            (Ok(began_at), Ok(key), Ok(number @ ..0x8000_0000))
+                if began_at.unsigned_abs() < 1 << 45 =>
+            {
+                Ok(Self(Position { began_at, id: OperationId { key, number } }))
+            }
+            _ => Err(ParseError),
+        }
     }
 }
-
-/// Some entries of one list, and where that goes on if it has more.
-type Part = (Vec<Listing>, Option<(u64, u64)>);
 
 impl Idempotency {
     /// Counts the namespace's unfinished operations by route and stage, and finds the oldest.
     pub async fn overview(&self) -> Result<Overview, Refusal> {
-        let (calls, index) = (self.calls(), self.engine.index()?);
-        let tally = async { overview::tally(calls, index, &calls.routes(index).await?).await };
-        let tallies = tally.await.map_err(|error| refusal("index", error))?;
+        self.upgrade_earlier_releases().await?;
+        let tallies =
+            overview::tally(self.calls()).await.map_err(|error| refusal("overview", error))?;
         let counts = tallies
             .iter()
             .map(|it| Count { route: it.route.clone(), stage: it.stage, count: it.count })
             .collect();
+        let oldest = tallies
+            .into_iter()
+            .filter_map(|it| OperationState::listed(&self.engine, it.oldest?).ok());
         let oldest =
-            self.summaries(tallies.into_iter().filter_map(|tally| tally.oldest).collect()).await;
-        Ok(Overview { counts, oldest: oldest.into_iter().min_by_key(|summary| summary.began_at) })
+            oldest.max_by_key(OperationState::age).map(|it| Summary::of(&self.engine, &it));
+        Ok(Overview { counts, oldest })
     }
 
     /// The routes that have had [`Steps`](crate::Steps), in order, as [`Filter::route`] takes them.
     pub async fn routes(&self) -> Result<Vec<String>, Refusal> {
-        self.calls().routes(self.engine.index()?).await.map_err(|error| refusal("index", error))
+        self.engine.index()?;
+        self.calls().routes().await.map_err(|error| refusal("index", error))
     }
 
-    /// One page of the namespace's unfinished operations.
+    /// One page of the namespace's operations.
     ///
     /// ```
     /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), idem_runtime::Refusal> {
@@ -168,111 +239,74 @@ impl Idempotency {
     /// # Ok(()) }
     /// ```
     pub async fn list(&self, filter: &Filter) -> Result<Listed, Refusal> {
-        let (index, failed) = (self.engine.index()?, |error| refusal("index", error));
-        let mut routes = self.routes().await?;
-        routes.retain(|route| {
-            filter.route.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(route))
-        });
-        let mut lists = Vec::new();
-        for stage in
-            Stage::ALL.iter().filter(|stage| filter.stage.is_none_or(|wanted| wanted == **stage))
-        {
-            lists.extend(
-                routes.iter().map(|route| Listing::list(&self.engine.namespace, route, *stage)),
-            );
-        }
-        lists.drain(
-            ..filter
-                .after
-                .map_or(0, |cursor| lists.iter().take_while(|list| **list != cursor.list).count()),
-        );
-        let (mut listings, mut start, mut next) =
-            (Vec::new(), filter.after.map(|cursor| cursor.place), None);
-        for list in lists {
-            let room = filter.limit - listings.len();
-            let part = match &filter.label {
-                None => self.by_time(index, list, start.take(), room).await,
-                Some(label) => self.search(index, list, start.take(), room, label).await,
-            };
-            let (found, rest) = part.map_err(failed)?;
-            listings.extend(found);
-            next = rest.map(|place| Cursor { list, place });
-            if next.is_some() {
-                break;
-            }
-        }
-        Ok(Listed { operations: self.summaries(listings).await, next })
-    }
-
-    async fn by_time(
-        &self,
-        index: &dyn Index,
-        list: u64,
-        start: Option<(u64, u64)>,
-        room: usize,
-    ) -> Result<Part, StoreError> {
-        let after =
-            start.filter(|place| *place != (0, 0)).map(|(due_at, key)| Position { due_at, key });
-        let window = Window { after, only_due: false, limit: room + 1 };
-        let mut entries = self.calls().send("index", || index.by_time(list, window)).await?;
-        let has_more = entries.len() > room;
-        entries.truncate(room);
-        let last = entries
-            .last()
-            .map_or(start.unwrap_or_default(), |last| (last.position.due_at, last.position.key));
-        let listings =
-            entries.into_iter().filter_map(|it| Listing::open(&self.engine.codec, it.entry));
-        Ok((listings.collect(), has_more.then_some(last)))
-    }
-
-    async fn search(
-        &self,
-        index: &dyn Index,
-        list: u64,
-        start: Option<(u64, u64)>,
-        room: usize,
-        label: &str,
-    ) -> Result<Part, StoreError> {
-        let ((mut cursor, mut skip), mut found) = (start.unwrap_or_default(), Vec::new());
+        self.upgrade_earlier_releases().await?;
+        let (places, mut after) =
+            (self.places_to_search(filter).await?, filter.after.map(|it| it.0));
+        let (mut operations, mut last, mut batch) = (Vec::new(), None, filter.limit + 1);
         loop {
-            let page = self.calls().send("index", || index.scan(list, cursor)).await?;
-            let listings = page
-                .entries
-                .into_iter()
-                .filter_map(|entry| Listing::open(&self.engine.codec, entry));
-            for (at, listing) in (0..)
-                .zip(listings.filter(|it| Filter::has_label(label, &it.status)))
-                .skip(skip as usize)
-            {
-                if found.len() == room {
-                    return Ok((found, Some((cursor, at))));
+            let found = self.find_in_order(&places, after, batch).await?;
+            let is_all = found.len() < batch;
+            for stored in found {
+                let position = stored.position;
+                after = Some(position);
+                // One that does not open is left to an instance that has its key.
+                let opened = OperationState::listed(&self.engine, stored).ok();
+                let Some(state) = opened.filter(|state| filter.admits(&state.status)) else {
+                    continue;
+                };
+                if operations.len() == filter.limit {
+                    return Ok(Listed { operations, next: last });
                 }
-                found.push(listing);
+                operations.push(Summary::of(&self.engine, &state));
+                last = Some(Cursor(position));
             }
-            let Some(next) = page.next else { return Ok((found, None)) };
-            (cursor, skip) = (next, 0);
+            if is_all {
+                return Ok(Listed { operations, next: None });
+            }
+            batch = MAX_PAGE_SIZE;
         }
     }
 
-    /// The operations as their keys now have them. An entry that is out of date is left out.
-    async fn summaries(&self, listings: Vec<Listing>) -> Vec<Summary> {
-        let current = |listing: Listing| async move {
-            // One dead shard must not hide the operations of the others.
-            let Ok(found) = self.calls().try_load(listing.id, Source::Any).await else {
-                return Some(self.summary(&Snapshot::as_listed(&self.engine, listing)));
-            };
-            let snapshot = found.and_then(|found| found.ok()?.snapshot(&self.engine));
-            let snapshot = snapshot.filter(|it| it.status.entry == listing.status.entry);
-            // A write that landed late can bring back a parked entry, which would count as one for
-            // months. Once it is due, recovery asks the primary and removes it.
-            if snapshot.is_none() && listing.status.parked.is_some() {
-                let Listing { id, due, status } = &listing;
-                let _ = self.calls().list(*id, status, *due, Duration::ZERO).await;
+    /// The lists or the tags that have every operation which the filter admits.
+    async fn places_to_search(&self, filter: &Filter) -> Result<Vec<Among>, Refusal> {
+        if let Some(text) = &filter.label {
+            let tags = possible_values(text).into_iter().flat_map(|it| self.engine.tags_for(it));
+            let tags: Vec<_> = tags.map(Among::Tag).collect();
+            // Most operations have ended, so a common label is no way to those that have not.
+            let wants_ended = Ending::ALL.iter().any(|it| filter.standing.has_ended(*it));
+            if wants_ended
+                || self.find_in_order(&tags, None, MAX_PAGE_SIZE).await?.len() < MAX_PAGE_SIZE
+            {
+                return Ok(tags);
             }
-            snapshot.map(|it| self.summary(&it))
-        };
-        let summaries: Vec<_> =
-            stream::iter(listings).map(current).buffered(AT_ONCE).collect().await;
-        summaries.into_iter().flatten().collect()
+        }
+        let routes = self.routes().await?;
+        let lists = routes.iter().filter(|route| filter.has_route(route)).flat_map(|route| {
+            filter.standing.lists().map(|name| Among::List(self.engine.list(route, name)))
+        });
+        Ok(lists.collect())
+    }
+
+    /// The first `limit` operations past `after` that are in any of `places`.
+    async fn find_in_order(
+        &self,
+        places: &[Among],
+        after: Option<Position>,
+        limit: usize,
+    ) -> Result<Vec<Stored>, Refusal> {
+        let (store, mut finds) = (self.engine.operations()?, Vec::new());
+        for among in places.iter().copied() {
+            finds.push(self.calls().send("find", move || store.find(among, after, limit)));
+        }
+        let pages = try_join_all(finds).await.map_err(|error| refusal("list", error))?;
+        let in_order: BTreeMap<_, _> =
+            pages.into_iter().flatten().map(|it| (it.position, it)).collect();
+        Ok(in_order.into_values().take(limit).collect())
+    }
+
+    /// Lets a process that has only just started see the operations of earlier releases.
+    pub(super) async fn upgrade_earlier_releases(&self) -> Result<(), Refusal> {
+        self.engine.index().and(self.engine.operations())?;
+        legacy::upgrade_all(self.calls()).await.map(drop).map_err(|error| refusal("index", error))
     }
 }

@@ -2,9 +2,12 @@
 
 mod erase;
 mod erase_later;
+mod examine;
+mod hooks;
 mod listing;
 mod operator;
-pub(crate) mod unfinished;
+pub(crate) mod subject;
+pub(crate) mod summary;
 
 use std::{fmt, time::Duration};
 
@@ -13,27 +16,42 @@ use serde::Serialize;
 
 pub use self::{
     erase::Erasure,
+    hooks::Alerting,
     listing::{Count, Cursor, Filter, Listed, Overview},
     operator::Operator,
-    unfinished::{Alerting, Intervention, LastFailure, ParseError, RecordedStep, Seen, Summary},
+    summary::{
+        Event, History, Intervention, LastFailure, ParseError, RecordedStep, Seen, Summary, Wait,
+    },
 };
 use crate::{
     engine::{
         calls::{Calls, refusal},
-        steps::{index::MEMORY, log::Log, snapshot::Loaded},
+        key::LiveKey,
+        legacy,
+        operations::{
+            amend::amend,
+            state::{OperationState, load_unopened},
+            write::Change,
+        },
     },
     identity::{Caller, Identity, Key, RecordId, Scope, Target},
     record::{
         State, Unreadable, Vacancy,
         ending::{Cause, Ending},
-        link::Pointer,
-        status::Stage,
+        stage::Stage,
+        status::{self, Standing},
     },
     refusal::Refusal,
-    store::{Condition, Priority, Put, Source},
+    store::{
+        Priority, Source,
+        operations::{OperationId, Which},
+    },
     telemetry,
     web::idempotency::Idempotency,
 };
+
+/// How many operations are read or written at once.
+const AT_ONCE: usize = 16;
 
 /// Names one use of a key, for [`inspect`](Idempotency::inspect) and
 /// [`forget`](Idempotency::forget).
@@ -50,6 +68,8 @@ enum Name {
         key: Result<Key, Refusal>,
     },
     Id(RecordId),
+    /// One of the operations that a key has had.
+    Exactly(OperationId),
 }
 
 impl Operation {
@@ -71,13 +91,20 @@ impl Operation {
     }
 }
 
+/// Names the very operation that was seen, even if its key has been used again since.
+impl From<Seen> for Operation {
+    fn from(seen: Seen) -> Self {
+        Self(Name::Exactly(seen.id))
+    }
+}
+
 /// Leaves out the key and the scope's id, since this may end up in a log.
 impl fmt::Debug for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Operation");
         match &self.0 {
             Name::Key { method, .. } => fields.field("method", method),
-            Name::Id(id) => fields.field("id", id),
+            Name::Id(id) | Name::Exactly(OperationId { key: id, .. }) => fields.field("id", id),
         }
         .finish_non_exhaustive()
     }
@@ -115,6 +142,8 @@ pub enum KeyState {
     Undoing,
     /// It has been answered, and waits for its saga's `then`.
     Continuing,
+    /// Its saga [waits](crate::Steps::wait) for something outside.
+    Waiting,
     /// It has run out of time, and waits for a person.
     Parked,
     /// The handler's response, with this status, is replayed. For a saga's answer that no handler
@@ -125,30 +154,34 @@ pub enum KeyState {
     NotStored(StatusCode),
     /// The handler finished, but its record is encrypted and does not open.
     Sealed,
+    /// Only in a [`Summary`]: the operation has ended, and its key may have expired since.
+    Ended,
 }
 
 impl KeyState {
-    /// `vacancy` is `None` for a key that has an owner.
-    fn of_unfinished(vacancy: Option<Vacancy>, stage: Stage) -> Self {
-        match (vacancy, stage) {
-            (_, Stage::Parked) => Self::Parked,
-            (None, _) => Self::Running,
-            (_, Stage::Undoing) => Self::Undoing,
-            (_, Stage::Continuing) => Self::Continuing,
-            (Some(Vacancy::Crashed), _) => Self::Crashed,
-            (Some(_), _) => Self::Released,
+    fn of_operation(state: &OperationState) -> Self {
+        let has_crashed = state.status.failure.as_ref().is_some_and(|it| it.status.is_none());
+        match state.status.stage() {
+            Stage::Parked => Self::Parked,
+            Stage::Ended => Self::Ended,
+            _ if state.is_leased() => Self::Running,
+            Stage::Undoing => Self::Undoing,
+            Stage::Continuing => Self::Continuing,
+            Stage::Waiting => Self::Waiting,
+            Stage::Forward if has_crashed => Self::Crashed,
+            Stage::Forward => Self::Released,
         }
     }
 
-    fn of(found: &Loaded) -> Self {
-        match &found.record.state {
-            State::Answered(answer) => Self::Done(answer.status),
-            State::Unstored(answer) => Self::NotStored(answer.status),
-            State::Unrendered(answer) => Self::Done(answer.ended.status()),
-            _ => Self::of_unfinished(
-                found.vacancy(),
-                found.record.progress.status().map_or(Stage::Forward, |it| it.stage()),
-            ),
+    /// For a key whose operation, if it names one, is not there.
+    fn of_key(found: &LiveKey) -> Self {
+        match (&found.record.state, found.vacancy()) {
+            (State::Answered(answer), _) => Self::Done(answer.status),
+            (State::Unstored(answer), _) => Self::NotStored(answer.status),
+            (State::Unrendered(answer), _) => Self::Done(answer.ended.status()),
+            (State::Operation(_), _) | (_, Some(Vacancy::Crashed)) => Self::Crashed,
+            (_, Some(_)) => Self::Released,
+            (_, None) => Self::Running,
         }
     }
 }
@@ -158,7 +191,7 @@ impl Idempotency {
     pub fn record_id(&self, operation: &Operation) -> Result<RecordId, Refusal> {
         let (scope, method, name, key) = match &operation.0 {
             Name::Key { scope, method, name, key } => (scope, method, name, key),
-            Name::Id(id) => return Ok(*id),
+            Name::Id(id) | Name::Exactly(OperationId { key: id, .. }) => return Ok(*id),
         };
         let target = match method {
             Some(method) => Target::Request { method: method.as_str(), path: name },
@@ -170,7 +203,7 @@ impl Idempotency {
     /// Looks at a key without changing it. `None` if it is new or has expired.
     pub async fn inspect(&self, operation: &Operation) -> Result<Option<Inspection>, Refusal> {
         let (id, calls) = (self.record_id(operation)?, self.calls());
-        let found = calls.try_load(id, Source::Any).await?;
+        let found = LiveKey::try_read(calls, id, Source::Any).await?;
         let bare = |state, expires_in| Inspection {
             state,
             expires_in,
@@ -196,12 +229,32 @@ impl Idempotency {
             }
             Some(Err((unreadable, _))) => return Err(telemetry::unavailable(id, unreadable)),
         };
-        let log = self.log_of(&found).await?;
-        let (steps, interventions) = (log.names(), log.notes().map(Intervention::of).collect());
-        let (ended, status) = (found.record.ended, found.record.progress.status());
-        let cause = ended.map_or(status.and_then(|it| it.cause), |ended| ended.cause);
-        let (ending, state) = (ended.map(|ended| ended.how), KeyState::of(&found));
-        Ok(Some(Inspection { steps, interventions, ending, cause, ..bare(state, found.remaining) }))
+        let ended = found.record.ended;
+        let mut inspection = Inspection {
+            ending: ended.map(|ended| ended.how),
+            cause: ended.and_then(|ended| ended.cause),
+            ..bare(KeyState::of_key(&found), found.remaining)
+        };
+        let events = match self.operation_under(&found).await? {
+            Some(state) if state.status.history().is_none() => {
+                (inspection.state, inspection.cause) =
+                    (KeyState::of_operation(&state), state.status.cause);
+                state.log.events().collect()
+            }
+            Some(OperationState {
+                status: status::Status { standing: Standing::Ended(it), .. },
+                ..
+            }) => it.events.unwrap_or_default(),
+            _ if crate::record::is_finished(&found.bytes) => legacy::events(calls, id).await?,
+            _ => Vec::new(),
+        };
+        for event in events {
+            match event {
+                status::Event::Step(name, _) => inspection.steps.push(name),
+                status::Event::Note(note) => inspection.interventions.push(Intervention::of(&note)),
+            }
+        }
+        Ok(Some(inspection))
     }
 
     /// Makes a key as new, so that its next copy runs, if it is still in the state that was `seen`.
@@ -225,18 +278,21 @@ impl Idempotency {
     /// would repeat them. An [`operator`](Self::operator) settles such an operation.
     pub async fn forget(&self, operation: &Operation, seen: KeyState) -> Result<bool, Refusal> {
         let (id, calls) = (self.record_id(operation)?, self.calls());
-        let (state, record) = match calls.try_load(id, Source::Primary).await? {
+        let (state, record) = match LiveKey::try_read(calls, id, Source::Primary).await? {
             None => return Ok(false),
             Some(Ok(found)) => {
-                if found.lease_left().is_some() {
+                let operation = self.operation_under(&found).await?;
+                if found.is_leased()
+                    || operation.as_ref().is_some_and(|it| it.is_leased() && it.status.is_active())
+                {
                     return Err(Refusal::InProgress);
                 }
-                let has_old_steps = found.inherited_generation().is_some()
-                    && self.log_of(&found).await?.inherited.began_at.is_some();
-                if found.record.progress.status().is_some() || has_old_steps {
+                let is_lost =
+                    operation.is_none() && matches!(found.record.state, State::Operation(_));
+                if found.record.has_begun() && !is_lost || legacy::has_steps(calls, &found).await? {
                     return Err(Refusal::Unfinished);
                 }
-                (KeyState::of(&found), found.bytes)
+                (KeyState::of_key(&found), found.bytes)
             }
             Some(Err((Unreadable::Sealed, entry))) if crate::record::is_finished(&entry.record) => {
                 (KeyState::Sealed, entry.record)
@@ -247,15 +303,13 @@ impl Idempotency {
             return Ok(false);
         }
         // The next operation under this key must get other downstream keys.
-        if let Some(pointer) = self.spend_log(id, Duration::ZERO).await? {
-            let pointer = Pointer { is_forgotten: true, ..pointer }.encode();
-            let put = Put::new(Pointer::place(id), &pointer, MEMORY)
-                .condition(Condition::AbsentOrPrefix(&[]));
-            calls.write(put).await.map_err(|error| refusal(id, error))?;
+        legacy::forget(calls, id).await?;
+        if crate::record::may_end_an_operation(&record) {
+            self.forget_operation(id).await?;
         }
         // A removal that was sent twice reports nothing removed, so the key is read again.
         let forgotten = calls.remove(id, &record).await.map_err(|error| refusal(id, error))?
-            || calls.try_load(id, Source::Primary).await?.is_none();
+            || LiveKey::try_read(calls, id, Source::Primary).await?.is_none();
         if forgotten {
             tracing::info!(%id, state = ?seen, "forgot an idempotency key");
         }
@@ -267,50 +321,21 @@ impl Idempotency {
         self.engine.calls(Priority::Begun, Caller::NOBODY)
     }
 
-    /// The key's log, up to the first link that does not open.
-    async fn log_of(&self, found: &Loaded) -> Result<Log, Refusal> {
-        let id = found.id;
-        let first = match (
-            found.record.progress.status(),
-            found.inherited_generation(),
-            &found.record.state,
-        ) {
-            (Some(status), ..) => Some(status.log),
-            (None, Some(generation), _) => Some(generation.first_link(id)),
-            (None, None, State::Answered(_) | State::Unstored(_) | State::Unrendered(_)) => {
-                let pointer = self.calls().pointer(id, Source::Any).await?;
-                pointer.filter(|(pointer, _)| !pointer.is_forgotten).map(|(pointer, _)| pointer.log)
+    /// Notes in the history of the key's last operation that its answer is gone on purpose.
+    async fn forget_operation(&self, key: RecordId) -> Result<(), Refusal> {
+        let latest = load_unopened(self.calls(), Which::Key(key), Source::Primary).await?;
+        let Some(Ok(latest)) = latest.map(|it| OperationState::open(&self.engine, it)) else {
+            return Ok(());
+        };
+        let forget = |state: &mut OperationState| {
+            let now = state.age();
+            let Standing::Ended(history) = &mut state.status.standing else { return Ok(None) };
+            if history.answer_until <= now {
+                return Ok(None);
             }
-            (None, None, _) => None,
+            (history.answer_until, history.holds_subject) = (now, false);
+            Ok(Some(Change::to(&state.status)))
         };
-        let mut log = Log::new(id, first.unwrap_or(id));
-        if first.is_some() {
-            let _opened = log.read(self.calls(), Source::Any).await?;
-        }
-        Ok(log)
-    }
-
-    /// Takes the values and the notes out of the log of a key that has ended, and that has
-    /// `key_left` to live. Gives the pointer to that log, if there is one.
-    async fn spend_log(
-        &self,
-        id: RecordId,
-        key_left: Duration,
-    ) -> Result<Option<Pointer>, Refusal> {
-        let Some((pointer, _)) = self.calls().pointer(id, Source::Primary).await? else {
-            return Ok(None);
-        };
-        let mut log = Log::new(id, pointer.log);
-        let _opened = log.read(self.calls(), Source::Primary).await?;
-        // The key may have been taken for a new operation since, whose log this then is.
-        let now = self.calls().try_load(id, Source::Primary).await?.and_then(Result::ok);
-        if now.is_some_and(|now| {
-            now.record.progress.status().is_some_and(|status| status.log == pointer.log)
-        }) {
-            return Ok(None);
-        }
-        log.spend(self.calls(), self.engine.spent_lifetime(key_left, Duration::ZERO), false)
-            .await?;
-        Ok(Some(pointer))
+        amend(self.calls(), Which::Id(latest.id), forget).await.map(drop)
     }
 }

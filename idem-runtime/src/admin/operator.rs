@@ -1,6 +1,6 @@
 //! The verbs with which a person settles an unfinished operation.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, header::SET_COOKIE};
@@ -10,12 +10,12 @@ use super::Seen;
 use crate::{
     engine::{
         Engine,
-        steps::{
-            mend::{MendError, Verb, mend},
+        operations::{
             unix_millis,
+            verbs::{self, MendError, Verb},
         },
     },
-    record::{Answer, link::Note},
+    record::{Answer, checkpoint::Note},
     web::idempotency::Idempotency,
 };
 
@@ -46,9 +46,8 @@ impl Idempotency {
 
 /// The verbs of one person, from [`Idempotency::operator`].
 ///
-/// Each takes the key as any owner does, and acts only on the state that was [`Seen`]. So it is safe
-/// against recovery, a client's retry, another operator and a double click. A verb that has begun
-/// goes on to its end even if its future is dropped.
+/// Each is one write, together with its note, and acts only on the state that was [`Seen`]. So it is
+/// safe against recovery, a client's retry, another operator and a double click.
 #[must_use = "nothing happens until a verb is called and awaited"]
 pub struct Operator {
     engine: Arc<Engine>,
@@ -68,6 +67,9 @@ impl Operator {
 
     /// Records the decision to undo the operation. Its saga's `undo` starts once any call in doubt has
     /// had its [settle time](Idempotency::settle_time).
+    ///
+    /// Tries that have been made since it was seen do not count as a change. If one is running, no further
+    /// step of it goes forward.
     pub async fn undo(&self, seen: Seen) -> Result<(), MendError> {
         self.act(seen, "undo".into(), Verb::Undo).await
     }
@@ -102,6 +104,8 @@ impl Operator {
 
     /// Ends an operation that has been settled by hand. A late retry gets `response`, without its
     /// cookies. For [`once`](Idempotency::once), the body is the value as JSON.
+    ///
+    /// A status of 400 or more frees the operation's [subject](crate::Saga::subject).
     pub async fn close(
         &self,
         seen: Seen,
@@ -119,7 +123,7 @@ impl Operator {
 
     async fn act(
         &self,
-        Seen { id, version }: Seen,
+        Seen { id, revision }: Seen,
         name_of_verb: String,
         verb: Verb,
     ) -> Result<(), MendError> {
@@ -130,13 +134,13 @@ impl Operator {
             return Err(MendError::Invalid("Give a reason, of 2,000 bytes at most."));
         }
         let note = Note {
-            is_spent: false,
             at: unix_millis(),
+            age: Duration::ZERO,
             operator: self.name.clone(),
             verb: name_of_verb,
             reason: self.reason.clone(),
         };
-        mend(&self.engine, id, version, verb, note).await
+        verbs::apply(&self.engine, (id, revision), verb, note).await
     }
 }
 

@@ -42,11 +42,13 @@ pub(crate) struct Calls<'a> {
     caller: Caller,
     /// Whether a store that refuses writes is asked again, in case that is a passing failover.
     outwaits_standby: bool,
+    /// Whether each call is sent just once, and has no deadline of its own.
+    sends_once: bool,
 }
 
 impl Engine {
     pub(crate) fn calls(&self, priority: Priority, caller: Caller) -> Calls<'_> {
-        Calls { engine: self, priority, caller, outwaits_standby: true }
+        Calls { engine: self, priority, caller, outwaits_standby: true, sends_once: false }
     }
 
     pub(super) fn timed_out(&self) -> StoreError {
@@ -64,16 +66,17 @@ impl Engine {
 }
 
 impl Calls<'_> {
-    pub(super) fn priority(self) -> Priority {
-        self.priority
-    }
-
     pub(super) fn at(self, priority: Priority) -> Self {
         Self { priority, ..self }
     }
 
     pub(super) fn without_resend_to_a_standby(self) -> Self {
         Self { outwaits_standby: false, ..self }
+    }
+
+    /// For a caller that has its own deadlines and resends.
+    pub(super) fn sending_once(self) -> Self {
+        Self { sends_once: true, ..self }
     }
 
     pub(crate) async fn write(self, put: Put<'_>) -> Result<Write, StoreError> {
@@ -105,7 +108,7 @@ impl Calls<'_> {
             let reply = self.within_timeout(name, &send).await;
             self.note(&reply);
             drop(place);
-            let Err(StoreError::Busy(_)) = reply else { return reply };
+            let (Err(StoreError::Busy(_)), false) = (&reply, self.sends_once) else { return reply };
             let patience = || Instant::now() + self.engine.patience(self.priority);
             if Instant::now() >= *give_up_at.get_or_insert_with(patience) {
                 return reply;
@@ -156,6 +159,9 @@ impl Calls<'_> {
     ) -> Result<T, StoreError> {
         let (_timer, engine) = (StoreTimer::start(name), self.engine);
         let mut first = pin!(send());
+        if self.sends_once {
+            return first.await;
+        }
         // A store that answers at once costs no timer.
         let (error, deadline) = match poll_immediate(&mut first).await {
             Some(Ok(answer)) => return Ok(answer),

@@ -9,8 +9,8 @@ use super::{
     policy::{Correction, Keep, KeepRule, OnCrash},
 };
 use crate::{
-    identity::{Fingerprint, RecordId},
-    record::{Answer, Record, State, Vacancy, ending::Ending as How, status::Phase},
+    identity::Fingerprint,
+    record::{Answer, Record, State, Vacancy, ending::Ending as How},
     refusal::Refusal,
 };
 
@@ -21,8 +21,8 @@ pub(crate) enum Decision {
     Replay,
     /// The handler makes a response of the saga's answer, without taking the key.
     Render,
-    /// The operation goes on after its response, which is in this link of its log.
-    FetchResponse(RecordId),
+    /// The key's operation has begun, and its state says what follows.
+    LoadOperation,
     Refuse(Refusal),
     /// It depends on the record's remaining lifetime, which only the store's clock can say.
     ReadPrimary,
@@ -42,17 +42,10 @@ pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) ->
             _ => Decision::Refuse(Refusal::KeyReused),
         };
     }
-    if let Some(status) = found.progress.status() {
-        match (status.response, status.parked, status.phase) {
-            (Some(link), ..) => return Decision::FetchResponse(link),
-            (None, Some(_), _) => return Decision::Refuse(Refusal::Parked),
-            // Only a handler with steps can go on from the recorded ones.
-            (None, None, Phase::Forward) if task.mode == Mode::Steps => {}
-            (None, None, _) => return Decision::Refuse(Refusal::InProgress),
-        }
-    }
     let is_undone = found.ended.is_some_and(|ended| ended.how == How::Undone);
     let vacancy = match (&found.state, remaining) {
+        (State::Operation(_), _) => return Decision::LoadOperation,
+        _ if found.has_begun() => return Decision::LoadOperation,
         (State::Answered(_), _) => return Decision::Replay,
         (State::Unrendered(_), _) if task.mode == Mode::Steps => return Decision::Render,
         (State::Unrendered(answer), _) => {
@@ -68,19 +61,8 @@ pub(crate) fn claim(task: &Task, found: &Record, remaining: Option<Duration>) ->
             return Decision::Refuse(Refusal::InProgress);
         }
         (State::Running { .. }, Some(_)) => Vacancy::Crashed,
-        // The remaining lifetime gives the operation's age.
-        (State::Vacant { .. }, None) if found.progress.status().is_some() => {
-            return Decision::ReadPrimary;
-        }
         (State::Vacant { vacancy, .. }, _) => *vacancy,
     };
-    // A client's retry must not call a provider that has asked for a pause.
-    if let Some((status, remaining)) = found.progress.status().zip(remaining) {
-        let after = status.retry_at.min(status.deadline).saturating_sub(status.age(remaining));
-        if !after.is_zero() {
-            return Decision::Refuse(Refusal::TryAgain { after });
-        }
-    }
     match (vacancy, task.policy.on_crash) {
         (Vacancy::Crashed, OnCrash::Refuse) => Decision::Refuse(Refusal::OutcomeUnknown),
         _ => Decision::TakeOver,
@@ -100,10 +82,7 @@ pub(crate) fn from_read(
         matches!(found.state, State::Answered(_) | State::Unstored(_) | State::Unrendered(_));
     Some(claim(task, found, remaining)).filter(|decision| {
         is_finished
-            || matches!(
-                decision,
-                Decision::FetchResponse(_) | Decision::Refuse(Refusal::InProgress)
-            )
+            || matches!(decision, Decision::LoadOperation | Decision::Refuse(Refusal::InProgress))
     })
 }
 

@@ -224,24 +224,9 @@ impl<F: Future + Send + 'static> fmt::Debug for KeepRunning<F> {
     }
 }
 
-/// Once it has been polled, `future` goes on even if the caller leaves: for `detached_timeout`,
-/// plus `extra`.
-pub(crate) fn detachable<F: Future + Send + 'static>(
-    engine: &Arc<Engine>,
-    caller: Caller,
-    span: Span,
-    extra: Duration,
-    future: Pin<Box<F>>,
-) -> impl Future<Output = F::Output> + use<F> {
-    let future = Box::pin(async move {
-        work_starts();
-        future.await
-    });
-    detachable_once_started(engine, caller, span, extra, 0, future)
-}
-
-/// The same, but only once `future` has called [`work_starts`]. Until then it is dropped with its
-/// caller. It keeps `held_bytes` of a request's body in memory.
+/// Once `future` has called [`work_starts`], it goes on even if the caller leaves: for
+/// `detached_timeout`, plus `extra`. Until then it is dropped with its caller. It keeps `held_bytes` of a
+/// request's body in memory.
 pub(super) fn detachable_once_started<F: Future + Send + 'static>(
     engine: &Arc<Engine>,
     caller: Caller,

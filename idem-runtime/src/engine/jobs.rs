@@ -6,9 +6,7 @@
 //! | A pending write, by count | No new key is claimed. |
 //! | A pending write, by bytes | A note that the handler ran takes the answer's place. |
 //! | A withdrawal | The claim is left in doubt. |
-//! | Tidying up after an operation | Recovery does it, once the operation's entry is due. |
-//! | A saga's `then` or `undo`, right after its answer | Recovery does it. |
-//! | A recovery, for each route | The operation waits for its turn. |
+//! | A try without a client, in each of a saga's queues | The operation waits in the store for its turn. |
 //!
 //! A handler that has started is never dropped, and neither is its outcome. So the first two counts
 //! can pass their caps, by the handlers that were running when the cap was reached. At those
@@ -26,7 +24,7 @@ use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use crate::{
-    background::{Budget, Load, Ticket},
+    background::{Budget, Load},
     identity::Caller,
 };
 
@@ -48,8 +46,6 @@ impl Caps {
 
 /// How many withdrawals call the store at once, so that the end of an outage does not flood it.
 const WITHDRAWALS_AT_ONCE: usize = 64;
-const MAX_CLEANUPS: usize = 1024;
-const MAX_FOLLOW_UPS: usize = 1024;
 
 /// Clones share their accounts.
 #[derive(Clone)]
@@ -60,9 +56,7 @@ pub(crate) struct Jobs {
     pub(super) pending_writes: Budget,
     pub(super) withdrawals: Budget,
     pub(super) withdrawal_turns: Arc<Semaphore>,
-    pub(super) cleanups: Budget,
-    follow_ups: Budget,
-    pub(super) recoveries: Budget,
+    recoveries: Budget,
     /// Responses that are recorded while their clients read them. Open requests bound these.
     pub(crate) recordings: Budget,
     /// What `drain` waits for.
@@ -83,8 +77,6 @@ impl Jobs {
             pending_writes: budget("pending_write", usize::MAX, caps.pending_writes.bytes),
             withdrawals: budget("withdrawal", caps.withdrawals, 0),
             withdrawal_turns: Arc::new(Semaphore::new(WITHDRAWALS_AT_ONCE)),
-            cleanups: budget("cleanup", MAX_CLEANUPS, 0),
-            follow_ups: budget("follow_up", MAX_FOLLOW_UPS, 0),
             recoveries: budget("recovery", usize::MAX, 0),
             recordings: budget("recording", usize::MAX, 0),
             in_flight,
@@ -106,14 +98,22 @@ impl Jobs {
         })
     }
 
-    /// Lets a recovery start, which `drain` then waits for. None starts once that has been called.
+    /// Lets a try without a client start, which `drain` then waits for. None starts once that has
+    /// been called.
     pub(super) fn admit_recovery(&self) -> Option<TaskTrackerToken> {
         Some(self.in_flight.token()).filter(|_| !self.is_draining.load(SeqCst))
     }
 
-    /// The same for a saga's `then` or `undo`, which its owner goes on to after the answer.
-    pub(super) fn admit_follow_up(&self) -> Option<(Ticket, TaskTrackerToken)> {
-        self.admit_recovery().and_then(|token| Some((self.follow_ups.try_admit(0)?, token)))
+    /// Starts such a try. `turn` is what has let it in, and is given back when it ends.
+    pub(super) fn spawn_recovery(
+        &self,
+        turn: impl Send + 'static,
+        job: impl Future<Output = ()> + Send + 'static,
+    ) {
+        self.recoveries.admit().spawn(async move {
+            let _turn = turn;
+            job.await;
+        });
     }
 
     pub(super) async fn drain(&self, limit: Duration) {

@@ -1,14 +1,18 @@
 //! Claim, run, settle. The attribute, the router layer and `once` all come through [`execute`].
 //!
-//! Nothing here knows axum. [`decide`], `claim::state` and `steps::schedule` do no I/O either.
+//! Nothing here knows axum. [`decide`], `claim::state` and `operations::transitions` do no I/O either.
 
 pub(crate) mod attempt;
 pub(crate) mod calls;
 pub(crate) mod claim;
 pub(crate) mod decide;
 pub(crate) mod detach;
+mod holder;
 pub(crate) mod jobs;
+pub(crate) mod key;
 mod lease;
+pub(crate) mod legacy;
+pub(crate) mod operations;
 mod owner;
 mod pending_write;
 pub(crate) mod policy;
@@ -34,8 +38,9 @@ use self::{
     decide::Ending,
     detach::detachable_once_started,
     jobs::{Caps, Jobs},
+    operations::{scheduler::Scheduler, setup::Setup},
     policy::{KeepRule, OnStoreError, Policy},
-    steps::{conclusion::Remarks, setup::Setup, slot::StepsSlot, watch::Watch},
+    steps::{conclusion::ResponseInfo, slot::StepsSlot},
     task_locals::TaskLocals,
     transaction::slot::TransactionSlot,
 };
@@ -66,7 +71,8 @@ pub(crate) struct Engine {
     lines: Arc<waiting::Lines>,
     pub(crate) setup: Setup,
     /// Looks after unfinished operations, with the settings of this very value.
-    watch: Arc<Watch>,
+    scheduler: Arc<Scheduler>,
+    legacy: Arc<legacy::Remains>,
     /// Finishes erasures, likewise.
     pub(crate) eraser: Arc<Singleton>,
 }
@@ -85,7 +91,8 @@ impl Engine {
             jobs: Jobs::new(Caps::DEFAULT),
             lines: Arc::default(),
             setup: Setup::default(),
-            watch: Arc::default(),
+            scheduler: Arc::default(),
+            legacy: Arc::default(),
             eraser: Arc::new(Singleton::new("eraser")),
         }
     }
@@ -93,7 +100,7 @@ impl Engine {
     /// Changes settings. Other holders of the engine keep the old ones.
     pub(crate) fn change(self: &mut Arc<Self>, change: impl FnOnce(&mut Self)) {
         let engine = Arc::make_mut(self);
-        engine.watch = Arc::default();
+        (engine.scheduler, engine.legacy) = Default::default();
         engine.eraser = Arc::new(Singleton::new("eraser"));
         change(engine);
     }
@@ -104,13 +111,7 @@ impl Engine {
 
     pub(crate) fn writer(&self, task: &Task) -> Writer<'_> {
         let Task { identity, fingerprint, .. } = *task;
-        Writer {
-            codec: &self.codec,
-            identity,
-            fingerprint,
-            limit: self.max_response_bytes,
-            ended: None,
-        }
+        Writer { limit: self.max_response_bytes, ..Writer::new(&self.codec, identity, fingerprint) }
     }
 }
 
@@ -133,7 +134,7 @@ pub(crate) struct Task {
 pub(crate) enum Mode {
     /// A running record, which its owner renews.
     Plain,
-    /// The same, and the record leads to the operation's steps.
+    /// The same until the first step, and from then on a lease on the operation.
     Steps,
     /// An open transaction, which leaves no trace if it rolls back.
     Transaction {
@@ -220,7 +221,7 @@ pub(crate) trait Output: Send + Sized + 'static {
     }
 
     /// What else decides the end of an operation that has steps. It is asked before `ending`.
-    fn remarks(&mut self) -> Remarks;
+    fn info(&mut self) -> ResponseInfo;
 
     /// Keeps a stream from leaving before it is stored, for an output that its caller will act on.
     fn hold_back(&mut self) {}
@@ -333,9 +334,10 @@ async fn claim_and_run<W: Work>(
             detach::work_starts();
             match work.steps() {
                 None => owner.run(work).await.map_or_else(Outcome::Refused, Outcome::Ran),
-                Some(slot) => Box::pin(steps::run(owner, slot, work)).await,
+                Some(slot) => Box::pin(steps::start(owner, slot, work)).await,
             }
         }
+        Claim::Resumed(owner) => Box::pin(steps::resume(owner, work)).await,
         Claim::Held(held) => {
             detach::work_starts();
             Box::pin(held.run(engine, task, work)).await.map_or_else(Outcome::Refused, Outcome::Ran)

@@ -15,39 +15,36 @@ use super::{
     Output, Work,
     attempt::Start,
     decide,
+    holder::{self, Holder},
     lease::Lease,
-    pending_write::{self, LastRecord, Lifetime, PendingWrite},
+    pending_write::{LastRecord, PendingWrite},
 };
 use crate::{record::Vacancy, refusal::Refusal, store::Write, telemetry};
 
-/// The right to run the handler. If it is dropped early, it settles the key in the background.
-pub(crate) struct Owner {
-    pub(crate) lease: Arc<Lease>,
-    phase: Phase,
+/// The right to run the handler. If it is dropped early, it leaves in the background.
+pub(crate) struct Owner<H: Holder> {
+    pub(crate) holder: Arc<H>,
+    phase: Phase<H>,
 }
 
-enum Phase {
+enum Phase<H: Holder> {
     Running,
-    Writing(Box<PendingWrite>),
+    Writing(Box<PendingWrite<H>>),
     Settled,
 }
 
-impl Owner {
-    pub(super) fn new(lease: Arc<Lease>) -> Self {
-        Self { lease, phase: Phase::Running }
-    }
-
+impl Owner<Lease> {
     /// Runs a plain handler. The error is for an output that the store withholds until it has
     /// been written.
     pub(super) async fn run<W: Work>(mut self, work: W) -> Result<W::Output, Refusal> {
-        let lease = &*self.lease;
+        let lease = &*self.holder;
         let Lease { engine, task, took_over, .. } = lease;
         let finish = async {
             let mut output = work.run(Start::keyed(task, took_over.is_some())).await;
             let is_kept = output.ending(task.policy.keep).is_stored();
             let last = if is_kept {
                 let bytes = output.capture(engine.writer(task)).await;
-                LastRecord { bytes, lifetime: Lifetime::For(task.policy.ttl) }
+                LastRecord { bytes, lifetime: task.policy.ttl, intent: () }
             } else {
                 lease.vacant(decide::release(task, *took_over, output.may_have_effects()))
             };
@@ -59,16 +56,33 @@ impl Owner {
         };
         let is_written = self.settle(last, Duration::ZERO).await;
         let output = output.unwrap_or_else(|panic| resume_unwind(panic));
-        if is_kept && !is_written && self.lease.engine.store.withholds_unstored_responses() {
-            return Err(withheld(&self.lease));
+        if is_kept && !is_written && self.holder.engine.store.withholds_unstored_responses() {
+            return Err(withheld(&*self.holder));
         }
         Ok(output)
     }
+}
 
-    /// Replaces the running record with the last one, and says whether that is known to be done.
+impl<H: Holder> Owner<H> {
+    pub(crate) fn new(holder: Arc<H>) -> Self {
+        Self { holder, phase: Phase::Running }
+    }
+
+    /// Passes the duty to leave on to a holder that is made of this one.
+    pub(crate) fn pass_to<N: Holder>(mut self, next: impl FnOnce(Arc<H>) -> N) -> Owner<N> {
+        self.phase = Phase::Settled;
+        Owner::new(Arc::new(next(Arc::clone(&self.holder))))
+    }
+
+    /// Leaves without waiting for the store.
+    pub(crate) fn settle_in_background(mut self, last: LastRecord<H::Intent>) {
+        self.phase = Phase::Writing(Box::new(PendingWrite::new(&self.holder, last, None)));
+    }
+
+    /// Sends the last write, and says whether that is known to be done.
     /// If not, the write goes on in the background once the owner is dropped.
-    pub(crate) async fn settle(&mut self, last: LastRecord, patience: Duration) -> bool {
-        let mut first = pending_write::send(&self.lease, &last);
+    pub(crate) async fn settle(&mut self, last: LastRecord<H::Intent>, patience: Duration) -> bool {
+        let mut first = self.holder.send(&last);
         // A store that answers at once costs no timer.
         let sending = match poll_immediate(&mut first).await {
             Some(Ok(Write::Done)) => {
@@ -78,7 +92,7 @@ impl Owner {
             Some(reply) => Box::pin(std::future::ready(reply)),
             None => first,
         };
-        self.phase = Phase::Writing(Box::new(PendingWrite::new(&self.lease, last, Some(sending))));
+        self.phase = Phase::Writing(Box::new(PendingWrite::new(&self.holder, last, Some(sending))));
         let Phase::Writing(write) = &mut self.phase else { return false };
         match write.in_foreground(patience).await {
             Ok(is_written) => {
@@ -86,7 +100,7 @@ impl Owner {
                 is_written
             }
             Err(error) => {
-                telemetry::write_delayed(self.lease.task.id(), &error);
+                telemetry::write_delayed(self.holder.task().id(), &error);
                 false
             }
         }
@@ -95,12 +109,12 @@ impl Owner {
 
 /// Renews the lease until `work` has ended or panicked.
 pub(super) async fn hold_while<T>(
-    lease: &Lease,
+    holder: &impl Holder,
     work: impl Future<Output = T>,
 ) -> thread::Result<T> {
     let hold = async {
-        lease.keep_alive().await;
-        lease.report_loss();
+        holder::keep_alive(holder).await;
+        holder::report_loss(holder);
         std::future::pending::<Infallible>().await
     };
     tokio::select! {
@@ -111,15 +125,15 @@ pub(super) async fn hold_while<T>(
     }
 }
 
-pub(super) fn withheld(lease: &Lease) -> Refusal {
-    telemetry::unavailable(lease.task.id(), "the response is withheld until stored")
+pub(super) fn withheld(holder: &impl Holder) -> Refusal {
+    telemetry::unavailable(holder.task().id(), "the response is withheld until stored")
 }
 
-impl Drop for Owner {
+impl<H: Holder> Drop for Owner<H> {
     fn drop(&mut self) {
         match std::mem::replace(&mut self.phase, Phase::Settled) {
             Phase::Running => {
-                PendingWrite::new(&self.lease, self.lease.vacant(Vacancy::Crashed), None).detach();
+                PendingWrite::new(&self.holder, self.holder.abandon(), None).detach();
             }
             Phase::Writing(write) => write.detach(),
             Phase::Settled => {}

@@ -18,12 +18,16 @@ use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tracing::Instrument;
 
-use super::{Engine, calls::is_transient, lease::Lease};
+use super::{
+    Engine,
+    calls::is_transient,
+    holder::{self, Holder},
+};
 use crate::{
     background::Backoff,
     record::{Record, State, Writer},
-    store::{Priority, Put, StoreError, Write},
-    telemetry::{self, StoreTimer},
+    store::{StoreError, Write},
+    telemetry,
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -34,60 +38,28 @@ const BYTES_PER_WEIGHT: usize = 128 << 10;
 const MAX_WEIGHT: usize = 16;
 
 /// One send of an outcome. It borrows nothing, so it can move to another task while in flight.
-pub(super) type Sending = BoxFuture<'static, Reply>;
+pub(crate) type Sending = BoxFuture<'static, Reply>;
 
-/// The record that an owner leaves under its key.
+/// The record that an owner leaves under its key, and what else its [`Holder`] needs to leave.
 #[derive(Clone)]
-pub(crate) struct LastRecord {
+pub(crate) struct LastRecord<I = ()> {
     pub(crate) bytes: Arc<[u8]>,
-    pub(crate) lifetime: Lifetime,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Lifetime {
-    /// From whenever the write lands.
-    For(Duration),
-    /// An unfinished operation's expiry is its clock, so a late write must not move it.
-    Until(Instant),
-}
-
-impl Lifetime {
-    pub(super) fn left(self) -> Duration {
-        match self {
-            Self::For(lifetime) => lifetime,
-            Self::Until(expiry) => expiry.saturating_duration_since(Instant::now()),
-        }
-    }
-}
-
-/// Replaces the owner's running record, unless the key has a new one.
-pub(super) fn send(lease: &Arc<Lease>, last: &LastRecord) -> Sending {
-    let (lease, last) = (Arc::clone(lease), last.clone());
-    Box::pin(async move {
-        let Lease { engine, task, .. } = &*lease;
-        let calls = engine.calls(Priority::Outcome, task.caller());
-        let _place = calls.place().await?;
-        let (_timer, prefix) = (StoreTimer::start("write"), lease.prefix());
-        let put =
-            Put::new(task.id(), &last.bytes, last.lifetime.left()).priority(Priority::Outcome);
-        let reply = engine.store.write(put.condition(task.owned_by(prefix.any_revision()))).await;
-        calls.note(&reply);
-        reply
-    })
+    pub(crate) lifetime: Duration,
+    pub(crate) intent: I,
 }
 
 /// An outcome that the store is not yet known to have. Its futures may be dropped at any `await`:
 /// the next one picks up the same send.
-pub(super) struct PendingWrite {
-    lease: Arc<Lease>,
-    sender: Sender,
+pub(super) struct PendingWrite<H: Holder> {
+    holder: Arc<H>,
+    sender: Sender<H::Intent>,
     /// Once the record is a note, the hash of the answer that it replaced.
     replaced: Option<u64>,
 }
 
 /// Sends one record, with growing pauses after errors and growing deadlines after silence.
-struct Sender {
-    record: LastRecord,
+struct Sender<I> {
+    record: LastRecord<I>,
     sending: Option<(Sending, Instant)>,
     not_before: Instant,
     pauses: Backoff,
@@ -96,8 +68,8 @@ struct Sender {
     limit: Duration,
 }
 
-impl Sender {
-    fn new(engine: &Engine, record: LastRecord) -> Self {
+impl<I> Sender<I> {
+    fn new(engine: &Engine, record: LastRecord<I>) -> Self {
         let weight = (1 + record.bytes.len() / BYTES_PER_WEIGHT).min(MAX_WEIGHT) as u32;
         let first_limit = engine.store_timeout * (1 + weight);
         let mut deadlines = Backoff::new(first_limit, first_limit * 8);
@@ -111,7 +83,7 @@ impl Sender {
         }
     }
 
-    async fn next_reply(&mut self, send: impl FnOnce(&LastRecord) -> Sending) -> Reply {
+    async fn next_reply(&mut self, send: impl FnOnce(&LastRecord<I>) -> Sending) -> Reply {
         if self.sending.is_none() && Instant::now() < self.not_before {
             sleep_until(self.not_before).await;
         }
@@ -129,21 +101,25 @@ impl Sender {
 
 type Reply = Result<Write, StoreError>;
 
-impl PendingWrite {
+impl<H: Holder> PendingWrite<H> {
     /// `sending` is a first send, if one is under way.
-    pub(super) fn new(lease: &Arc<Lease>, record: LastRecord, sending: Option<Sending>) -> Self {
-        let mut sender = Sender::new(&lease.engine, record);
+    pub(super) fn new(
+        holder: &Arc<H>,
+        record: LastRecord<H::Intent>,
+        sending: Option<Sending>,
+    ) -> Self {
+        let mut sender = Sender::new(holder.engine(), record);
         sender.sending = sending.map(|it| (it, Instant::now() + sender.limit));
-        Self { lease: Arc::clone(lease), sender, replaced: None }
+        Self { holder: Arc::clone(holder), sender, replaced: None }
     }
 
     /// Tries for `store_timeout`, and for `patience` more while the store says that it is busy.
     /// `Ok(false)` means that the key has a new owner.
     pub(super) async fn in_foreground(&mut self, patience: Duration) -> Result<bool, StoreError> {
-        let deadline = Instant::now() + self.lease.engine.store_timeout;
+        let deadline = Instant::now() + self.holder.engine().store_timeout;
         // Nearly every write ends with the send that is under way, and then needs just this timer.
         if let Some((sending, _)) = &mut self.sender.sending {
-            match timeout_at(deadline.min(self.lease.renew_at()), &mut *sending).await {
+            match timeout_at(deadline.min(self.holder.pace().renew_at()), &mut *sending).await {
                 Ok(Ok(Write::Done)) => return Ok(true),
                 Ok(reply) => *sending = Box::pin(ready(reply)),
                 Err(_) => {}
@@ -161,20 +137,20 @@ impl PendingWrite {
             let reply = timeout_at(deadline, self.try_write()).await;
             if let Ok(Err(StoreError::Busy(_))) = reply {
                 deadline = latest
-                    .min(self.sender.not_before + self.lease.engine.store_timeout)
+                    .min(self.sender.not_before + self.holder.engine().store_timeout)
                     .max(deadline);
             }
             match reply {
                 Ok(Err(error)) if is_transient(&error) && self.sender.not_before < deadline => {}
                 Ok(result) => return result,
-                Err(_) => return Err(self.lease.engine.timed_out()),
+                Err(_) => return Err(self.holder.engine().timed_out()),
             }
         }
     }
 
     /// Goes on in the background, for `detached_timeout` at most.
     pub(super) fn detach(mut self) {
-        let (engine, caller) = (Arc::clone(&self.lease.engine), self.lease.task.caller());
+        let (engine, caller) = (Arc::clone(self.holder.engine()), self.holder.task().caller());
         let budget = &engine.jobs.pending_writes;
         let is_answer = self.note().is_some();
         let held = is_answer.then(|| budget.try_admit(self.sender.record.bytes.len())).flatten();
@@ -187,7 +163,7 @@ impl PendingWrite {
     }
 
     async fn retry_write(mut self) {
-        let limit = self.lease.engine.detached_timeout;
+        let limit = self.holder.engine().detached_timeout;
         if timeout(limit, async { while self.try_write().await.is_err() {} }).await.is_ok() {
             return;
         }
@@ -195,7 +171,7 @@ impl PendingWrite {
         if !self.fall_back_to_note("`detached_timeout` has passed")
             || self.in_foreground(Duration::ZERO).await.is_err()
         {
-            telemetry::write_abandoned(self.lease.task.id(), false);
+            telemetry::write_abandoned(self.holder.task().id(), false);
         }
     }
 
@@ -218,24 +194,24 @@ impl PendingWrite {
             Write::Blocked(found) => *found == *self.sender.record.bytes,
         };
         if !is_written {
-            self.lease.report_loss();
+            holder::report_loss(&*self.holder);
         } else if self.replaced.is_some() {
-            telemetry::write_abandoned(self.lease.task.id(), true);
+            telemetry::write_abandoned(self.holder.task().id(), true);
         }
         Ok(is_written)
     }
 
     async fn next_reply(&mut self) -> Reply {
-        let Self { lease, sender, .. } = self;
+        let Self { holder, sender, .. } = self;
         // A renewal that is blocked may have met this very write, so only the write's own reply
         // can tell that the lease was lost.
         let renew = async {
-            lease.keep_alive().await;
+            holder::keep_alive(&**holder).await;
             std::future::pending().await
         };
         tokio::select! {
             biased;
-            reply = sender.next_reply(|record| send(lease, record)) => reply,
+            reply = sender.next_reply(|record| holder.send(record)) => reply,
             never = renew => never,
         }
     }
@@ -243,15 +219,15 @@ impl PendingWrite {
     /// Says whether there was an answer to give up.
     fn fall_back_to_note(&mut self, cause: impl std::fmt::Display) -> bool {
         let Some(bytes) = self.note() else { return false };
-        tracing::warn!(id = %self.lease.task.id(), %cause, "storing only a note that the handler ran");
+        tracing::warn!(id = %self.holder.task().id(), %cause, "storing only a note that the handler ran");
         self.replaced = Some(hash(&self.sender.record.bytes));
-        self.sender = Sender::new(&self.lease.engine, LastRecord { bytes, ..self.sender.record });
+        self.sender = Sender::new(self.holder.engine(), LastRecord { bytes, ..self.sender.record });
         true
     }
 
     /// The record without its body and headers, if it is an answer.
     fn note(&self) -> Option<Arc<[u8]>> {
-        let Lease { engine, task, .. } = &*self.lease;
+        let (engine, task) = (self.holder.engine(), self.holder.task());
         let stored = Bytes::from_owner(Arc::clone(&self.sender.record.bytes));
         let Record { state, ended, .. } =
             Record::open(&engine.codec, task.identity, stored).ok()?;

@@ -74,6 +74,6 @@ async fn try_once(claim: &Lease) -> bool {
         return calls.remove(task.id(), prefix.this_revision()).await.is_ok();
     };
     let vacant = claim.vacant(vacancy);
-    let put = Put::new(task.id(), &vacant.bytes, vacant.lifetime.left());
+    let put = Put::new(task.id(), &vacant.bytes, vacant.lifetime);
     calls.write(put.condition(Condition::Prefix(prefix.this_revision()))).await.is_ok()
 }

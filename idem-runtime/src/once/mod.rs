@@ -14,7 +14,7 @@ use crate::{
         attempt::{Attempt, Start},
         decide::Ending,
         policy::{self, KeepRule, OnCrash, OnStoreError, Policy},
-        steps::{conclusion::Remarks, slot::StepsSlot},
+        steps::{conclusion::ResponseInfo, slot::StepsSlot},
         transaction::slot::{AnyTx, TransactionSlot},
     },
     identity::{Fingerprint, Identity, Key, Scope, Target},
@@ -277,10 +277,10 @@ impl<T: Serialize + Send + 'static, E: Send + 'static> Output for Value<T, E> {
         if self.result.is_ok() { Ending::Effective } else { Ending::Failed }
     }
 
-    fn remarks(&mut self) -> Remarks {
+    fn info(&mut self) -> ResponseInfo {
         let status =
             if self.result.is_ok() { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR };
-        Remarks { message: self.message.take(), ..Remarks::of(status) }
+        ResponseInfo { message: self.message.take(), ..ResponseInfo::of(status) }
     }
 
     async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::identity::Masked;
 
 /// How an operation with steps has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Ending {
     /// It has done all of its work.
@@ -16,6 +17,20 @@ pub enum Ending {
     Undone,
     /// An operator has settled it by hand.
     Closed,
+}
+
+impl Ending {
+    /// Every ending.
+    pub const ALL: &[Self] = &[Self::Finished, Self::Undone, Self::Closed];
+
+    /// Its name in lower case, such as `undone`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Finished => "finished",
+            Self::Undone => "undone",
+            Self::Closed => "closed",
+        }
+    }
 }
 
 /// What first took an operation off its way to being finished.
@@ -31,8 +46,12 @@ pub enum Cause {
     Operator,
     /// Its saga returned `Failure::park`.
     Failure,
-    /// The store still had its checkpoints, but not its key's record.
+    /// An earlier release began it, and the store still had its checkpoints but not its key's record.
     LostKey,
+    /// A [`wait`](crate::Steps::wait) reached its limit.
+    WaitLimit,
+    /// The app [cancelled](crate::Subject::cancel) it.
+    Cancelled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,13 +62,15 @@ pub(crate) struct Ended {
 
 const ENDINGS: [(u8, Ending); 3] =
     [(b'f', Ending::Finished), (b'u', Ending::Undone), (b'c', Ending::Closed)];
-const CAUSES: [(u8, Option<Cause>); 6] = [
+const CAUSES: [(u8, Option<Cause>); 8] = [
     (b'-', None),
     (b'r', Some(Cause::Refused)),
     (b'd', Some(Cause::Deadline)),
     (b'o', Some(Cause::Operator)),
     (b'f', Some(Cause::Failure)),
     (b'l', Some(Cause::LostKey)),
+    (b'w', Some(Cause::WaitLimit)),
+    (b'c', Some(Cause::Cancelled)),
 ];
 
 impl Ended {

@@ -7,7 +7,10 @@ use bytes::{Buf, BufMut, Bytes};
 use super::{Unreadable, take};
 use crate::identity::{Caller, RecordId};
 
+/// The version of every record that format 2 has too.
 pub(super) const VERSION: u8 = 2;
+/// The version of what format 3 has added. An earlier release answers 503 where it meets this.
+pub(super) const VERSION_3: u8 = 3;
 /// The length of a record's head: the version, the kind, the caller and one of the two marks below.
 pub(super) const HEAD: usize = 11;
 const PLAIN: u8 = b'p';
@@ -20,24 +23,39 @@ pub(crate) struct Codec {
     pub(crate) keyring: Option<super::seal::Keyring>,
 }
 
-/// A record of either version, decrypted.
-pub(super) struct Envelope {
-    pub(super) is_version_1: bool,
-    pub(super) kind: u8,
+/// A record of any version, decrypted.
+pub(crate) struct Envelope {
+    pub(crate) is_version_1: bool,
+    pub(crate) kind: u8,
     pub(super) caller: Caller,
     /// What follows the head unencrypted, so that a store can compare it.
     pub(super) clear: Bytes,
-    pub(super) body: Bytes,
+    pub(crate) body: Bytes,
 }
 
-#[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
+#[cfg_attr(not(feature = "encryption"), expect(unused_mut, unused_variables))]
 impl Codec {
-    pub(super) fn head(&self, kind: u8, caller: Caller) -> [u8; HEAD] {
+    pub(crate) fn head(&self, kind: u8, caller: Caller) -> [u8; HEAD] {
         let mut head = [VERSION; HEAD];
         head[1] = kind;
         head[2..10].copy_from_slice(&caller.0);
         head[10] = if self.seals() { SEALED } else { PLAIN };
         head
+    }
+
+    pub(super) fn head_of_format_3(&self, kind: u8, caller: Caller) -> [u8; HEAD] {
+        let mut head = self.head(kind, caller);
+        head[0] = VERSION_3;
+        head
+    }
+
+    /// What tags are keyed with, so that nobody who reads the store can test a guess at a label. New
+    /// tags get the first, and a search tries them all.
+    pub(crate) fn tag_secrets(&self) -> Vec<[u8; 16]> {
+        let mut secrets = vec![[0; 16]];
+        #[cfg(feature = "encryption")]
+        secrets.splice(..0, self.keyring.iter().flat_map(super::seal::Keyring::tag_secrets));
+        secrets
     }
 
     fn seals(&self) -> bool {
@@ -48,7 +66,7 @@ impl Codec {
     }
 
     /// `clear` starts with the record's [`head`](Self::head).
-    pub(super) fn wrap(&self, id: RecordId, clear: &[u8], body: &[&[u8]]) -> Arc<[u8]> {
+    pub(crate) fn wrap(&self, id: RecordId, clear: &[u8], body: &[&[u8]]) -> Arc<[u8]> {
         #[cfg(feature = "encryption")]
         if let Some(keyring) = &self.keyring {
             return join(clear, &[&keyring.seal(id, clear, &body.concat())]);
@@ -57,19 +75,19 @@ impl Codec {
     }
 
     /// `clear_bytes` says how much of a kind of record stays unencrypted after its head.
-    pub(super) fn unwrap(
+    pub(crate) fn unwrap(
         &self,
         id: RecordId,
         stored: Bytes,
         clear_bytes: impl Fn(u8) -> usize,
     ) -> Result<Envelope, Unreadable> {
         let (kind, caller, mark) = match *stored {
-            [VERSION, kind, a, b, c, d, e, f, g, h, mark, ..] => {
+            [VERSION | VERSION_3, kind, a, b, c, d, e, f, g, h, mark, ..] => {
                 (kind, Caller([a, b, c, d, e, f, g, h]), mark)
             }
             [1, SEALED, ..] => return version_1(self.unseal_version_1(id, &stored)?),
             [1, ..] => return version_1(stored),
-            [] | [VERSION, ..] => return Err(Unreadable::Damaged),
+            [] | [VERSION | VERSION_3, ..] => return Err(Unreadable::Damaged),
             [other, ..] => return Err(Unreadable::Version(other)),
         };
         let mut body = stored;
@@ -80,16 +98,6 @@ impl Codec {
             _ => return Err(Unreadable::Damaged),
         };
         Ok(Envelope { is_version_1: false, kind, caller, clear: clear.slice(HEAD..), body })
-    }
-
-    /// Whether a record with nothing clear after its head would be written with the same version
-    /// and the same key today.
-    pub(crate) fn is_current(&self, stored: &[u8]) -> bool {
-        #[cfg(feature = "encryption")]
-        if let Some(keyring) = &self.keyring {
-            return matches!(stored.split_at_checked(HEAD), Some(([VERSION, .., SEALED], sealed)) if keyring.is_current(sealed));
-        }
-        stored.first() == Some(&VERSION)
     }
 
     fn unseal(&self, id: RecordId, clear: &[u8], sealed: &[u8]) -> Result<Bytes, Unreadable> {

@@ -1,13 +1,12 @@
-//! The stored format. Version 2 is written, and version 1 is still read. `docs/format.md` lays both
-//! out, and released bytes never change meaning.
+//! The stored format. `docs/format.md` lays it out, and released bytes never change meaning.
 
 mod answer;
-mod earlier;
+pub(crate) mod checkpoint;
 pub(crate) mod ending;
 pub(crate) mod envelope;
-pub(crate) mod link;
-pub(crate) mod listing;
+pub(crate) mod lists;
 pub(crate) mod seal;
+pub(crate) mod stage;
 pub(crate) mod status;
 #[cfg(test)]
 mod tests;
@@ -22,7 +21,6 @@ pub(crate) use self::answer::Answer;
 use self::{
     ending::{Ended, Unrendered},
     envelope::{Codec, Envelope, HEAD},
-    status::Status,
 };
 use crate::identity::{Caller, Fingerprint, Identity, Masked};
 
@@ -35,6 +33,10 @@ const UNSTORED: u8 = b'u';
 /// It says how an operation with steps has ended, and holds one of the two above or the one below.
 const ENDED: u8 = b'e';
 const UNRENDERED: u8 = b'j';
+/// As `ENDED`, and it has the saga's own answer too.
+const ENDED_WITH_ANSWER: u8 = b'E';
+/// The key belongs to an operation that has begun its steps.
+const OPERATION: u8 = b'O';
 
 /// The size of a plain handler's running record, without encryption.
 pub(crate) const CLAIM_BYTES: usize = HEAD + 48;
@@ -55,7 +57,7 @@ impl Token {
 }
 
 /// Tells one use of a key from the uses before and after it. Each successor inherits it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Generation(pub(crate) u64);
 
 /// What is stored under a key's own id.
@@ -67,12 +69,14 @@ pub(crate) struct Record {
     pub(crate) progress: Progress,
     /// How its operation has ended, if that had begun its steps.
     pub(crate) ended: Option<Ended>,
+    /// The answer of a saga that has a subject, as JSON.
+    pub(crate) saga_answer: Option<Bytes>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum State {
-    /// The lease is over once `ttl` or less of the record's lifetime remains. `revision` changes
-    /// whenever the owner changes more than its lease.
+    /// The lease is over once `ttl` or less of the record's lifetime remains. `revision` tells one
+    /// claim of its owner from another.
     Running {
         owner: Token,
         revision: u32,
@@ -83,6 +87,8 @@ pub(crate) enum State {
         owner: Token,
         vacancy: Vacancy,
     },
+    /// Its operation has begun, and has this number. That holds the lease from then on.
+    Operation(u32),
     Answered(Answer),
     /// The handler ran, but only the status and `Location` of its response are known.
     Unstored(Answer),
@@ -98,36 +104,32 @@ pub(crate) enum Vacancy {
     Crashed,
 }
 
-/// How far an unfinished key has got with its steps.
+/// What a running or vacant key says of its handler's steps.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Progress {
     /// Its handler takes no `Steps`, or the record is of format 1 and does not say.
     #[default]
+    #[serde(skip)]
     Plain,
-    /// Its handler takes `Steps`, and has begun none in format 2.
+    /// Its handler takes `Steps`, and has begun none.
     Unbegun {
         generation: Generation,
         /// The key comes from a plain handler or from format 1. It keeps their downstream keys,
         /// and may have steps of format 1.
         is_inherited: bool,
     },
-    #[serde(rename = "operation")]
-    Begun(Box<Status>),
+    /// An earlier release has begun its steps. Only `legacy` reads this JSON.
+    #[serde(skip)]
+    Legacy(Bytes),
 }
 
 impl Progress {
-    pub(crate) fn status(&self) -> Option<&Status> {
-        match self {
-            Self::Begun(status) => Some(status),
-            Self::Plain | Self::Unbegun { .. } => None,
-        }
-    }
-
     fn encode(&self) -> Vec<u8> {
         match self {
             Self::Plain => Vec::new(),
-            _ => json(self),
+            Self::Unbegun { .. } => json(self),
+            Self::Legacy(json) => json.to_vec(),
         }
     }
 }
@@ -152,6 +154,8 @@ pub(crate) struct Writer<'a> {
     pub(crate) limit: usize,
     /// What a last record says of its operation's end.
     pub(crate) ended: Option<Ended>,
+    /// What such a record keeps beside its response, for [`Subject`](crate::Subject).
+    pub(crate) saga_answer: Option<&'a [u8]>,
 }
 
 /// How one owner's running records start.
@@ -167,7 +171,12 @@ impl OwnerPrefix {
     }
 }
 
-impl Writer<'_> {
+impl<'w> Writer<'w> {
+    /// A writer that stores no response's body.
+    pub(crate) fn new(codec: &'w Codec, identity: Identity, fingerprint: Fingerprint) -> Self {
+        Self { codec, identity, fingerprint, limit: 0, ended: None, saga_answer: None }
+    }
+
     pub(crate) fn prefix(self, owner: Token, revision: u32) -> OwnerPrefix {
         let mut prefix = [0; HEAD + 20];
         prefix[..HEAD].copy_from_slice(&self.codec.head(RUNNING, self.identity.caller));
@@ -197,6 +206,11 @@ impl Writer<'_> {
         };
         let clear = [&self.codec.head(kind, self.identity.caller)[..], &owner.0].concat();
         self.codec.wrap(self.identity.id, &clear, &[&self.fingerprint.0, &progress.encode()])
+    }
+
+    pub(crate) fn operation(self, number: u32) -> Arc<[u8]> {
+        let head = self.codec.head_of_format_3(OPERATION, self.identity.caller);
+        self.codec.wrap(self.identity.id, &head, &[&self.fingerprint.0, &number.to_be_bytes()])
     }
 
     /// Without a `body`, or past the limit, the record is a note that the handler ran.
@@ -232,24 +246,30 @@ impl Writer<'_> {
     pub(crate) fn with_ending(self, record: Bytes, ended: Ended) -> Result<Arc<[u8]>, Unreadable> {
         let Envelope { kind, caller, body, .. } =
             self.codec.unwrap(self.identity.id, record, |_| 0)?;
-        let (kind, rest) = match (kind, &*body) {
-            (ENDED, [_, _, kind, rest @ ..]) => (*kind, rest),
-            (ANSWERED | UNSTORED, rest) => (kind, rest),
+        let (head, rest): (_, [&[u8]; 2]) = match (kind, &*body) {
+            (ENDED_WITH_ANSWER, [_, _, rest @ ..]) => {
+                (self.codec.head_of_format_3(kind, caller), [&[], rest])
+            }
+            (ENDED, [_, _, rest @ ..]) => (self.codec.head(kind, caller), [&[], rest]),
+            (ANSWERED | UNSTORED, rest) => (self.codec.head(ENDED, caller), [&[kind], rest]),
             _ => return Err(Unreadable::Damaged),
         };
-        let head = self.codec.head(ENDED, caller);
-        Ok(self.codec.wrap(self.identity.id, &head, &[&ended.encode(), &[kind], rest]))
+        Ok(self.codec.wrap(self.identity.id, &head, &[&ended.encode(), rest[0], rest[1]]))
     }
 
     fn last(self, kind: u8, [first, second, third]: [&[u8]; 3]) -> Arc<[u8]> {
-        let wrap = |kind, body: &[&[u8]]| {
-            self.codec.wrap(self.identity.id, &self.codec.head(kind, self.identity.caller), body)
-        };
-        let fingerprint = &self.fingerprint.0;
-        match self.ended {
-            None => wrap(kind, &[fingerprint, first, second, third]),
-            Some(ended) => {
-                wrap(ENDED, &[&ended.encode(), &[kind], fingerprint, first, second, third])
+        let Self { codec, identity: Identity { id, caller, .. }, .. } = self;
+        let print = &self.fingerprint.0;
+        match (self.ended.map(Ended::encode), self.saga_answer) {
+            (None, _) => codec.wrap(id, &codec.head(kind, caller), &[print, first, second, third]),
+            (Some(ended), None) => {
+                let body = [&ended, &[kind][..], print, first, second, third];
+                codec.wrap(id, &codec.head(ENDED, caller), &body)
+            }
+            (Some(ended), Some(json)) => {
+                let length = (json.len() as u32).to_be_bytes();
+                let body = [&ended, &length[..], json, &[kind], print, first, second, third];
+                codec.wrap(id, &codec.head_of_format_3(ENDED_WITH_ANSWER, caller), &body)
             }
         }
     }
@@ -274,20 +294,26 @@ impl Record {
 
     fn decode(envelope: Envelope, identity: Identity) -> Option<Self> {
         let Envelope { is_version_1, kind, caller, mut clear, mut body } = envelope;
-        let (ended, kind) = match kind {
-            ENDED if !is_version_1 => (Some(Ended::decode(&mut body)?), body.try_get_u8().ok()?),
-            _ => (None, kind),
-        };
-        if ended.is_some() || matches!(kind, ANSWERED | UNSTORED) {
+        let has_ended = matches!(kind, ENDED | ENDED_WITH_ANSWER) && !is_version_1;
+        let ended = if has_ended { Some(Ended::decode(&mut body)?) } else { None };
+        let mut saga_answer = None;
+        if has_ended && kind == ENDED_WITH_ANSWER {
+            let length = body.try_get_u32().ok()?.try_into().ok()?;
+            saga_answer = Some(take(&mut body, length)?);
+        }
+        let kind = if has_ended { body.try_get_u8().ok()? } else { kind };
+        if has_ended || matches!(kind, ANSWERED | UNSTORED | OPERATION) {
             let fingerprint = Fingerprint(sixteen(&mut body)?);
             let answer = |body| Answer::decode(body, (!is_version_1).then_some(identity.secret));
             let state = match kind {
                 ANSWERED => State::Answered(answer(body)?),
                 UNSTORED => State::Unstored(answer(body).filter(|it| it.body.is_empty())?),
                 UNRENDERED => State::Unrendered(Unrendered::decode(ended?, body)?),
+                OPERATION if !has_ended => State::Operation(body.try_get_u32().ok()?),
                 _ => return None,
             };
-            return Some(Self { caller, fingerprint, state, progress: Progress::Plain, ended });
+            let progress = Progress::Plain;
+            return Some(Self { caller, fingerprint, state, progress, ended, saga_answer });
         }
         let owner = Token(sixteen(if is_version_1 { &mut body } else { &mut clear })?);
         let fingerprint = Fingerprint(sixteen(&mut body)?);
@@ -305,35 +331,46 @@ impl Record {
         let progress = match body.is_empty() {
             true => Progress::Plain,
             false if is_version_1 => return None,
-            false => serde_json::from_slice(&body).ok().or_else(|| earlier::progress(&body))?,
+            false => serde_json::from_slice(&body).unwrap_or(Progress::Legacy(body)),
         };
-        Some(Self { caller, fingerprint, state, progress, ended })
+        Some(Self { caller, fingerprint, state, progress, ended, saga_answer })
+    }
+
+    /// Whether its operation has begun its steps and has not ended.
+    pub(crate) fn has_begun(&self) -> bool {
+        matches!(self.state, State::Operation(_)) || matches!(self.progress, Progress::Legacy(_))
     }
 }
 
-/// Whose key a record belongs to, given its start. It is `None` for format 1 and for steps.
+/// Whose a key's record or an operation's status is, given its start. It is `None` for format 1 and for steps.
 pub(crate) fn caller_of(head: &[u8]) -> Option<Caller> {
     match head {
         [
             envelope::VERSION,
             RUNNING | RELEASED | OPEN | CRASHED | ANSWERED | UNSTORED | ENDED,
             rest @ ..,
-        ] => rest.first_chunk().copied().map(Caller),
+        ]
+        | [envelope::VERSION_3, _, rest @ ..] => rest.first_chunk().copied().map(Caller),
         _ => None,
     }
 }
 
 /// Whether a key's record is its last, going by its start. Format 1 sealed no other.
 pub(crate) fn is_finished(head: &[u8]) -> bool {
-    matches!(head, [_, ANSWERED | UNSTORED | ENDED, ..] | [1, b's', ..])
+    matches!(head, [_, ANSWERED | UNSTORED | ENDED | ENDED_WITH_ANSWER, ..] | [1, b's', ..])
+}
+
+/// Whether a key's record may be the last one of an operation with steps, going by its start.
+pub(crate) fn may_end_an_operation(head: &[u8]) -> bool {
+    matches!(head, [_, ENDED | ENDED_WITH_ANSWER, ..])
 }
 
 /// The types here have only string keys and finite numbers, so this cannot fail.
-fn json(value: &impl Serialize) -> Vec<u8> {
+pub(crate) fn json(value: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(value).unwrap_or_default()
 }
 
-fn sixteen(bytes: &mut Bytes) -> Option<[u8; 16]> {
+pub(crate) fn sixteen(bytes: &mut Bytes) -> Option<[u8; 16]> {
     bytes.try_get_u128().ok().map(u128::to_be_bytes)
 }
 

@@ -54,12 +54,22 @@ pub(super) fn open_cookie(secret: KeySecret, sealed: &[u8]) -> Option<Bytes> {
 /// ```
 ///
 /// With `Steps`, count that `ttl` from the end of the last operation that began under `old`. A
-/// parked one needs that key for as long as it is kept.
+/// parked one needs that key for as long as it is kept, and history is found only while its key is
+/// in the ring.
 #[cfg(feature = "encryption")]
 #[derive(Clone)]
 pub struct Keyring {
-    /// The first one seals. Each has a hash for a name, which its records carry.
-    keys: Vec<([u8; 16], XChaCha20Poly1305)>,
+    /// The first one seals.
+    keys: Vec<Key>,
+}
+
+#[cfg(feature = "encryption")]
+#[derive(Clone)]
+struct Key {
+    /// A hash, which its records carry.
+    name: [u8; 16],
+    cipher: XChaCha20Poly1305,
+    tag_secret: [u8; 16],
 }
 
 #[cfg(feature = "encryption")]
@@ -72,19 +82,22 @@ impl Keyring {
     /// Opens records that were sealed with `key`, too.
     #[must_use]
     pub fn also_open(mut self, key: [u8; 32]) -> Self {
-        let mut name = Digest::new();
-        name.part("key name").part(key);
-        self.keys.push((name.finish(), XChaCha20Poly1305::new(&key.into())));
+        let [name, tag_secret] = ["key name", "tags"].map(|purpose| {
+            let mut digest = Digest::new();
+            digest.part(purpose).part(key);
+            digest.finish()
+        });
+        self.keys.push(Key { name, cipher: XChaCha20Poly1305::new(&key.into()), tag_secret });
         self
     }
 
     pub(super) fn seal(&self, id: RecordId, clear: &[u8], plain: &[u8]) -> Vec<u8> {
-        let (name, cipher) = &self.keys[0];
+        let Key { name, cipher, .. } = &self.keys[0];
         [&name[..], &encrypt(cipher, plain, &[clear, id.as_bytes()].concat())].concat()
     }
 
-    pub(super) fn is_current(&self, sealed: &[u8]) -> bool {
-        sealed.starts_with(&self.keys[0].0)
+    pub(super) fn tag_secrets(&self) -> impl Iterator<Item = [u8; 16]> {
+        self.keys.iter().map(|key| key.tag_secret)
     }
 
     pub(super) fn open(&self, id: RecordId, clear: &[u8], sealed: &[u8]) -> Option<Bytes> {
@@ -99,7 +112,7 @@ impl Keyring {
     }
 
     fn cipher(&self, name: &[u8]) -> Option<&XChaCha20Poly1305> {
-        self.keys.iter().find(|(known, _)| known == name).map(|(_, cipher)| cipher)
+        self.keys.iter().find(|key| key.name == name).map(|key| &key.cipher)
     }
 }
 

@@ -5,10 +5,11 @@ use http::{
 use proptest::{collection, prelude::*};
 
 use super::{
+    checkpoint::{Entry, Note, Step, ValueSource},
     ending::{Cause, Ending},
-    link::{Content, Inherited, Link, Note, Origin, Pointer, Step},
-    listing::{FirstListing, Listing, RouteEntry},
-    status::{Doubt, Phase, Stage},
+    lists::RouteEntry,
+    stage::Stage,
+    status::Status,
     *,
 };
 use crate::{
@@ -32,7 +33,7 @@ fn headers(pairs: &[(HeaderName, &str)]) -> HeaderMap {
 }
 
 fn writer(codec: &Codec) -> Writer<'_> {
-    Writer { codec, identity: IDENTITY, fingerprint: PRINT, limit: 1 << 20, ended: None }
+    Writer { limit: 1 << 20, ..Writer::new(codec, IDENTITY, PRINT) }
 }
 
 fn open(bytes: impl Into<Vec<u8>>) -> Result<Record, Unreadable> {
@@ -101,6 +102,7 @@ fn a_key_s_records_are_pinned_in_both_formats() {
             state,
             progress: Progress::Plain,
             ended: None,
+            saga_answer: None,
         };
         assert_eq!(open(unhex(&second)).as_ref(), Ok(&record));
         let first = format!("01{kind}{clear_1}{print}{rest}");
@@ -125,6 +127,8 @@ fn endings_are_pinned() {
         (Some(Cause::Operator), "6f"),
         (Some(Cause::Failure), "66"),
         (Some(Cause::LostKey), "6c"),
+        (Some(Cause::WaitLimit), "77"),
+        (Some(Cause::Cancelled), "63"),
     ];
     for (how, how_letter) in endings {
         for (cause, cause_letter) in causes {
@@ -161,6 +165,7 @@ fn endings_are_pinned() {
                     state,
                     progress: Progress::Plain,
                     ended: Some(ended),
+                    saga_answer: None,
                 };
                 assert_eq!(open(&*written), Ok(record));
                 for length in 0..fixed.len() / 2 {
@@ -185,111 +190,99 @@ fn a_sagas_answer_past_the_limit_leaves_a_note_of_its_ending() {
     }
 }
 
-const STATUS: &str = concat!(
-    r#"{"route":"saga sale","phase":"undoing","parked":{"at":9,"is_alerted":true},"#,
-    r#""log":"11111111111111111111111111111111","entry":1,"response":null,"#,
-    r#""seed":{"keyed":2,"masked":340282366920938463463374607431768211455},"generation":3,"#,
-    r#""is_inherited":false,"epoch":4,"began_at":5,"span":6,"deadline":7,"touched":8,"#,
-    r#""options":{"ttl":1,"lease":2,"time_allowed":3,"key_recurs":true,"settle_time":4,"#,
-    r#""has_alert":false},"changes":5,"tries":6,"has_called":true,"#,
-    r#""is_recovering":false,"is_urgent":false,"labels":{"order":"7"},"#,
-    r#""failure":{"step":"undo/refund","status":503,"at":8,"message":"no"},"#,
-    r#""doubt":{"steps":["undo/refund"],"is_unnamed":true,"at":8},"#,
-    r#""left_in_doubt":{"steps":["charge"],"is_unnamed":false,"at":6},"rolled_back":["undo/free"],"#,
-    r#""retry_at":10,"settles_at":11,"#,
-    r#""is_promised":true,"has_strayed":true,"cause":"deadline","shares_names":"continuing","#,
-    r#""renames":{"charge":"pay"},"request":{"caller":12,"fingerprint":13}}"#,
-);
+#[test]
+fn the_key_of_an_operation_and_a_sagas_own_answer_are_pinned() {
+    let (print, codec, no_headers) = ("bb".repeat(16), PLAIN, HeaderMap::new());
+    let marker = writer(&codec).operation(7);
+    assert_eq!(hex::encode(&marker), format!("034fcccccccccccccccc70{print}00000007"));
+    assert_eq!(open(&*marker).unwrap().state, State::Operation(7));
+    assert_eq!((is_finished(&marker), caller_of(&marker)), (false, Some(IDENTITY.caller)));
 
-/// A status as the last release before sagas wrote it.
-const EARLIER_STATUS: &str = concat!(
-    r#"{"route":"POST /pay","phase":"undoing","parked":{"at":9,"is_alerted":true},"#,
-    r#""log":"11111111111111111111111111111111","entry":1,"response":null,"#,
-    r#""seed":{"keyed":2,"masked":340282366920938463463374607431768211455},"generation":3,"#,
-    r#""is_inherited":false,"epoch":4,"began_at":5,"span":6,"deadline":7,"touched":8,"#,
-    r#""options":{"ttl":1,"lease":2,"time_allowed":3,"key_recurs":true,"after":4,"#,
-    r#""has_undo":true,"has_alert":false},"changes":5,"tries":6,"has_called":true,"#,
-    r#""is_recovering":false,"awaits_client":false,"is_urgent":false,"labels":{"order":"7"},"#,
-    r#""failure":{"step":"charge","status":502,"at":8,"message":"no"}}"#,
-);
-
-fn progress_of(json: &str) -> Progress {
-    let released = writer(&PLAIN).vacant(Vacancy::Released, OWNER, &Progress::Plain);
-    open([&released, json.as_bytes()].concat()).unwrap().progress
+    let finished = Ended { how: Ending::Finished, cause: None };
+    let writer = Writer { saga_answer: Some(b"12"), ..writer(&codec).ending(finished) };
+    let answered = writer.finished(StatusCode::CREATED, no_headers.iter(), Some(b"7"));
+    assert_eq!(
+        hex::encode(&answered),
+        format!("0345cccccccccccccccc70662d00000002313261{print}00c937")
+    );
+    assert_eq!((is_finished(&answered), caller_of(&answered)), (true, Some(IDENTITY.caller)));
+    let undone = Ended { how: Ending::Undone, cause: Some(Cause::Operator) };
+    let changed = writer.with_ending(Bytes::copy_from_slice(&answered), undone).unwrap();
+    assert_eq!(open(&*changed), Ok(Record { ended: Some(undone), ..open(&*answered).unwrap() }));
+    assert_eq!(open(&*changed).unwrap().saga_answer.as_deref(), Some(&b"12"[..]));
 }
 
-fn listing_bytes(json: &str) -> Bytes {
-    [&unhex("0269000000000000000070"), json.as_bytes()].concat().into()
+const UNFINISHED: &str = concat!(
+    r#"{"route":"saga sale","origin":{"caller":0,"fingerprint":13,"#,
+    r#""seed":{"keyed":2,"masked":340282366920938463463374607431768211455},"epoch":4,"#,
+    r#""generation":3,"is_inherited":true,"began_at":5,"subject":"7"},"#,
+    r#""options":{"ttl":1,"lease":2,"time_allowed":3,"settle_time":4,"history":5,"key_recurs":true,"#,
+    r#""has_on_parked":true,"has_on_ended":true},"labels":{"order":"7"},"#,
+    r#""standing":{"parked":{"at":9,"why":"wait_limit","alert":{"due_at":10}}},"phase":"undoing","#,
+    r#""in_phase":{"deadline":7,"tries":6,"retry_at":10,"#,
+    r#""doubt":{"steps":["undo/refund"],"is_unnamed":true,"at":8},"rolled_back":["undo/free"],"#,
+    r#""has_strayed":true,"wait":{"step":"undo/paid","since":1,"asked_at":2,"gives_up_at":3,"#,
+    r#""is_over":true,"answer":"1"}},"owner":{"holding":1},"requests":{"undo":"cancelled","wake":true},"#,
+    r#""told":"response","has_called":true,"left_in_doubt":{"steps":["charge"],"is_unnamed":false,"at":6},"#,
+    r#""cause":"deadline","failure":{"step":"undo/refund","status":503,"at":8,"message":"no"},"#,
+    r#""failure_before_undo":{"step":null,"status":null,"at":7,"message":null},"#,
+    r#""naming":{"renames":{"charge":"pay"},"shared_with_run":"continuing","needs_saga":true},"#,
+    r#""revision":{"decisions":1,"tries":2}}"#,
+);
+
+const ENDED_STATUS: &str = concat!(
+    r#"{"route":"POST /pay","origin":{"caller":0,"fingerprint":13,"began_at":5},"#,
+    r#""options":{"ttl":1,"lease":2,"time_allowed":3,"settle_time":4,"history":5,"key_recurs":false},"#,
+    r#""standing":{"ended":{"end":"closed","at":1,"answer_until":2,"kept_until":3,"#,
+    r#""events":[["charge",1],{"at":1,"age":2,"operator":"o","verb":"v","reason":"r"}],"#,
+    r#""holds_subject":true}},"owner":{"left":1},"revision":{"decisions":1,"tries":2}}"#,
+);
+
+#[test]
+fn statuses_are_pinned() {
+    let active = ENDED_STATUS.split(r#""standing""#).next().unwrap().to_owned()
+        + r#""standing":{"active":{"due_at":1,"is_asked_for":true}},"owner":{"left":1},"#
+        + r#""revision":{"decisions":1,"tries":2}}"#;
+    for (letter, json, stage) in [
+        ("53", UNFINISHED.to_owned(), Stage::Parked),
+        ("53", active, Stage::Forward),
+        ("48", ENDED_STATUS.to_owned(), Stage::Ended),
+        ("48", ENDED_STATUS.replace("closed", "discarded"), Stage::Ended),
+    ] {
+        let stored = Bytes::from(
+            [&unhex(&format!("03{letter}000000000000000070")), json.as_bytes()].concat(),
+        );
+        let status = Status::open(&PLAIN, ID, stored.clone()).unwrap();
+        assert_eq!((status.stage(), status::is_history(&stored)), (stage, stage == Stage::Ended));
+        assert_eq!(Bytes::from_owner(status.encode(&PLAIN, ID)), stored);
+    }
 }
 
 #[test]
-fn a_status_and_its_listing_are_pinned() {
-    let json = format!(r#"{{"operation":{STATUS}}}"#);
-    let progress = progress_of(&json);
-    assert_eq!(String::from_utf8(progress.encode()).unwrap(), json);
-    let status = progress.status().unwrap().clone();
-    assert_eq!((status.stage(), status.is_saga()), (Stage::Parked, true));
-
-    let listing = Listing { id: ID, due: Duration::from_millis(12), status };
-    let stored = listing_bytes(&format!(r#"{{"id":"{ID}","due":12,"operation":{STATUS}}}"#));
-    assert_eq!(*listing.encode(&PLAIN), *stored);
-    assert_eq!(Listing::open(&PLAIN, stored), Some(listing));
-}
-
-/// Also checks that a listing reads the same way.
-#[track_caller]
-fn earlier_status(json: &str) -> Status {
-    let status = progress_of(&format!(r#"{{"begun":{json}}}"#)).status().unwrap().clone();
-    let stored = listing_bytes(&format!(r#"{{"id":"{ID}","due":12,"status":{json}}}"#));
-    let listing = Listing { id: ID, due: Duration::from_millis(12), status: status.clone() };
-    assert_eq!(Listing::open(&PLAIN, stored), Some(listing));
-    status
-}
-
-#[test]
-fn an_undo_from_before_sagas_keeps_its_three_hours_and_its_step_names() {
-    let ms = Duration::from_millis;
-    let expected = Status {
-        route: "POST /pay".into(),
-        deadline: ms(7) + Duration::from_hours(3),
-        shares_names: Some(Phase::Undoing),
-        options: status::Options {
-            ttl: ms(1),
-            lease: ms(2),
-            time_allowed: ms(3),
-            key_recurs: true,
-            settle_time: Duration::from_mins(2),
-            has_alert: false,
-        },
-        failure: Some(status::FailedTry {
-            step: Some("charge".into()),
-            status: Some(502),
-            at: ms(8),
-            message: Some("no".into()),
-        }),
-        doubt: Doubt::default(),
-        retry_at: Duration::ZERO,
-        settles_at: Duration::ZERO,
-        is_promised: false,
-        has_strayed: false,
-        cause: None,
-        request: None,
-        left_in_doubt: None,
-        rolled_back: [].into(),
-        renames: [].into(),
-        ..serde_json::from_str(STATUS).unwrap()
+fn checkpoints_and_the_list_of_routes_are_pinned() {
+    let step = |value: Option<&'static str>, source| {
+        let (at, value) = (Duration::from_millis(3), value.map(Bytes::from));
+        Entry::Step(Step { name: "a".into(), at, value, source })
     };
-    assert_eq!(earlier_status(EARLIER_STATUS), expected);
-}
-
-#[test]
-fn a_failure_from_before_sagas_leaves_a_call_in_doubt_going_forward() {
-    let (json, at) = (EARLIER_STATUS.replace("undoing", "forward"), Duration::from_millis(8));
-    let failed = earlier_status(&json);
-    assert_eq!((failed.deadline.as_millis(), failed.shares_names), (7, None));
-    assert_eq!(failed.doubt, Doubt { steps: ["charge".into()].into(), is_unnamed: false, at });
-    let crashed = earlier_status(&json.replace(r#""charge""#, "null"));
-    assert_eq!(crashed.doubt, Doubt { is_unnamed: true, at, ..Doubt::default() });
+    let age = Duration::from_millis(2);
+    let note = Note { at: 1, age, operator: "o".into(), verb: "v".into(), reason: "r".into() };
+    let note_json = hex::encode(r#"{"at":1,"age":2,"operator":"o","verb":"v","reason":"r"}"#);
+    for (entry, letter, rest) in [
+        (step(Some("7"), ValueSource::Ran), "4b", "0000000000000003016137"),
+        (step(None, ValueSource::Ran), "4b", "00000000000000030161"),
+        (step(Some("7"), ValueSource::Given), "56", "0000000000000003016137"),
+        (step(Some("7"), ValueSource::RolledBack), "51", "0000000000000003016137"),
+        (Entry::Saga("7".into()), "47", "37"),
+        (Entry::Response("7".into()), "57", "37"),
+        (Entry::Note(note), "4d", &note_json),
+    ] {
+        let stored = format!("03{letter}000000000000000070{rest}");
+        assert_eq!(hex::encode(entry.encode(&PLAIN, ID)), stored);
+        assert_eq!(Entry::open(&PLAIN, ID, unhex(&stored)), Ok(entry));
+    }
+    assert!(Entry::Fence.encode(&PLAIN, ID).is_empty());
+    assert_eq!(Entry::open(&PLAIN, ID, Bytes::new()), Ok(Entry::Fence));
+    assert_eq!(RouteEntry::list("shop"), 0xa5c4bb7730ca531f);
 }
 
 #[test]
@@ -304,98 +297,6 @@ fn a_cookie_opens_only_with_the_client_s_key() {
     };
     assert_eq!(headers_for(IDENTITY), sent);
     assert_eq!(headers_for(Identity::keyless(ID, IDENTITY.caller)), headers(&[(LINK, "a")]));
-}
-
-/// Also checks that no truncation of the fixed part reads as something else.
-#[track_caller]
-fn assert_link(link: &Link, [fixed, variable]: [&str; 2]) {
-    let bytes = unhex(&[fixed, variable].concat());
-    assert_eq!(Link::open(&PLAIN, ID, bytes.clone()).as_ref(), Ok(link));
-    for length in 0..fixed.len() / 2 {
-        assert_eq!(Link::open(&PLAIN, ID, bytes.slice(..length)), Err(Unreadable::Damaged));
-    }
-}
-
-fn step(at: u64, value: Option<&'static str>, origin: Origin) -> Content {
-    let (at, value) = (Duration::from_millis(at), value.map(Bytes::from));
-    Content::Step(Step { name: "a".into(), at, value, origin })
-}
-
-#[test]
-fn links_are_pinned() {
-    let note =
-        Note { is_spent: false, at: 1, operator: "o".into(), verb: "v".into(), reason: "r".into() };
-    let note_json = hex::encode(r#"{"at":1,"operator":"o","verb":"v","reason":"r"}"#);
-    let spent_json =
-        hex::encode(r#"{"is_spent":true,"at":1,"operator":"o","verb":"v","reason":"r"}"#);
-    for (content, letter, rest, value) in [
-        (Content::Fence, "6e", "", ""),
-        (step(3, Some("7"), Origin::Ran), "6b", "00000000000000030161", "37"),
-        (step(3, None, Origin::Ran), "6b", "00000000000000030161", ""),
-        (step(3, Some("7"), Origin::Given), "76", "00000000000000030161", "37"),
-        (step(3, None, Origin::Given), "76", "00000000000000030161", ""),
-        (step(3, Some("7"), Origin::RolledBack), "71", "00000000000000030161", "37"),
-        (Content::Saga("7".into()), "67", "", "37"),
-        (Content::Response("7".into()), "77", "", "37"),
-        (Content::Note(Note { is_spent: true, ..note.clone() }), "6d", &spent_json, ""),
-        (Content::Note(note), "6d", &note_json, ""),
-        (Content::Spent("a".into()), "78", "", "61"),
-    ] {
-        let link = Link { next: ID, ..Link::new(content) };
-        let fixed = format!("02{letter}000000000000000070{ID}{rest}");
-        assert_eq!(hex::encode(link.encode(&PLAIN, ID)), format!("{fixed}{value}"));
-        assert_link(&link, [&fixed, value]);
-    }
-}
-
-#[test]
-fn the_links_and_the_entries_of_format_1_are_read() {
-    let origin = "00000000000000020000000000000003";
-    let begun = Inherited { began_at: Some(3), recoveries: 0 };
-    for (content, inherited, letter, rest, value) in [
-        (Content::Fence, Inherited { began_at: None, recoveries: 5 }, "6e", "00000005".into(), ""),
-        (Content::Fence, begun, "62", origin.into(), ""),
-        (step(0, Some("7"), Origin::Ran), begun, "6b", format!("{origin}0161"), "37"),
-        (step(0, None, Origin::Ran), begun, "6b", format!("{origin}0161"), ""),
-    ] {
-        assert_link(
-            &Link { next: ID, content, inherited },
-            [&format!("01{letter}{ID}{rest}"), value],
-        );
-    }
-    let [keyed, masked] = [0x22, 0x33].map(|byte| u128::from_be_bytes([byte; 16]));
-    let entry = format!(
-        "0169{ID}{keyed:x}{masked:x}{:016x}{origin}00000005{:016x}{:016x}{:016x}012f",
-        4, 6, 7, 8
-    );
-    let listing = FirstListing {
-        id: ID,
-        fingerprint: Masked { keyed, masked },
-        generation: Generation(4),
-        key: 2,
-        began_at: 3,
-        recoveries: 5,
-        ttl: Duration::from_millis(7),
-        lease: Duration::from_millis(8),
-        derived: true,
-        route: "/".into(),
-    };
-    assert_eq!(FirstListing::decode(unhex(&entry)), Some(listing));
-}
-
-#[test]
-fn pointers_and_the_ids_that_lead_to_a_log_are_pinned() {
-    let log = Generation(4).first_link(ID);
-    assert_eq!(log.to_string(), "2c7f3de1fec7fdded95ca5f6a59282ea");
-    assert_eq!(Pointer::place(ID).to_string(), "95fbe58d0b9980b6a42a6a61e537628e");
-    assert_eq!(FirstListing::list("shop"), 0x077fd80490cd9781);
-    assert_eq!(Listing::list("shop", "POST /pay", Stage::Parked), 0xf852edc7a2b9e677);
-    assert_eq!(RouteEntry::list("shop"), 0x6bedd9d0cf2f292b);
-    let first = Pointer { log, epoch: 0, is_forgotten: false };
-    assert_eq!(Pointer::decode(ID, unhex("01700000000000000004")), Some(first));
-    let second = Pointer { log: ID, epoch: 2, is_forgotten: true };
-    assert_eq!(hex::encode(second.encode()), format!("0270{ID}0000000201"));
-    assert_eq!(Pointer::decode(ID, Bytes::from_owner(second.encode())), Some(second));
 }
 
 #[test]
@@ -432,12 +333,12 @@ proptest! {
 
     #[test]
     fn any_bytes_are_read_or_refused(
-        version in 0..4_u8,
-        kind in prop::sample::select(&b"rfcauejsx"[..]),
+        version in 0..5_u8,
+        kind in prop::sample::select(&b"rfcauejsxEO"[..]),
         rest in collection::vec(prop_oneof![Just(0), Just(0x80), Just(b'p'), any::<u8>()], 0..50),
     ) {
         let found = open([&[version, kind], &*rest].concat());
-        prop_assert_eq!(found == Err(Unreadable::Version(version)), !(1..=2).contains(&version));
+        prop_assert_eq!(found == Err(Unreadable::Version(version)), !(1..=3).contains(&version));
         prop_assert!(found.is_err() || !b"jsx".contains(&kind));
     }
 }

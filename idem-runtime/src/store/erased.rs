@@ -1,7 +1,8 @@
 use futures_util::future::BoxFuture;
 
 use super::{
-    Admission, Entry, Index, Put, RecordId, Source, Store, StoreError, TransactionalStore, Write,
+    Admission, Entry, Index, Operations, Put, RecordId, Source, Store, StoreError,
+    TransactionalStore, Write,
 };
 
 type Reply<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
@@ -19,6 +20,8 @@ pub(crate) trait ErasedStore: Send + Sync {
     fn transactions(&self) -> Option<&dyn TransactionalStore>;
 
     fn index(&self) -> Option<&dyn Index>;
+
+    fn operations(&self) -> Option<&dyn Operations>;
 
     fn admission(&self) -> Option<&Admission>;
 }
@@ -46,6 +49,10 @@ impl<S: Store> ErasedStore for S {
 
     fn index(&self) -> Option<&dyn Index> {
         Store::index(self)
+    }
+
+    fn operations(&self) -> Option<&dyn Operations> {
+        Store::operations(self)
     }
 
     fn admission(&self) -> Option<&Admission> {

@@ -14,7 +14,7 @@ use http::Request;
 use http_body_util::BodyExt;
 use tower_service::Service;
 
-use crate::engine::steps::slot::{CrashInjector, Moment};
+use crate::engine::steps::injector::{CrashInjector, Moment};
 
 /// Calls `test` once for each point at which a handler with [`Steps`](crate::Steps) could crash,
 /// and a last time with no crash. It returns the number of points.

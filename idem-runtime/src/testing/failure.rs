@@ -12,7 +12,7 @@ use axum::{Router, body::Body, response::Response};
 use http::Request;
 
 use super::crash::{buffered, call};
-use crate::engine::steps::slot::{CrashInjector, Moment};
+use crate::engine::steps::injector::{CrashInjector, Moment};
 
 /// Calls `test` twice for each step of a [`Saga`](crate::Saga), and a last time with no failure. It
 /// returns the number of failures.

@@ -7,20 +7,19 @@ use serde_json::Value;
 use tokio::{sync::oneshot, time::sleep};
 
 use crate::{
-    admin::{KeyState, Operation},
-    engine::steps::{
-        handle::Steps,
-        mend::{MendError, Verb, mend},
-        saga::{Failure, Outcome, Saga},
-        unix_millis,
+    admin::Operation,
+    engine::{
+        operations::{amend::amend, state::OperationState, write::Change},
+        steps::{
+            handle::Steps,
+            saga::{Failure, Outcome, Saga},
+        },
     },
-    identity::RecordId,
+    identity::{Caller, RecordId},
     once::OnceError,
-    record::{
-        link::Note,
-        status::{Phase, Stage},
-    },
+    record::{ending::Cause, status::Phase},
     refusal::Refusal,
+    store::{Priority, Source, operations::Which},
     web::idempotency::Idempotency,
 };
 
@@ -143,27 +142,52 @@ fn is_whole(steps: &Steps) -> Result<(), Failure> {
 /// operation is parked, or its undo has had its first try.
 ///
 /// That undo does not wait for its [settle time](Idempotency::settle_time). For one that is waiting
-/// already, this only ends the wait.
+/// for that already, this only ends the pause. For a saga that [waits](Steps::wait), the wait's limit
+/// passes instead, and so it asks once more.
 ///
 /// # Panics
 ///
 /// If the operation is not unfinished, or the store fails.
 pub async fn pass_deadline(idempotency: &Idempotency, operation: &Operation) {
-    let examine = async || idempotency.examine(operation).await.expect("the store failed");
-    let pause = || sleep(Duration::from_millis(5));
+    let (engine, pause) = (&idempotency.engine, || sleep(Duration::from_millis(5)));
+    let unfinished = idempotency.examine(operation).await.expect("the store failed");
+    let which = Which::Key(unfinished.expect("the operation has ended, or has begun no step").id);
+    let (calls, mut has_passed) = (engine.calls(Priority::Begun, Caller::NOBODY), false);
+    engine.watch();
     loop {
-        let seen = examine().await.expect("the operation has ended, or has begun no step").seen;
-        let (operator, verb, reason) = ("a test".into(), "pass the deadline".into(), String::new());
-        let note = Note { is_spent: false, at: unix_millis(), operator, verb, reason };
-        match mend(&idempotency.engine, seen.id, seen.version, Verb::PassDeadline, note).await {
-            Err(MendError::Changed | MendError::Running) => pause().await,
-            passed => break passed.expect("the store failed"),
+        let passing = amend(calls, which, |state| {
+            has_passed = !state.is_leased();
+            Ok::<_, Refusal>(has_passed.then(|| pass_time(state)))
+        });
+        passing.await.expect("the store failed");
+        if has_passed {
+            break;
         }
-    }
-    let is_over = |it: &crate::admin::unfinished::Unfinished| {
-        it.stage == Stage::Parked || it.state == KeyState::Undoing && it.recoveries > 0
-    };
-    while examine().await.is_some_and(|unfinished| !is_over(&unfinished)) {
         pause().await;
     }
+    let is_busy = |state: OperationState| {
+        let is_due = state
+            .status
+            .next_action(&engine.setup)
+            .is_some_and(|(_, at)| at <= state.age() + Duration::from_millis(5));
+        state.status.is_active() && (state.is_leased() || is_due)
+    };
+    let load = || OperationState::load(calls, which, Source::Primary);
+    while load().await.expect("the store failed").is_some_and(is_busy) {
+        pause().await;
+    }
+}
+
+fn pass_time(state: &mut OperationState) -> Change {
+    let (now, status) = (state.age(), &mut state.status);
+    let is_settling = status.settles_at() > now;
+    status.options.settle_time = Duration::ZERO;
+    if let Some(wait) = &mut status.in_phase.wait {
+        wait.gives_up_at = now.saturating_sub(Duration::from_millis(5));
+    } else if status.is_active() && !is_settling {
+        status.in_phase.deadline = now;
+        status.give_up(Cause::Deadline, now);
+    }
+    status.make_due(now);
+    Change::to(status)
 }

@@ -137,6 +137,22 @@ impl Idempotency {
         self.with(|engine| engine.setup.settle_time = time.min(policy::LONGEST))
     }
 
+    /// How many tries without a client this instance makes at once, for each saga and each kind of work:
+    /// 256 by default. Further operations wait in the store.
+    ///
+    /// The kinds are `run`, `then`, `undo`, the tries that an operator or a wake has asked for, and each
+    /// of the two hooks. None waits for another.
+    ///
+    /// # Panics
+    ///
+    /// If `tries` is zero.
+    #[must_use]
+    #[track_caller]
+    pub fn max_background_tries(self, tries: usize) -> Self {
+        assert!(tries > 0, "`max_background_tries` must be at least one");
+        self.with(|engine| engine.setup.max_background_tries = tries.min(1 << 24))
+    }
+
     /// Encrypts what is stored from now on: responses, fingerprints, steps and labels.
     #[cfg(feature = "encryption")]
     #[must_use]

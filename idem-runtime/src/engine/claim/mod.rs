@@ -16,18 +16,18 @@ use self::{
 use super::{
     Engine, Mode, Task,
     calls::{self, Calls},
+    holder::{self, Holder},
     lease::Lease,
+    operations::{
+        hold::Hold as OperationHold,
+        rejoin::{Rejoined, rejoin},
+    },
     owner::Owner,
     transaction::{Held, Opened},
     withdraw::withdraw,
 };
 use crate::{
-    identity::RecordId,
-    record::{
-        Answer, Progress, Record, Token, Vacancy,
-        ending::Unrendered,
-        link::{Content, Link},
-    },
+    record::{Answer, Progress, Record, Token, Vacancy, ending::Unrendered},
     refusal::Refusal,
     store::{Begun, Condition, Hold, Priority, Put, Source, StoreError, Write, admission::Place},
     telemetry,
@@ -37,7 +37,9 @@ use crate::{
 const MAX_CALLS: u32 = 10;
 
 pub(super) enum Claim {
-    Won(Owner),
+    Won(Owner<Lease>),
+    /// The key's operation had begun, and this retry goes on with it.
+    Resumed(Owner<OperationHold>),
     Held(Held),
     Replay(Answer),
     Render(Unrendered),
@@ -52,7 +54,7 @@ pub(super) async fn claim(
     task: &Task,
     overload: Option<&'static str>,
 ) -> Claim {
-    let mut claimant = Claimant::new(engine, task, Priority::New);
+    let mut claimant = Claimant::new(engine, task);
     let mut state = ClaimState::first(task, overload.is_some());
     while claimant.calls_made < MAX_CALLS && !matches!(state, ClaimState::Ended(_)) {
         let reply = claimant.call(&state).await;
@@ -66,7 +68,9 @@ pub(super) async fn claim(
             Claim::Replay(answer)
         }
         ClaimState::Ended(End::Render(answer)) => Claim::Render(answer),
-        ClaimState::Ended(End::Refused(Refusal::Overloaded)) => {
+        ClaimState::Ended(End::Refused(Refusal::Overloaded))
+            if claimant.error.is_some() || overload.is_some() =>
+        {
             Claim::Refused(match claimant.error.take() {
                 Some(StoreError::Busy(cause)) => telemetry::overloaded(cause),
                 _ => telemetry::overloaded(overload.unwrap_or_default()),
@@ -78,23 +82,6 @@ pub(super) async fn claim(
             if is_down { Claim::StoreDown } else { Claim::Refused(Refusal::StoreUnavailable) }
         }
         _ => Claim::Refused(Refusal::InProgress),
-    }
-}
-
-/// Takes a key for recovery or for an operator, only if nobody has touched it since it was read.
-pub(crate) async fn take_over(
-    engine: &Arc<Engine>,
-    task: &Task,
-    vacant: Vacant,
-    priority: Priority,
-) -> Result<Owner, Refusal> {
-    let mut claimant = Claimant::new(engine, task, priority);
-    let reply =
-        claimant.call(&ClaimState::Writing { replaces: Some(vacant), has_peeked: true }).await;
-    match (reply, claimant.error.take()) {
-        (ClaimReply::Taken, _) => claimant.confirm().await,
-        (_, Some(error)) => Err(calls::refusal(task.id(), error)),
-        (_, None) => Err(Refusal::InProgress),
     }
 }
 
@@ -117,16 +104,17 @@ struct Claimant<'a> {
 
 enum Taken {
     Lease(Arc<Lease>),
+    Operation(Owner<OperationHold>),
     Transaction(Held),
 }
 
 impl<'a> Claimant<'a> {
-    fn new(engine: &'a Arc<Engine>, task: &'a Task, priority: Priority) -> Self {
+    fn new(engine: &'a Arc<Engine>, task: &'a Task) -> Self {
         let (token, in_doubt) = (Token::random(), Vec::new());
         Self {
             engine,
             task,
-            priority,
+            priority: Priority::New,
             token,
             calls_made: 0,
             in_doubt,
@@ -175,7 +163,7 @@ impl<'a> Claimant<'a> {
             ClaimState::Beginning { took_over, replaces, is_bound_here } => {
                 self.begin(*took_over, replaces.clone(), *is_bound_here).await
             }
-            ClaimState::FetchingResponse(link) => self.fetch_response(*link).await,
+            ClaimState::Rejoining(number) => Ok(self.rejoin(*number).await),
             ClaimState::Ended(_) => Ok(ClaimReply::Error),
         }
     }
@@ -233,7 +221,7 @@ impl<'a> Claimant<'a> {
         let place = match self.place.take() {
             Some(place) => place,
             None if admission.is_some_and(|it| it.transactions.is_full_and_holds(task.id())) => {
-                return Ok(ClaimReply::Locked);
+                return Ok(ClaimReply::Refused(Refusal::InProgress));
             }
             None => engine.queue_for_transaction(Priority::New, task.caller()).await?,
         };
@@ -248,7 +236,7 @@ impl<'a> Claimant<'a> {
                     Some(Taken::Transaction(Held { opened, replaces, took_over, bound_by }));
                 ClaimReply::Taken
             }
-            Begun::Locked => ClaimReply::Locked,
+            Begun::Locked => ClaimReply::Refused(Refusal::InProgress),
             Begun::Found(entry) => {
                 self.place = Some(place);
                 self.found(entry.record, Some(entry.remaining))
@@ -258,29 +246,31 @@ impl<'a> Claimant<'a> {
 
     /// To find this claim's own unconfirmed write means that the store has failed, and not that a
     /// duplicate is running.
-    async fn peek(&self) -> Result<ClaimReply, StoreError> {
-        let is_own = |found: &Found| found.holder().is_some_and(|(token, _)| token == self.token);
+    async fn peek(&mut self) -> Result<ClaimReply, StoreError> {
+        let own = self.token;
+        let is_own = |found: &Found| found.holder().is_some_and(|(token, _)| token == own);
         Ok(match self.read(Source::Any).await? {
             ClaimReply::Found(found) if is_own(&found) => ClaimReply::Error,
             reply => reply,
         })
     }
 
-    async fn read(&self, source: Source) -> Result<ClaimReply, StoreError> {
+    async fn read(&mut self, source: Source) -> Result<ClaimReply, StoreError> {
         let entry = self.calls().read(self.task.id(), source).await?;
         Ok(entry
             .map_or(ClaimReply::Absent, |entry| self.found(entry.record, Some(entry.remaining))))
     }
 
-    async fn fetch_response(&self, link: RecordId) -> Result<ClaimReply, StoreError> {
-        let Some(entry) = self.calls().read(link, Source::Any).await? else {
-            return Ok(ClaimReply::Absent);
-        };
-        Ok(match Link::open(&self.engine.codec, link, entry.record).map(|link| link.content) {
-            Ok(Content::Response(record)) => self.found(record, None),
-            Ok(_) => ClaimReply::Absent,
-            Err(unreadable) => self.unreadable(unreadable),
-        })
+    async fn rejoin(&mut self, number: Option<u32>) -> ClaimReply {
+        match rejoin(self.engine, self.task, number).await {
+            Ok(Rejoined::Taken(owner)) => {
+                self.taken = Some(Taken::Operation(owner));
+                ClaimReply::Taken
+            }
+            Ok(Rejoined::Response(record)) => self.found(record, None),
+            Ok(Rejoined::KeyChanged) => ClaimReply::Absent,
+            Err(refusal) => ClaimReply::Refused(refusal),
+        }
     }
 
     fn reply_to(&self, written: Write) -> ClaimReply {
@@ -307,31 +297,29 @@ impl<'a> Claimant<'a> {
                 }
                 ClaimReply::Found(Found { bytes, record, remaining })
             }
-            Err(unreadable) => self.unreadable(unreadable),
+            Err(unreadable) => {
+                telemetry::unavailable(task.id(), unreadable);
+                ClaimReply::Error
+            }
         }
-    }
-
-    fn unreadable(&self, cause: impl std::fmt::Display) -> ClaimReply {
-        telemetry::unavailable(self.task.id(), cause);
-        ClaimReply::Error
     }
 
     async fn take_up(&mut self) -> Claim {
         match self.taken.take() {
             Some(Taken::Transaction(held)) => Claim::Held(held),
-            taken => {
-                self.taken = taken;
-                self.confirm().await.map_or_else(Claim::Refused, Claim::Won)
+            Some(Taken::Operation(owner)) => Claim::Resumed(owner),
+            Some(Taken::Lease(lease)) => {
+                self.confirm(lease).await.map_or_else(Claim::Refused, Claim::Won)
             }
+            None => Claim::Refused(Refusal::InProgress),
         }
     }
 
     /// A slow reply may have used up the lease, and another copy may be running by now.
-    async fn confirm(&mut self) -> Result<Owner, Refusal> {
-        let Some(Taken::Lease(lease)) = self.taken.take() else { return Err(Refusal::InProgress) };
-        if Instant::now() >= lease.renew_at() {
+    async fn confirm(&mut self, lease: Arc<Lease>) -> Result<Owner<Lease>, Refusal> {
+        if Instant::now() >= lease.pace().renew_at() {
             self.in_doubt.push(Arc::clone(&lease));
-            let is_ours = Box::pin(lease.confirm())
+            let is_ours = Box::pin(holder::confirm(&*lease))
                 .await
                 .map_err(|error| calls::refusal(self.task.id(), error))?;
             is_ours.then_some(()).ok_or(Refusal::InProgress)?;

@@ -23,7 +23,6 @@ use crate::{
         Mode, Task,
         decide::{self, Decision},
     },
-    identity::RecordId,
     record::{Answer, Progress, Record, State, Token, Vacancy, ending::Unrendered},
     refusal::Refusal,
 };
@@ -47,8 +46,9 @@ pub(super) enum ClaimState {
         /// This claim wrote that record, to bind the key.
         is_bound_here: bool,
     },
-    /// Reads the response of an operation that goes on after it was answered.
-    FetchingResponse(RecordId),
+    /// Loads the key's operation, and takes it over if this retry is to go on with it. One that an
+    /// earlier release has begun has no number yet.
+    Rejoining(Option<u32>),
     Ended(End),
 }
 
@@ -86,8 +86,6 @@ pub(crate) struct Vacant {
     pub(crate) vacancy: Vacancy,
     pub(crate) last_owner: Token,
     pub(crate) progress: Progress,
-    /// Its operation's age when it was read, if that has begun its steps.
-    pub(crate) age: Duration,
 }
 
 /// A record in the way.
@@ -108,6 +106,7 @@ impl Found {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each replay an allocation")]
 pub(super) enum ClaimReply {
     /// The write landed, or the transaction is open.
     Taken,
@@ -115,8 +114,8 @@ pub(super) enum ClaimReply {
     Bound(Bytes),
     Absent,
     Found(Found),
-    /// Another transaction holds the key.
-    Locked,
+    /// Another transaction holds the key, or its operation is not this retry's to go on with.
+    Refused(Refusal),
     ReadOnly,
     Full,
     /// The queue has turned the request away.
@@ -136,14 +135,7 @@ impl Vacant {
             }
             _ => return None,
         };
-        let age = record.progress.status().zip(remaining).map(|(status, left)| status.age(left));
-        Some(Self {
-            bytes,
-            vacancy,
-            last_owner,
-            progress: record.progress,
-            age: age.unwrap_or_default(),
-        })
+        Some(Self { bytes, vacancy, last_owner, progress: record.progress })
     }
 }
 
@@ -191,13 +183,13 @@ impl ClaimState {
             }
             (Self::Writing { .. }, R::Full) => Self::Peeking(AfterPeek::Full),
 
-            // The operation has ended since, and its key has the response by now.
-            (Self::FetchingResponse(_), R::Absent) => Self::ReadingPrimary,
+            // The key's record has changed since, as when its operation has ended.
+            (Self::Rejoining(_), R::Absent) => Self::ReadingPrimary,
 
             (_, R::Taken) => Self::Ended(End::Won),
             (_, R::Absent) => Self::taking(task, None),
             (_, R::Found(found)) => Self::meeting(task, found),
-            (_, R::Locked) => refuse(Refusal::InProgress),
+            (_, R::Refused(refusal)) => refuse(refusal),
             (_, R::Outage) => fail(is_first),
             (_, R::Bound(_) | R::ReadOnly | R::Full | R::Error) => fail(false),
         }
@@ -213,7 +205,6 @@ impl ClaimState {
 
     fn after_peek(task: &Task, then: AfterPeek, found: Option<Found>) -> Self {
         let is_absent = found.is_none();
-        let has_begun = found.as_ref().is_some_and(|it| it.record.progress.status().is_some());
         if let Some(Found { record, remaining, .. }) = found
             && let Some(decision) = decide::from_read(task, &record, remaining)
         {
@@ -222,8 +213,6 @@ impl ClaimState {
         match then {
             AfterPeek::Claim => Self::taking(task, None),
             AfterPeek::WriteAgain(replaces) => Self::Writing { replaces, has_peeked: true },
-            // An operation that has begun is not refused for load.
-            AfterPeek::Full | AfterPeek::Overloaded if has_begun => Self::ReadingPrimary,
             // A full store counts as down, but only for a key that it is known not to have.
             AfterPeek::Full => Self::Ended(End::Failed { is_down: is_absent }),
             AfterPeek::Overloaded => Self::Ended(End::Refused(Refusal::Overloaded)),
@@ -234,7 +223,8 @@ impl ClaimState {
         match (decision, record.state) {
             (Decision::Replay, State::Answered(answer)) => Self::Ended(End::Replay(answer)),
             (Decision::Render, State::Unrendered(answer)) => Self::Ended(End::Render(answer)),
-            (Decision::FetchResponse(link), _) => Self::FetchingResponse(link),
+            (Decision::LoadOperation, State::Operation(number)) => Self::Rejoining(Some(number)),
+            (Decision::LoadOperation, _) => Self::Rejoining(None),
             (Decision::Refuse(refusal), _) => Self::Ended(End::Refused(refusal)),
             _ => Self::Ended(End::Refused(Refusal::InProgress)),
         }
@@ -248,8 +238,7 @@ mod tests {
     use super::{ClaimReply as R, ClaimState::*, *};
     use crate::{
         engine::policy::Policy,
-        identity::{Caller, Fingerprint, Identity, Secrets},
-        record::status::Status,
+        identity::{Caller, Fingerprint, Identity, RecordId, Secrets},
     };
 
     const TTL: Duration = Policy::DEFAULT.ttl;
@@ -264,6 +253,7 @@ mod tests {
             state,
             progress,
             ended: None,
+            saga_answer: None,
         };
         R::Found(Found { bytes: Bytes::from_static(b"found"), record, remaining })
     }
@@ -276,9 +266,8 @@ mod tests {
         found(State::Vacant { owner: OWNER, vacancy }, Progress::Plain, Some(TTL))
     }
 
-    fn begun(response: Option<RecordId>) -> R {
-        let progress = Progress::Begun(Box::new(Status { response, ..Status::just_begun() }));
-        found(State::Vacant { owner: OWNER, vacancy: Vacancy::Released }, progress, Some(TTL))
+    fn begun() -> R {
+        found(State::Operation(7), Progress::Plain, Some(TTL))
     }
 
     fn answered() -> R {
@@ -351,8 +340,8 @@ mod tests {
     #[test]
     fn load_refuses_neither_a_replay_nor_an_operation_that_has_begun() {
         assert_reaches!(Mode::Steps, overloaded = true, [answered()], Ended(End::Replay(_)));
-        assert_reaches!(Mode::Steps, overloaded = true, [begun(None)], ReadingPrimary);
-        assert_reaches!(Mode::Steps, [R::Full, begun(None)], ReadingPrimary);
+        assert_reaches!(Mode::Steps, overloaded = true, [begun()], Rejoining(Some(7)));
+        assert_reaches!(Mode::Steps, [R::Full, begun()], Rejoining(Some(7)));
         for reply in [R::Absent, R::Outage, vacant(Vacancy::Released)] {
             assert_reaches!(
                 Mode::Steps,
@@ -367,7 +356,11 @@ mod tests {
     #[test]
     fn a_transaction_binds_its_key_only_if_it_must_and_nothing_else_has() {
         assert_reaches!(TX, [R::Absent], Beginning { replaces: None, is_bound_here: false, .. });
-        assert_reaches!(TX, [R::Absent, R::Locked], Ended(End::Refused(Refusal::InProgress)));
+        assert_reaches!(
+            TX,
+            [R::Absent, R::Refused(Refusal::InProgress)],
+            Ended(End::Refused(Refusal::InProgress))
+        );
         assert_reaches!(
             BINDING_TX,
             [R::Absent, R::Bound(Bytes::new())],
@@ -390,10 +383,9 @@ mod tests {
     }
 
     #[test]
-    fn a_response_that_has_left_the_log_is_looked_for_under_the_key() {
-        let continuing = || begun(Some(RecordId::random()));
-        assert_reaches!(Mode::Steps, [continuing()], FetchingResponse(_));
-        assert_reaches!(Mode::Steps, [continuing(), answered()], Ended(End::Replay(_)));
-        assert_reaches!(Mode::Steps, [continuing(), R::Absent], ReadingPrimary);
+    fn an_operation_that_has_ended_meanwhile_is_looked_for_under_its_key() {
+        assert_reaches!(Mode::Steps, [begun()], Rejoining(Some(7)));
+        assert_reaches!(Mode::Steps, [begun(), answered()], Ended(End::Replay(_)));
+        assert_reaches!(Mode::Steps, [begun(), R::Absent], ReadingPrimary);
     }
 }

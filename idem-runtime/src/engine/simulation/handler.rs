@@ -22,7 +22,7 @@ use crate::{
         attempt::{Attempt, Start},
         decide::Ending,
         policy::KeepRule,
-        steps::{conclusion::Remarks, handle::Steps, slot::StepsSlot},
+        steps::{conclusion::ResponseInfo, handle::Steps, slot::StepsSlot},
         transaction::slot::{TransactionSlot, TxOf},
     },
     record::{Writer, status::Phase},
@@ -63,8 +63,8 @@ impl Output for Handled {
         self.end != End::Failed { cleanly: true }
     }
 
-    fn remarks(&mut self) -> Remarks {
-        Remarks::of(self.status())
+    fn info(&mut self) -> ResponseInfo {
+        ResponseInfo::of(self.status())
     }
 
     async fn capture(&mut self, writer: Writer<'_>) -> Arc<[u8]> {

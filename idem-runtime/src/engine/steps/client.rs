@@ -1,41 +1,46 @@
 //! A client's try. It runs the handler, which starts a saga or calls its steps itself.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use futures_util::future::BoxFuture;
 
 use super::{
-    conclusion::{Conclusion, Remarks},
-    exit::{Exit, hold_and_leave},
+    beginning,
+    conclusion::{Conclusion, ResponseInfo},
     method::{self, Verdict},
-    recovery,
-    saga_value::record_saga,
     session::{SagaTry, Session},
     slot::{Context, StepsSlot, Stop},
-    takeover::take_over,
 };
 use crate::{
     engine::{
         Outcome, Output, Task, Work,
         attempt::Start,
         detach,
+        lease::Lease,
+        operations::{
+            exit::{Exit, hold_and_leave},
+            hold::Hold,
+        },
         owner::{Owner, withheld},
     },
     record::{
-        Writer,
         ending::{Cause, Ended, Ending},
+        status::End,
     },
     refusal::Refusal,
-    store::Priority,
 };
 
-type Handler<O> = Box<dyn FnOnce(Start) -> BoxFuture<'static, O> + Send>;
+/// The work behind a box, so that the rest is compiled once for each type of output.
+struct Handler<O> {
+    run: Box<dyn FnOnce(Start) -> BoxFuture<'static, O> + Send>,
+    takes_attempt: bool,
+}
 
 /// What the client is to get.
 struct Reply<O> {
     outcome: Outcome<O>,
     /// The client will act on it, so it may leave only once the store has what the try has left.
-    /// Recovery could otherwise come to another end.
+    /// A later try could otherwise come to another end.
     is_binding: bool,
 }
 
@@ -45,28 +50,50 @@ impl<O> Reply<O> {
     }
 }
 
-pub(crate) async fn run<W: Work>(
-    owner: Owner,
+/// The try of a request that has claimed a key without an operation.
+pub(crate) async fn start<W: Work>(
+    owner: Owner<Lease>,
     slot: Arc<StepsSlot>,
     work: W,
 ) -> Outcome<W::Output> {
-    serve(owner, slot, Box::new(|start| Box::pin(work.run(start)))).await
+    resume(owner.pass_to(|lease| Hold::of_key(lease, &slot.route)), work).await
 }
 
-async fn serve<O: Output>(owner: Owner, slot: Arc<StepsSlot>, handler: Handler<O>) -> Outcome<O> {
-    let (route, injector) = (Arc::clone(&slot.route), slot.injector.clone());
-    let session = Session::new(&owner.lease, route, Priority::Begun, injector);
-    session.engine().watch();
+/// The try of a request that owns its key's operation.
+pub(crate) async fn resume<W: Work>(owner: Owner<Hold>, work: W) -> Outcome<W::Output> {
+    let (Some(slot), takes_attempt) = (work.steps(), work.takes_attempt()) else {
+        return Outcome::Refused(Refusal::Misconfigured);
+    };
+    serve(owner, slot, Handler { run: Box::new(|start| Box::pin(work.run(start))), takes_attempt })
+        .await
+}
+
+async fn serve<O: Output>(
+    owner: Owner<Hold>,
+    slot: Arc<StepsSlot>,
+    handler: Handler<O>,
+) -> Outcome<O> {
+    let hold = Arc::clone(&owner.holder);
+    let session = Session::new(&hold, Some(Arc::clone(&slot.route)), slot.injector.clone());
+    hold.engine.watch();
     let turn = async {
         let tried = Box::pin(try_handler(&session, &slot, handler)).await;
-        tried.unwrap_or_else(|stop| (Exit::RELEASE, Reply::refused(session.stopped(stop))))
+        let (mut exit, reply) = tried.unwrap_or_else(|stop| {
+            let (exit, refusal) = session.stopped(stop);
+            (exit, Reply::refused(refusal))
+        });
+        if let Some(injector) = &session.injector {
+            exit = injector.try_what_follows(&hold, exit).await;
+        }
+        (exit, reply)
     };
-    let (Reply { outcome, is_binding }, is_written) =
-        hold_and_leave(owner, &session, Box::pin(turn)).await;
-    if let Some(injector) = &session.injector {
-        Box::pin(recovery::finish_under_test(session.engine(), session.id(), injector)).await;
+    match hold_and_leave(owner, Box::pin(turn)).await {
+        (Reply { is_binding: true, .. }, false) => Outcome::Refused(withheld(&*hold)),
+        (Reply { is_binding: true, .. }, true) if hold.is_overruled.load(SeqCst) => {
+            Outcome::Refused(Refusal::InProgress)
+        }
+        (reply, _) => reply.outcome,
     }
-    if is_binding && !is_written { Outcome::Refused(withheld(&session.lease)) } else { outcome }
 }
 
 async fn try_handler<O: Output>(
@@ -74,49 +101,51 @@ async fn try_handler<O: Output>(
     slot: &StepsSlot,
     handler: Handler<O>,
 ) -> Result<(Exit, Reply<O>), Stop> {
-    take_over(session, true).await?;
-    session.check_time()?;
-    session.save().await?;
+    beginning::prepare(session, handler.takes_attempt).await?;
+    session.check_may_go_on()?;
+    session.check_readable()?;
     if detach::caller_has_left() && !session.has_begun() {
         let exit = Exit::Release { may_have_effects: false };
         return Ok((exit, Reply::refused(Refusal::Overloaded)));
     }
-    let start = Start::seeded(session.seed()?, session.lease.took_over.is_some());
+    let is_retry = session.hold.key.as_ref().is_none_or(|key| key.took_over.is_some());
+    let start = Start::seeded(session.seed()?, is_retry);
     slot.bind(Context::Owner(Arc::clone(session)));
-    let mut output = slot.until_stopped(handler(start)).await?;
-    let remarks = output.remarks();
-    let saga = std::mem::take(&mut session.state.lock().saga);
+    let mut output = slot.until_stopped((handler.run)(start)).await?;
+    let info = output.info();
+    let saga = std::mem::take(&mut session.this_try.lock().saga);
     let (exit, is_binding) = match saga {
         SagaTry::NotStarted if !session.needs_saga() => {
-            after_steps(session, &mut output, remarks).await?
+            after_steps(session, &mut output, info).await
         }
         // The handler has no say here, so it cannot make a failure look final.
         SagaTry::Returned(Verdict::Unfinished(refusal)) => {
             return Ok((Exit::RELEASE, Reply::refused(refusal)));
         }
-        SagaTry::Returned(Verdict::Promised) if !remarks.is_refusal() => (Exit::RELEASE, true),
+        SagaTry::Returned(Verdict::Promised) if !info.is_refusal() => (Exit::RELEASE, true),
+        SagaTry::Returned(Verdict::Waiting) => (Exit::RELEASE, true),
         SagaTry::Returned(Verdict::Answered(answer)) => {
             output.hold_back();
             // Any other response is made anew for each retry, so a passing fault of the handler
             // does not become the saga's answer.
-            let record = match is_final(&mut output, &remarks, answer.ended, &session.lease.task) {
-                true => output.capture(session.writer().ending(answer.ended)).await,
-                false => method::unrendered(session, &answer)?,
+            let record = match is_final(&mut output, &info, answer.ended, &session.hold.task) {
+                true => output.capture(answer.writer(session)).await,
+                false => answer.unrendered(session)?,
             };
-            (method::store(session, answer.next, record).await?, true)
+            (method::store(session, answer.ended, answer.next, record).await, true)
         }
         // The handler has returned before it came to its saga, or has dropped that.
-        _ if remarks.is_refusal() && session.has_begun() => {
+        _ if info.is_refusal() && session.has_begun() => {
             let message =
-                format!("The handler answered {} before its saga had ended.", remarks.status);
+                format!("The handler answered {} before its saga had ended.", info.status);
             return Ok((Exit::RELEASE, Reply::refused(method::fail(session, message.into()))));
         }
         _ => {
             // A client that is told of success will not come back to start the saga again.
-            if remarks.is_success() {
-                record_saga(session).await?;
+            if info.is_success() && session.this_try.lock().unrecorded_saga.is_some() {
+                session.save().await?;
             }
-            (leave_unfinished(session, &remarks, false), remarks.is_success())
+            (leave_unfinished(session, &info, false), info.is_success())
         }
     };
     Ok((exit, Reply { outcome: Outcome::Ran(output), is_binding }))
@@ -125,11 +154,11 @@ async fn try_handler<O: Output>(
 /// Whether a handler's response to a saga's answer may stand for every retry.
 pub(super) fn is_final(
     output: &mut impl Output,
-    remarks: &Remarks,
+    info: &ResponseInfo,
     ended: Ended,
     task: &Task,
 ) -> bool {
-    let fits = remarks.is_success() || remarks.is_refusal() && ended.how != Ending::Finished;
+    let fits = info.is_success() || info.is_refusal() && ended.how != Ending::Finished;
     fits && output.ending(task.policy.keep).is_stored()
 }
 
@@ -137,42 +166,43 @@ pub(super) fn is_final(
 async fn after_steps(
     session: &Session,
     output: &mut impl Output,
-    remarks: Remarks,
-) -> Result<(Exit, bool), Refusal> {
-    let keep = session.lease.task.policy.keep;
-    let is_kept = output.ending(keep).is_stored();
-    let (mut tried, _) = session.review(true).await;
-    tried.has_effects = session.has_begun();
-    let conclusion = tried.of_handler(&remarks, keep, is_kept);
-    if !remarks.is_success() {
+    info: ResponseInfo,
+) -> (Exit, bool) {
+    let keep = session.hold.task.policy.keep;
+    let (is_kept, (tried, _)) = (output.ending(keep).is_stored(), session.review());
+    let conclusion = tried.of_handler(&info, keep, is_kept);
+    if !info.is_success() {
         output.hold_back();
     }
     let exit = match conclusion {
+        Conclusion::End if !tried.has_begun => {
+            Exit::End(End::Discarded, output.capture(session.writer()).await)
+        }
         Conclusion::End => {
-            let cause = session.status().and_then(|status| status.cause);
-            let ended = tried.has_effects.then_some(Ended { how: Ending::Finished, cause });
-            Exit::Answer(output.capture(Writer { ended, ..session.writer() }).await)
+            let ended =
+                Ended { how: Ending::Finished, cause: session.hold.change(|it, _| it.cause) };
+            Exit::End(End::Reached(ended.how), output.capture(session.writer().ending(ended)).await)
         }
         Conclusion::GoOn(phase) => {
-            session.note_failure(Some(remarks.status.as_u16()), remarks.message);
+            session.note_failure(Some(info.status.as_u16()), info.message);
             let ended = Ended { how: Ending::Undone, cause: Some(Cause::Refused) };
             let record = output.capture(session.writer().ending(ended)).await;
-            method::store(session, Some(phase), record).await?
+            method::store(session, ended, Some(phase), record).await
         }
-        _ => leave_unfinished(session, &remarks, output.may_have_effects()),
+        _ => leave_unfinished(session, &info, output.may_have_effects()),
     };
-    Ok((exit, conclusion != Conclusion::Fail))
+    (exit, conclusion != Conclusion::Fail)
 }
 
-/// Releases the key for a response that is sent but not stored.
-fn leave_unfinished(session: &Session, remarks: &Remarks, may_have_effects: bool) -> Exit {
-    let mut message = remarks.message.clone();
-    if remarks.is_success() {
-        session.change(|status| status.is_promised = true);
+/// Leaves the operation after a response that is sent but not stored.
+fn leave_unfinished(session: &Session, info: &ResponseInfo, may_have_effects: bool) -> Exit {
+    let mut message = info.message.clone();
+    if info.is_success() {
+        session.promise();
         message.get_or_insert_with(|| {
             "The client was told of success, but that was not stored: the work had not finished.".into()
         });
     }
-    session.note_failure(Some(remarks.status.as_u16()), message);
+    session.note_failure(Some(info.status.as_u16()), message);
     Exit::Release { may_have_effects }
 }

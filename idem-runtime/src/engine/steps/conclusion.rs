@@ -9,7 +9,7 @@ use crate::{engine::policy::KeepRule, record::status::Phase};
 
 /// What an output says beyond whether `keep` would store it.
 #[derive(Clone, Debug)]
-pub(crate) struct Remarks {
+pub(crate) struct ResponseInfo {
     pub(crate) status: StatusCode,
     /// It is a 4xx that tells the client to send the same request again.
     pub(crate) asks_for_retry: bool,
@@ -17,7 +17,7 @@ pub(crate) struct Remarks {
     pub(crate) message: Option<String>,
 }
 
-impl Remarks {
+impl ResponseInfo {
     pub(crate) fn of(status: StatusCode) -> Self {
         let asks_for_retry = matches!(status.as_u16(), 408 | 425 | 429);
         Self { status, asks_for_retry, message: None }
@@ -36,7 +36,7 @@ impl Remarks {
 /// A step that has no value when its try returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Gap {
-    /// It is a `commit`, which has rolled back.
+    /// It has had no effect: a `commit` that has rolled back, or a `wait`.
     RolledBack,
     /// It is a call, which may have landed.
     InDoubt,
@@ -50,6 +50,8 @@ pub(super) enum Conclusion {
     GoOn(Phase),
     /// The client is told of a success. That is not stored, and the operation stays unfinished.
     Promise,
+    /// The operation waits for its next check.
+    Wait,
     /// The operation stays unfinished.
     Fail,
     /// The operation waits for a person.
@@ -59,9 +61,13 @@ pub(super) enum Conclusion {
 /// What is known of an operation when a try returns.
 #[derive(Clone, Copy)]
 pub(super) struct Try {
+    /// It has a saga or a step, or may have.
+    pub(super) has_begun: bool,
     /// A step has had an effect, or may have.
     pub(super) has_effects: bool,
     pub(super) gap: Option<Gap>,
+    /// Its last step is a `wait` that has said "not yet".
+    pub(super) is_waiting: bool,
     /// An earlier try has crashed, and no call has been recorded since.
     pub(super) has_crashed: bool,
     /// A client gets this try's answer.
@@ -72,22 +78,28 @@ pub(super) struct Try {
 
 impl Try {
     /// For a handler that calls its steps itself. `is_kept` says what `keep` makes of its response.
-    pub(super) fn of_handler(self, remarks: &Remarks, keep: KeepRule, is_kept: bool) -> Conclusion {
+    pub(super) fn of_handler(
+        self,
+        info: &ResponseInfo,
+        keep: KeepRule,
+        is_kept: bool,
+    ) -> Conclusion {
         // A caller such as a webhook's sender takes a 4xx for a failure, and comes back.
-        let is_final = remarks.is_refusal() && self.has_effects && keep != KeepRule::Only2xx;
+        let is_final = info.is_refusal() && self.has_begun && keep != KeepRule::Only2xx;
         match self.gap {
             Some(Gap::InDoubt) if is_final => Conclusion::GoOn(Phase::Undoing),
             _ if is_final && self.has_crashed => Conclusion::GoOn(Phase::Undoing),
             _ if is_final => Conclusion::End,
-            Some(_) if remarks.is_success() && self.has_effects => Conclusion::Promise,
-            Some(Gap::RolledBack) if remarks.is_refusal() && is_kept => Conclusion::End,
-            None if is_kept && !(remarks.asks_for_retry && self.has_effects) => Conclusion::End,
+            Some(_) if info.is_success() && self.has_begun => Conclusion::Promise,
+            Some(Gap::RolledBack) if info.is_refusal() && is_kept => Conclusion::End,
+            None if is_kept && !(info.asks_for_retry && self.has_begun) => Conclusion::End,
             _ => Conclusion::Fail,
         }
     }
 
     pub(super) fn of_saga(self, returned: &Returned) -> Conclusion {
         match (returned, self.gap) {
+            (Returned::Waiting { .. } | Returned::Done, _) if self.is_waiting => Conclusion::Wait,
             (Returned::Finished { has_then: true, .. }, None) => {
                 Conclusion::GoOn(Phase::Continuing)
             }
@@ -113,8 +125,10 @@ mod tests {
     use crate::engine::steps::saga::Failure;
 
     const WHOLE: Try = Try {
+        has_begun: true,
         has_effects: true,
         gap: None,
+        is_waiting: false,
         has_crashed: false,
         has_client: true,
         is_promised: false,
@@ -127,7 +141,7 @@ mod tests {
     /// What follows a success, a final refusal, a request to retry and a failure.
     fn of_handler(of: Try, keep: KeepRule, is_kept: bool) -> [Conclusion; 4] {
         [200, 402, 429, 500].map(|status| {
-            of.of_handler(&Remarks::of(StatusCode::from_u16(status).unwrap()), keep, is_kept)
+            of.of_handler(&ResponseInfo::of(StatusCode::from_u16(status).unwrap()), keep, is_kept)
         })
     }
 
@@ -148,7 +162,7 @@ mod tests {
 
     #[test]
     fn before_any_effect_keep_alone_decides() {
-        let nothing = Try { has_effects: false, ..WHOLE };
+        let nothing = Try { has_begun: false, ..WHOLE };
         assert_eq!(of_handler(nothing, KeepRule::All, true), [End; 4]);
         assert_eq!(of_handler(nothing, KeepRule::Success, false), [Fail; 4]);
     }
@@ -157,7 +171,7 @@ mod tests {
     fn a_handler_ends_on_a_step_without_a_value_only_by_refusing_after_a_rollback() {
         assert_eq!(of_handler(IN_DOUBT, KeepRule::All, true), [Promise, UNDO, Fail, Fail]);
         assert_eq!(of_handler(ROLLED_BACK, KeepRule::All, true), [Promise, End, Fail, Fail]);
-        let first = Try { has_effects: false, ..ROLLED_BACK };
+        let first = Try { has_begun: false, ..ROLLED_BACK };
         assert_eq!(of_handler(first, KeepRule::All, true), [Fail, End, Fail, Fail]);
     }
 
@@ -186,6 +200,14 @@ mod tests {
         let promised = Try { is_promised: true, ..WHOLE };
         assert_eq!(of_saga(promised)[2], UNDO);
         assert_eq!(of_saga(Try { has_client: false, ..promised })[2], Park);
+    }
+
+    #[test]
+    fn only_a_try_that_ends_on_a_wait_can_wait_and_it_can_still_refuse() {
+        let (waits, waiting) =
+            (Try { is_waiting: true, ..ROLLED_BACK }, Returned::Waiting { answer: Bytes::new() });
+        assert_eq!([waits, ROLLED_BACK, WHOLE].map(|it| it.of_saga(&waiting)), [Wait, Fail, Fail]);
+        assert_eq!(of_saga(waits), [Promise, Promise, UNDO, Wait, Fail]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, atomic::Ordering::SeqCst},
+    time::Duration,
 };
 
 use serde::{Serialize, de::DeserializeOwned};
@@ -10,17 +11,21 @@ use tracing::Instrument;
 use uuid::Uuid;
 
 use super::{
-    method,
+    beginning::EarlierUse,
+    method::{self, Started},
     saga::Saga,
+    session::SagaTry,
     slot::{Context, StepsSlot},
     step::{
-        InDoubt, begin, commit, own_value, owner, prepare, reach, record_call, step_span, value_of,
+        InDoubt, begin, commit, misused, own_value, owner, prepare, reach, record, step_span,
+        value_of,
     },
     values,
 };
 use crate::{
     engine::{
         attempt,
+        policy::LONGEST,
         transaction::slot::{AnyTx, TransactionSlot},
     },
     record::status::Phase,
@@ -46,7 +51,8 @@ impl Steps {
     /// [`Refusal::TryAgain`] after a [`Failure`](crate::Failure), or [`Refusal::Parked`]. The client
     /// gets that refusal, whatever the handler makes of it.
     ///
-    /// The handler is stopped with 500 if the saga is not [registered](crate::Idempotency::saga), or
+    /// The handler is stopped with 409 if the saga's [subject](Saga::subject) is taken. It is stopped
+    /// with 500 if the saga is not [registered](crate::Idempotency::saga), or
     /// if it has called a step of its own before.
     pub async fn start<S: Saga>(mut self, saga: S) -> Result<S::Answer, Refusal> {
         let slot = Arc::clone(&self.0);
@@ -69,10 +75,10 @@ impl Steps {
             })?;
             let value = values::encode_readable(&saga)
                 .map_err(|fault| telemetry::misconfigured(format_args!("`{name}` {fault}")))?;
-            Ok::<_, Refusal>((registered, value))
+            Ok::<_, Refusal>(Started { saga: registered, value, subject: saga.subject() })
         };
-        let (registered, value) = slot.or_stop(checked).await;
-        let json = Box::pin(method::start(session, &registered, value, &mut self)).await?;
+        let started = slot.or_stop(checked).await;
+        let json = Box::pin(method::start(session, started, &mut self)).await?;
         values::decode(&json).map_err(telemetry::misconfigured)
     }
 
@@ -98,15 +104,70 @@ impl Steps {
             // step, and a debug build would run out of stack.
             slot.or_stop(Box::pin(prepare(slot, session, name, true)).instrument(span.clone()))
                 .await;
-            let label = session.state.lock().names.own_key_label(name);
+            let label = session.this_try.lock().names.own_key_label(name);
             let key = attempt::downstream_key(self.seed(), &label);
             let call = InDoubt::begin(session, name);
             let json = values::encode(&step(key).instrument(span.clone()).await?);
             drop(call);
-            slot.or_stop(Box::pin(record_call(slot, session, name, json)).instrument(span.clone()))
+            slot.or_stop(Box::pin(record(slot, session, name, json)).instrument(span.clone()))
                 .await;
         }
         Ok(slot.or_stop(own_value(slot, session, name).instrument(span)).await)
+    }
+
+    /// Asks whether something outside has happened, unless that is recorded. `check` gives
+    /// `Ok(Some(value))`, which is recorded, or `Ok(None)` for "not yet". It must change nothing.
+    ///
+    /// After `None`, return: [`Outcome::Waiting`](crate::Outcome::Waiting) from `run`, or `Ok(())` from
+    /// `then` or `undo`. The saga then holds no lease, task or connection. Idem calls the method again
+    /// on a [wake](crate::Subject::wake), on the client's retry, and by itself at growing intervals.
+    ///
+    /// `limit` counts from the first `None`, and is stored. Once it has passed, one more check is made.
+    /// If that gives `None` too, `run` is undone, while `then` and `undo` are parked. An `Err` is no
+    /// "not yet": it is tried again, and the saga is parked if no check succeeds for a whole `deadline`
+    /// past the limit. The `deadline` starts anew once the value is there.
+    ///
+    /// Only a saga can wait. In a handler's own steps, this stops the handler with 500.
+    pub async fn wait<T, E>(
+        &mut self,
+        name: &str,
+        limit: Duration,
+        check: impl AsyncFnOnce() -> Result<Option<T>, E>,
+    ) -> Result<Option<T>, E>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let (slot, span) = (&*self.0, step_span(name));
+        let session = slot.or_stop(owner(slot)).await;
+        let in_saga = async {
+            let fault =
+                "is a `wait` outside a saga, where nothing would ask again: use `Steps::start`";
+            let is_in_saga =
+                session.with(|it, _| matches!(it.saga, SagaTry::Running) || it.names.is_test);
+            is_in_saga.then_some(()).ok_or_else(|| misused(session, name, fault.into()))
+        };
+        slot.or_stop(in_saga).await;
+        if !slot.or_stop(reach(session, name, &span)).await {
+            slot.or_stop(Box::pin(prepare(slot, session, name, false)).instrument(span.clone()))
+                .await;
+            let asked_at = session.hold.state.lock().age();
+            let checked = check().instrument(span.clone()).await?;
+            let Some(json) = checked.map(|value| values::encode(&value)) else {
+                span.record("outcome", "waiting");
+                session.with(|this_try, state| {
+                    state.status.note_not_yet(
+                        this_try.names.stored(name),
+                        limit.min(LONGEST),
+                        asked_at,
+                    );
+                    this_try.is_waiting = true;
+                });
+                return Ok(None);
+            };
+            slot.or_stop(Box::pin(record(slot, session, name, json)).instrument(span.clone()))
+                .await;
+        }
+        Ok(Some(slot.or_stop(own_value(slot, session, name).instrument(span)).await))
     }
 
     /// Runs `step` in a transaction unless it has a recorded value. Its writes commit exactly once,
@@ -198,9 +259,8 @@ impl Steps {
     pub async fn recorded<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
         let (slot, session) = (&*self.0, self.0.session()?);
         let read = async {
-            let log = session.log.lock().await;
-            let step = session.state.lock().names.any(&log, name).cloned();
-            drop(log);
+            let step =
+                session.with(|this_try, state| this_try.names.any(&state.log, name).cloned());
             match step {
                 Some(step) => value_of(slot, session, step).await.map(Some),
                 None => Ok(None),
@@ -215,7 +275,13 @@ impl Steps {
     /// An undo uses it to look up the effect of a step that has no value. Take it before the step that
     /// makes the lookup, whose closure cannot borrow `self`.
     pub fn key(&self, name: &str) -> Uuid {
-        let label = self.0.session().map(|session| session.state.lock().names.key_label(name));
+        let label = self.0.session().map(|session| {
+            let this_try = &mut *session.this_try.lock();
+            if this_try.earlier_use == EarlierUse::Unknown {
+                this_try.earlier_use = EarlierUse::Assumed;
+            }
+            this_try.names.key_label(name)
+        });
         attempt::downstream_key(self.seed(), label.as_deref().unwrap_or(name))
     }
 
@@ -235,12 +301,14 @@ impl Steps {
     /// changes that key, so do that only while no operation of the route is unfinished.
     pub fn renamed(&mut self, former: &str, name: &str) {
         let Some(session) = self.0.session() else { return };
-        let state = &mut *session.state.lock();
-        state.names.former.insert(name.to_owned(), former.to_owned());
-        if let Some(status) = state.status.as_mut().filter(|it| it.phase == Phase::Forward) {
-            let earlier = status.renames.insert(name.to_owned(), former.to_owned());
-            state.is_unsaved |= earlier.as_deref() != Some(former);
-        }
+        session.with(|this_try, state| {
+            this_try.names.former.insert(name.to_owned(), former.to_owned());
+            if state.status.phase == Phase::Forward {
+                let earlier =
+                    state.status.naming.renames.insert(name.to_owned(), former.to_owned());
+                this_try.is_unsaved |= earlier.as_deref() != Some(former);
+            }
+        });
     }
 
     /// Puts a label on the operation, such as an order number, by which an operator can find it. It
@@ -250,8 +318,8 @@ impl Steps {
     /// past those limits is left out, and that is logged.
     pub fn label(&mut self, name: &str, value: impl fmt::Display) {
         let (Some(session), value) = (self.0.session(), value.to_string()) else { return };
-        let state = &mut *session.state.lock();
-        let labels = state.status.as_mut().map_or(&mut state.labels, |status| &mut status.labels);
+        let this_try = &mut *session.this_try.lock();
+        let labels = &mut session.hold.state.lock().status.labels;
         let has_room = labels.len() < MAX_LABELS || labels.contains_key(name);
         if !has_room || name.len() > MAX_LABEL_NAME_BYTES || value.len() > MAX_LABEL_VALUE_BYTES {
             let name = &name[..name.floor_char_boundary(MAX_LABEL_NAME_BYTES)];
@@ -260,7 +328,7 @@ impl Steps {
                 "left out a label: there may be 8, with 64 bytes for a name and 256 for a value"
             );
         }
-        state.is_unsaved |= labels.insert(name.to_owned(), value.clone()) != Some(value);
+        this_try.is_unsaved |= labels.insert(name.to_owned(), value.clone()) != Some(value);
     }
 
     /// Goes on as a new try of `phase` would, to which the steps so far are no fault.
@@ -268,14 +336,14 @@ impl Steps {
     pub(crate) fn start_over(&mut self, phase: Phase) {
         use super::names::{Names, prefix};
         if let Some(session) = self.0.session() {
-            session.state.lock().names = Names::lenient(prefix(phase));
+            session.this_try.lock().names = Names::lenient(prefix(phase));
         }
     }
 
     /// The step of this try that has no value, if there is one.
     #[cfg(feature = "testing")]
     pub(crate) fn unrecorded(&self) -> Option<String> {
-        self.0.session()?.state.lock().names.unrecorded.clone()
+        self.0.session()?.this_try.lock().names.unrecorded.clone()
     }
 }
 

@@ -1,30 +1,41 @@
 //! Calls the method of a saga's present phase, and acts on what it returns.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use bytes::Bytes;
 
 use super::{
     conclusion::Conclusion,
-    exit::Exit,
     handle::Steps,
+    injector::CrashInjector,
     saga::{Failure, Remedy},
-    saga_value::{begin_method, record_saga, start_saga},
     sagas::{Registered, Returned},
-    schedule,
     session::{SagaTry, Session},
     slot::{StepsSlot, Stop},
 };
 use crate::{
-    engine::policy::LONGEST,
+    engine::{
+        operations::{
+            exit::Exit,
+            hold::Hold,
+            state::{InStore, OperationState},
+            write::{Change, WriteId},
+        },
+        policy::LONGEST,
+    },
     record::{
+        Writer,
+        checkpoint::Entry,
         ending::{Cause, Ended, Ending},
-        link::Content,
-        status::{Phase, Status},
+        status::{End, Phase, Told},
     },
     refusal::Refusal,
+    store::{Priority, operations::Changed},
     telemetry::{self, RecoveryCounter},
 };
+
+/// So much of a subject is kept for an operator. All of it counts towards who holds it.
+const MAX_SHOWN_SUBJECT_BYTES: usize = 1024;
 
 /// What one call of a method has come to.
 #[derive(Clone)]
@@ -32,6 +43,8 @@ pub(super) enum Verdict {
     Answered(Answered),
     /// `run` has finished while a step has no value. Its answer is sent but not stored.
     Promised,
+    /// It waits. Any answer is sent but not stored.
+    Waiting,
     /// `then` or `undo` has succeeded.
     Done,
     /// The operation is to be tried again or is parked, and its client is told this.
@@ -41,186 +54,255 @@ pub(super) enum Verdict {
 /// The answer of `run`, which is yet to be stored.
 #[derive(Clone)]
 pub(super) struct Answered {
-    pub(super) json: Bytes,
+    json: Bytes,
+    has_subject: bool,
     /// How the operation ends if nobody steps in.
     pub(super) ended: Ended,
     /// The phase that follows the answer, if any does.
     pub(super) next: Option<Phase>,
 }
 
-/// Runs `run` for a client, and gives its answer. `value` counts unless the operation has one.
+/// A saga as its handler has started it.
+pub(super) struct Started {
+    pub(super) saga: Registered,
+    /// It counts unless the operation has one.
+    pub(super) value: Bytes,
+    pub(super) subject: Option<String>,
+}
+
+/// Runs `run` for a client, and gives its answer.
 pub(super) async fn start(
     session: &Session,
-    saga: &Registered,
-    value: Bytes,
+    started: Started,
     steps: &mut Steps,
 ) -> Result<Bytes, Refusal> {
-    let slot = Arc::clone(&steps.0);
-    slot.or_stop(start_saga(session, saga, value)).await;
-    let returned = call(session, saga, steps).await;
-    let verdict = slot.or_stop(slot.uncancellable(judge(session, &returned, true))).await;
-    session.state.lock().saga = SagaTry::Returned(verdict.clone());
-    match (verdict, returned) {
-        (Verdict::Unfinished(refusal), _) => Err(refusal),
-        (_, Returned::Finished { answer, .. } | Returned::Refused { answer }) => Ok(answer),
-        _ => Err(Refusal::Misconfigured),
+    let (slot, saga) = (Arc::clone(&steps.0), started.saga.clone());
+    slot.or_stop(async { become_saga(session, started) }).await;
+    let returned = call(session, &saga, steps).await;
+    let verdict = slot.or_stop(slot.uncancellable(judge(session, &returned))).await;
+    session.this_try.lock().saga = SagaTry::Returned(verdict.clone());
+    match verdict {
+        Verdict::Unfinished(refusal) => Err(refusal),
+        _ => returned.answer().cloned().ok_or(Refusal::Misconfigured),
     }
 }
 
-/// Makes one try without a client, at whichever method is due.
-pub(super) async fn try_alone(session: &Arc<Session>) -> Result<Exit, Stop> {
-    let status = session.status().ok_or(Refusal::Misconfigured)?;
-    let saga =
-        session.engine().setup.sagas.of_route(&status.route).ok_or(Refusal::Misconfigured)?;
-    let mut counted = RecoveryCounter::start(&status.route, status.phase == Phase::Undoing);
-    let verdict = if status.phase == Phase::Undoing && !session.has_effects().await {
-        Verdict::Done
-    } else {
-        session.seed()?;
-        session.save().await?;
-        session.state.lock().saga = SagaTry::Running;
-        let slot = StepsSlot::owned_by(session);
-        let mut steps = slot.lend().ok_or(Refusal::Misconfigured)?;
-        let returned =
-            slot.until_stopped(async move { call(session, &saga, &mut steps).await }).await?;
-        judge(session, &returned, false).await?
-    };
-    counted.is_finished = !matches!(verdict, Verdict::Unfinished(_));
-    Ok(match verdict {
-        Verdict::Answered(answer) => {
-            store(session, answer.next, unrendered(session, &answer)?).await?
+fn become_saga(
+    session: &Session,
+    Started { saga, value, subject }: Started,
+) -> Result<(), Refusal> {
+    session.with(|this_try, state| {
+        let route = &state.status.route;
+        if this_try.names.has_reached_a_step() {
+            return Err(telemetry::misconfigured(
+                "the handler has called a step before `Steps::start`: move that into the saga's `run`",
+            ));
+        } else if **route != *saga.route && state.has_begun() {
+            return Err(telemetry::misconfigured(format_args!(
+                "the operation began as {route:?}, and its retry starts {:?}: if that saga is to \
+                 end it, name the route in `Saga::TAKES_OVER`",
+                saga.route
+            )));
         }
-        Verdict::Done => Exit::Answer(last_record(session, &status).await?),
-        Verdict::Promised | Verdict::Unfinished(_) => Exit::RELEASE,
+        state.status.route = saga.route.to_string();
+        if let (InStore::Nothing(beginning), Some(subject)) = (&mut state.in_store, subject) {
+            beginning.subject = Some(session.engine().subject_id(saga.name, &subject));
+            let shown = &subject[..subject.floor_char_boundary(MAX_SHOWN_SUBJECT_BYTES)];
+            state.status.origin.subject = Some(shown.to_owned());
+        }
+        this_try.unrecorded_saga = Some(value).filter(|_| !state.log.has_values());
+        this_try.saga = SagaTry::Running;
+        Ok(())
     })
 }
 
-/// The key's last record once `then` or `undo` has succeeded. It has any answer that the client has had.
-async fn last_record(session: &Session, status: &Status) -> Result<Arc<[u8]>, Refusal> {
-    let how = if status.phase == Phase::Undoing { Ending::Undone } else { Ending::Finished };
-    let ended = Ended { how, cause: status.cause };
-    let Some(link) = status.response else {
-        let writer = session.writer().ending(ended);
-        return Ok(writer.finished(Refusal::Undone.status(), std::iter::empty(), None));
+/// Makes one try without a client, at whichever method is due.
+pub(crate) async fn try_alone(hold: &Arc<Hold>, injector: Option<CrashInjector>) -> Exit {
+    let session = Session::new(hold, None, injector);
+    try_method(&session).await.unwrap_or_else(|stop| session.stopped(stop).0)
+}
+
+async fn try_method(session: &Arc<Session>) -> Result<Exit, Stop> {
+    session.check_may_go_on()?;
+    let (route, phase, has_effects) = session
+        .with(|_, state| (state.status.route.clone(), state.status.phase, state.has_effects()));
+    let saga = session.engine().setup.sagas.of_route(&route).ok_or(Refusal::Misconfigured)?;
+    let mut counted = RecoveryCounter::start(&route, phase == Phase::Undoing);
+    let verdict = if phase == Phase::Undoing && !has_effects {
+        Verdict::Done
+    } else {
+        session.check_readable()?;
+        session.this_try.lock().saga = SagaTry::Running;
+        let slot = StepsSlot::owned_by(session, &saga.route);
+        let mut steps = slot.lend().ok_or(Refusal::Misconfigured)?;
+        let returned = slot.until_stopped(async move { call(session, &saga, &mut steps).await });
+        judge(session, &returned.await?).await?
     };
-    let record = session.log.lock().await.response(link).ok_or(Refusal::StoreUnavailable)?;
-    let record = session.writer().with_ending(Bytes::from_owner(record), ended);
-    record.map_err(|unreadable| telemetry::unavailable(session.id(), unreadable))
+    let (outcome, exit) = match verdict {
+        Verdict::Answered(it) => {
+            ("finished", store(session, it.ended, it.next, it.unrendered(session)?).await)
+        }
+        Verdict::Done => ("finished", end_after_response(session, phase)?),
+        Verdict::Waiting => ("waiting", Exit::RELEASE),
+        Verdict::Promised | Verdict::Unfinished(_) => ("failed", Exit::RELEASE),
+    };
+    counted.outcome = outcome;
+    Ok(exit)
+}
+
+/// Ends an operation whose `then` or `undo` has succeeded. Its key keeps any response that it has had.
+fn end_after_response(session: &Session, phase: Phase) -> Result<Exit, Refusal> {
+    let how = if phase == Phase::Undoing { Ending::Undone } else { Ending::Finished };
+    let state = session.hold.state.lock();
+    let (writer, ended) = (session.writer(), Ended { how, cause: state.status.cause });
+    let record = match state.log.response().filter(|_| state.status.told == Told::Response) {
+        Some(response) => (writer.with_ending(response.clone(), ended))
+            .map_err(|unreadable| telemetry::unavailable(session.id(), unreadable))?,
+        None => writer.ending(ended).finished(Refusal::Undone.status(), std::iter::empty(), None),
+    };
+    Ok(Exit::End(End::Reached(how), record))
 }
 
 async fn call(session: &Session, saga: &Registered, steps: &mut Steps) -> Returned {
-    match begin_method(session).await {
-        (phase, Some(value)) => saga.saga.call(phase, value, steps).await,
-        (_, None) => Returned::Unreadable(
+    let (phase, value) = session.with(|this_try, OperationState { status, log, .. }| {
+        this_try.names.begin_method(status);
+        let own = log.saga().or(this_try.unrecorded_saga.as_ref()).cloned();
+        let taken_over = || {
+            let first = log.first_step()?;
+            this_try.names.note_read(&first.name);
+            first.value.clone()
+        };
+        (status.phase, own.or_else(taken_over))
+    });
+    match value {
+        Some(value) => saga.saga.call(phase, value, steps).await,
+        None => Returned::Unreadable(
             "the saga has no value, since the first step of the operation that it has taken over has none".into(),
         ),
     }
 }
 
-async fn judge(
-    session: &Session,
-    returned: &Returned,
-    has_client: bool,
-) -> Result<Verdict, Refusal> {
-    let (tried, fault) = session.review(has_client).await;
-    let conclusion = tried.of_saga(returned);
-    if conclusion != Conclusion::End {
-        record_saga(session).await?;
+async fn judge(session: &Session, returned: &Returned) -> Result<Verdict, Stop> {
+    // Even a saga without a step takes its subject, and leaves a history.
+    if session.this_try.lock().unrecorded_saga.is_some() {
+        session.save().await?;
     }
-    let first_cause = session.status().and_then(|status| status.cause);
-    let no_value = || {
+    let (tried, fault) = session.review();
+    let (cause, has_subject) = session.hold.change(|it, _| (it.cause, it.origin.subject.is_some()));
+    let strays = |message: String| {
+        tracing::error!(id = %session.id(), "a saga's try has failed: {message}");
         // If no step has failed in this try, it has passed by one of an earlier try.
-        let state = &mut *session.state.lock();
-        state.has_strayed |= state.names.unrecorded.is_none();
-        let fault = fault.as_deref().unwrap_or_default();
-        tracing::error!(id = %session.id(), "a saga's try has failed, since it returned `Ok` {fault}");
-        format!("The saga returned `Ok` {fault}.")
+        session
+            .with(|it, state| state.status.in_phase.has_strayed |= it.names.unrecorded.is_none());
+        Failure::from(message)
     };
-    let failure = match (conclusion, returned) {
-        (
-            Conclusion::End | Conclusion::GoOn(_),
-            Returned::Finished { answer, .. } | Returned::Refused { answer },
-        ) => {
-            let ended = match returned {
-                Returned::Finished { .. } => Ended { how: Ending::Finished, cause: first_cause },
-                _ => Ended { how: Ending::Undone, cause: first_cause.or(Some(Cause::Refused)) },
-            };
-            let next = if let Conclusion::GoOn(phase) = conclusion { Some(phase) } else { None };
-            return Ok(Verdict::Answered(Answered { json: answer.clone(), ended, next }));
+    let no_value =
+        || strays(format!("The saga returned `Ok` {}.", fault.as_deref().unwrap_or_default()));
+    let answered = |json: &Bytes, next| {
+        let ended = match returned {
+            Returned::Finished { .. } => Ended { how: Ending::Finished, cause },
+            _ => Ended { how: Ending::Undone, cause: cause.or(Some(Cause::Refused)) },
+        };
+        Ok(Verdict::Answered(Answered { json: json.clone(), has_subject, ended, next }))
+    };
+    let failure = match (tried.of_saga(returned), returned.answer(), returned) {
+        (Conclusion::End, Some(json), _) => return answered(json, None),
+        (Conclusion::GoOn(phase), Some(json), _) => return answered(json, Some(phase)),
+        (Conclusion::End, None, _) => return Ok(Verdict::Done),
+        (Conclusion::Wait, answer, _) => {
+            let text = |json: &Bytes| String::from_utf8_lossy(json).into_owned();
+            let answer = answer.filter(|_| has_subject).map(text);
+            session.hold.change(|status, now| status.start_waiting(answer, now));
+            return Ok(Verdict::Waiting);
         }
-        (Conclusion::End, _) => return Ok(Verdict::Done),
-        (Conclusion::Promise, _) => {
-            session.change(|status| status.is_promised = true);
-            fail(session, no_value().into());
+        (Conclusion::Promise, ..) => {
+            session.promise();
+            fail(session, no_value());
             return Ok(Verdict::Promised);
         }
-        (_, Returned::Failed(failure)) => failure.clone(),
-        (_, Returned::Refused { .. }) => {
+        (.., Returned::Failed(failure)) => failure.clone(),
+        (.., Returned::Refused { .. }) => {
             Failure::park("The saga has refused, but its client was told of success before.")
         }
-        (_, Returned::Unreadable(fault)) => {
-            tracing::error!(id = %session.id(), "{fault}");
-            session.state.lock().has_strayed = true;
-            fault.into()
-        }
-        (_, Returned::Finished { .. } | Returned::Done) => no_value().into(),
+        (.., Returned::Unreadable(fault)) => strays(fault.clone()),
+        (.., Returned::Waiting { .. }) => strays(
+            "The saga returned `Waiting`, but its last step was no `wait` that gave `None`.".into(),
+        ),
+        (.., Returned::Finished { .. } | Returned::Done) => no_value(),
     };
     Ok(Verdict::Unfinished(fail(session, failure)))
 }
 
 /// Notes a failed try, and gives what its client is told.
 pub(super) fn fail(session: &Session, Failure { message, remedy }: Failure) -> Refusal {
-    let now = session.lease.age();
     session.note_failure(Some(Refusal::StoreUnavailable.status().as_u16()), Some(message));
-    let after = match remedy {
+    let refusal = session.hold.change(|status, now| match remedy {
         Remedy::Park => {
-            return session
-                .park(Cause::Failure, "no further try can help; its last failure says why");
+            status.park(Cause::Failure, now);
+            Refusal::Parked
         }
         Remedy::RetryAfter(pause) => {
-            session.change(|status| status.retry_at = now + pause.min(LONGEST));
-            pause.min(LONGEST)
+            status.in_phase.retry_at = now + pause.min(LONGEST);
+            Refusal::TryAgain { after: pause.min(LONGEST) }
         }
-        Remedy::BackOff => session.status().as_ref().map(schedule::back_off).unwrap_or_default(),
-    };
-    telemetry::try_failed(session.id(), session.state.lock().names.unrecorded.as_deref());
-    Refusal::TryAgain { after }
+        Remedy::BackOff => Refusal::TryAgain { after: status.back_off() },
+    });
+    if refusal != Refusal::Parked {
+        telemetry::try_failed(session.id(), session.this_try.lock().names.unrecorded.as_deref());
+    }
+    refusal
 }
 
-/// The last record of a saga whose answer no handler has made a lasting response of.
-pub(super) fn unrendered(session: &Session, answer: &Answered) -> Result<Arc<[u8]>, Refusal> {
-    let seed = session.engine().secrets.mask(session.id(), session.seed()?);
-    Ok(session.writer().unrendered(answer.ended, seed, &answer.json))
+impl Answered {
+    /// Makes the key's last record of a response to this answer.
+    pub(super) fn writer<'a>(&'a self, session: &'a Session) -> Writer<'a> {
+        let saga_answer = self.has_subject.then_some(&*self.json);
+        Writer { saga_answer, ..session.writer().ending(self.ended) }
+    }
+
+    /// That record, if no handler has made a lasting response.
+    pub(super) fn unrendered(&self, session: &Session) -> Result<Arc<[u8]>, Refusal> {
+        let seed = session.engine().secrets.mask(session.id(), session.seed()?);
+        Ok(self.writer(session).unrendered(self.ended, seed, &self.json))
+    }
 }
 
 /// Stores what the client gets from now on. It is the key's last record, or waits in the log until
 /// the phase `next` is over.
 pub(super) async fn store(
     session: &Session,
+    ended: Ended,
     next: Option<Phase>,
     record: Arc<[u8]>,
-) -> Result<Exit, Refusal> {
-    let Some(phase) = next else { return Ok(Exit::Answer(record)) };
-    session.save().await?;
-    let link = session.append(Content::Response(Bytes::from_owner(record))).await?;
-    let now = session.lease.age();
-    session.change(|status| {
-        status.response = Some(link);
+) -> Exit {
+    let hold = &session.hold;
+    let Some(phase) = next else {
+        hold.change(|status, _| status.cause = ended.cause);
+        return Exit::End(End::Reached(ended.how), record);
+    };
+    let is_saga = session.with(|_, state| {
+        state.adopt(&hold.engine);
+        let (now, status) = (state.age(), &mut state.status);
+        status.told = Told::Response;
         match phase {
             Phase::Undoing => status.start_undo(Cause::Refused, now),
             _ => status.start_continuing(now),
         }
+        if !status.is_saga() {
+            status.park(Cause::Refused, now);
+        }
+        status.is_saga()
     });
-    let status = session.status().ok_or(Refusal::Misconfigured)?;
-    if !session.abilities(&status).can_undo(&status) {
-        session.park(Cause::Refused, "it was refused with a call in doubt, and is no saga");
-        return Ok(Exit::RELEASE);
-    }
-    let goes_on = status.is_saga() && status.settles_at <= now && session.injector.is_none();
-    let Some(turn) = goes_on.then(|| session.engine().jobs.admit_follow_up()).flatten() else {
-        return Ok(Exit::RELEASE);
+    let plan = |state: &OperationState| {
+        let mut status = state.status.clone();
+        hold.is_overruled.fetch_or(status.obey_undo_request(state.age()), SeqCst);
+        let response = Entry::Response(Bytes::from_owner(Arc::clone(&record)));
+        Change::to(&status).with((status.told == Told::Response).then_some(response))
     };
-    session.change(|status| status.tries = 1);
-    // After an error, the release stores the same status.
-    Ok(if session.save().await.is_ok() { Exit::GoOn(turn) } else { Exit::RELEASE })
+    let calls = hold.calls().at(Priority::Outcome);
+    // After an error, the release stores the same.
+    match is_saga && matches!(hold.write(calls, WriteId::random(), plan).await, Ok(Changed::Done)) {
+        true => Exit::GoOn,
+        false => Exit::Respond(record),
+    }
 }

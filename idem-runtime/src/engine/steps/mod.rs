@@ -1,43 +1,32 @@
-//! Runs work whose steps are recorded, until it is finished, undone or parked.
+//! What the app's code sees of an operation: `Steps` and `Saga`, and the rules of one try.
 //!
-//! - The key is held by a lease, as for a plain handler. From the first step on, its record holds
-//!   the operation's status, which only its owner can change. The checkpoints are in a [`log`].
-//! - A client's try, recovery and an operator all take the key in the same way, and fence the log
-//!   before they act. So a late owner can add nothing.
-//! - When a step cannot go on, it never returns. The owner drops the handler and releases the key.
-//! - [`client`] makes a client's try, and [`method`] one try of a saga. [`conclusion`] says what
-//!   follows from how a try has returned, and [`schedule`] what follows a release. [`watch`] finds
-//!   what is due, and [`recovery`] does it.
+//! - A try is one call of a handler ([`client`]) or of a saga's method ([`method`]), by the owner of
+//!   the operation. [`session`] is what its steps share.
+//! - [`names`] says which step may start, and [`conclusion`] what follows from how the try has
+//!   returned. Neither does I/O.
+//! - When a step cannot go on, it never returns. The owner drops the handler and leaves.
 
+mod beginning;
 mod client;
 pub(crate) mod conclusion;
-mod exit;
 pub(crate) mod handle;
-pub(crate) mod index;
-pub(crate) mod log;
-pub(crate) mod mend;
+pub(crate) mod injector;
 mod method;
-mod names;
-pub(crate) mod overview;
-mod recovery;
+pub(crate) mod names;
 mod render;
 pub(crate) mod saga;
-mod saga_value;
 pub(crate) mod sagas;
-pub(crate) mod schedule;
 mod session;
-pub(crate) mod setup;
 mod shape;
 pub(crate) mod slot;
-pub(crate) mod snapshot;
 mod step;
-mod takeover;
-mod tidy;
-mod transitions;
-mod values;
-pub(crate) mod watch;
+pub(crate) mod values;
 
-pub(crate) use self::{client::run, render::render, session::unix_millis};
+pub(crate) use self::{
+    client::{resume, start},
+    method::try_alone,
+    render::render,
+};
 use super::{
     Engine,
     policy::{OnCrash, OnStoreError, Policy},
@@ -51,7 +40,7 @@ pub(super) fn check_setup(engine: &Engine, policy: &Policy) -> Result<(), Refusa
     } else if policy.on_store_error == OnStoreError::Run {
         "`Steps` cannot run without its store: remove `on_store_error = \"run\"`"
     } else {
-        return engine.index().map(drop);
+        return engine.index().and_then(|_| engine.operations()).map(drop);
     };
     Err(telemetry::misconfigured(fault))
 }

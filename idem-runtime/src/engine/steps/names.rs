@@ -5,16 +5,16 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::{
-    conclusion::Gap,
-    log::{Log, MAX_STEPS},
-};
-use crate::record::{
-    link::Step,
-    status::{Doubt, Phase, Status},
+use super::conclusion::Gap;
+use crate::{
+    engine::operations::log::{Log, MAX_STEPS},
+    record::{
+        checkpoint::Step,
+        status::{Doubt, InPhase, Phase, Status},
+    },
 };
 
-pub(super) const MAX_NAME_BYTES: usize = 255;
+pub(crate) const MAX_NAME_BYTES: usize = 255;
 const THEN: &str = "then/";
 const UNDO: &str = "undo/";
 
@@ -28,8 +28,8 @@ pub(super) fn prefix(phase: Phase) -> &'static str {
 }
 
 /// The same for an operation's present phase.
-pub(super) fn prefix_in(status: &Status) -> &'static str {
-    if status.shares_names == Some(status.phase) { "" } else { prefix(status.phase) }
+pub(crate) fn prefix_in(status: &Status) -> &'static str {
+    if status.naming.shared_with_run == Some(status.phase) { "" } else { prefix(status.phase) }
 }
 
 /// Why a step may not start. The text ends a sentence about that step.
@@ -55,6 +55,8 @@ pub(super) struct Names {
     keyed: HashSet<String>,
     /// Nothing lay unread when it last started a step. It has read all that was recorded since.
     has_retraced: bool,
+    /// A test calls a saga's method by itself.
+    pub(super) is_test: bool,
     /// The name that a step had before a deploy, as this try has declared it.
     pub(super) former: BTreeMap<String, String>,
     /// The same as `run` has declared it.
@@ -75,14 +77,14 @@ impl Names {
         *self = Self::new(status.phase, prefix_in(status));
         match status.phase {
             Phase::Forward => self.former = former,
-            _ => self.former_in_run = status.renames.clone(),
+            _ => self.former_in_run = status.naming.renames.clone(),
         }
     }
 
     /// For a try that need not retrace anything.
     #[cfg(feature = "testing")]
     pub(super) fn lenient(prefix: &'static str) -> Self {
-        Self { prefix, ..Self::default() }
+        Self { prefix, is_test: true, ..Self::default() }
     }
 
     /// The names that a step has had, from `name` back to its first. A step that got its first name
@@ -151,13 +153,18 @@ impl Names {
     }
 
     /// Says whether the step has a checkpoint. Otherwise it is to run.
-    pub(super) fn reach(&mut self, log: &Log, doubt: &Doubt, name: &str) -> Result<bool, Fault> {
+    pub(super) fn reach(
+        &mut self,
+        log: &Log,
+        in_phase: &InPhase,
+        name: &str,
+    ) -> Result<bool, Fault> {
         let stored = self.stored(name);
         if let Some(failed) = self.unrecorded.as_ref().filter(|failed| **failed != stored) {
             return Err(Fault::Misuse(format!(
                 "follows the step {failed:?}, which gave no value, so a retry could take another \
                  branch: return that error, or record the failure as a value, with a nested \
-                 `Result` in `run` or with `try_commit`"
+                 `Result` in `run` or with `try_commit`; after a `wait` that gives `None`, return"
             )));
         }
         if self.own(log, name).is_some() {
@@ -176,7 +183,7 @@ impl Names {
             return Err(Fault::Misuse("is past the limit of 10,000 steps".into()));
         }
         if !self.has_retraced {
-            self.check_retraced(log, doubt).map_err(Fault::Strayed)?;
+            self.check_retraced(log, in_phase).map_err(Fault::Strayed)?;
             self.has_retraced = true;
         }
         self.unrecorded = Some(stored);
@@ -187,7 +194,7 @@ impl Names {
         !self.used.is_empty() || self.unrecorded.is_some()
     }
 
-    fn check_retraced(&self, log: &Log, doubt: &Doubt) -> Result<(), String> {
+    fn check_retraced(&self, log: &Log, in_phase: &InPhase) -> Result<(), String> {
         let is_own = |step: &&Step| step.name.starts_with(self.prefix);
         if let Some(Step { name, .. }) =
             self.unread(log).filter(is_own).find(|step| step.is_given())
@@ -198,9 +205,10 @@ impl Names {
             ));
         }
         let recorded = self.unread(log).map(|step| (&step.name, "is recorded and lies unread"));
-        let called = doubt.steps.iter().filter(|name| !self.read.contains(*name));
-        let called = called.map(|name| (name, "may have had its effect"));
-        match recorded.chain(called).next().filter(|_| self.must_retrace) {
+        let called = in_phase.doubt.steps.iter().map(|name| (name, "may have had its effect"));
+        let waited = in_phase.wait.iter().map(|wait| (&wait.step, "is still waiting"));
+        let skipped = called.chain(waited).filter(|(name, _)| !self.read.contains(*name));
+        match recorded.chain(skipped).next().filter(|_| self.must_retrace) {
             None => Ok(()),
             Some((name, state)) => Err(format!(
                 "would start while the step {name:?} of an earlier try {state}: steps must come \
@@ -217,7 +225,8 @@ impl Names {
     /// Whether a step has no value now that the try has returned. The text follows "returned `Ok`".
     pub(super) fn gap(&self, log: &Log, status: &Status) -> Option<(Gap, String)> {
         let no_value = |name: &String| format!("while the step {name:?} had no value");
-        if let Some(name) = status.doubt.steps.iter().find(|name| log.step(name).is_none()) {
+        if let Some(name) = status.in_phase.doubt.steps.iter().find(|name| log.step(name).is_none())
+        {
             return Some((Gap::InDoubt, no_value(name)));
         }
         // A try that has returned early cannot know that the one which crashed had got no further.
@@ -225,7 +234,7 @@ impl Names {
             0 => status.has_called,
             _ => self.unread(log).next().is_some(),
         };
-        if status.doubt.is_unnamed && self.must_retrace && is_early() {
+        if status.in_phase.doubt.is_unnamed && self.must_retrace && is_early() {
             return Some((Gap::InDoubt, "without retracing the try that crashed".into()));
         }
         if let Some(call) = status.left_in_doubt.as_ref().and_then(|doubt| self.overlooked(doubt)) {
@@ -235,7 +244,13 @@ impl Names {
                 format!("after it found no value for {call}, which may have landed: {fix}"),
             ));
         }
-        let skipped = status.rolled_back.iter().find(|name| !self.read.contains(*name));
+        let waited = status.in_phase.wait.iter().map(|wait| &wait.step);
+        let skipped = status
+            .in_phase
+            .rolled_back
+            .iter()
+            .chain(waited)
+            .find(|name| !self.read.contains(*name));
         self.unrecorded.as_ref().or(skipped).map(|name| (Gap::RolledBack, no_value(name)))
     }
 

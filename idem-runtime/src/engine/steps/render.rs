@@ -10,8 +10,8 @@ use super::{
     slot::{Context, Rendering},
 };
 use crate::{
-    engine::{Engine, Outcome, Output, Task, Work, attempt::Start},
-    record::{State, ending::Unrendered},
+    engine::{Engine, Outcome, Output, Task, Work, attempt::Start, key::LiveKey},
+    record::{State, Writer, ending::Unrendered},
     refusal::Refusal,
     store::{Condition, Priority, Put, Source},
 };
@@ -42,17 +42,16 @@ pub(crate) async fn render<W: Work>(
     let Ok(mut output) = slot.until_stopped(work.run(Start::seeded(seed, true))).await else {
         return not_rendered();
     };
-    let remarks = output.remarks();
+    let info = output.info();
     match rendering.is_read.load(SeqCst) {
-        false if remarks.is_success() || remarks.is_refusal() => not_rendered(),
-        true if is_final(&mut output, &remarks, answer.ended, task) => {
+        false if info.is_success() || info.is_refusal() => not_rendered(),
+        true if is_final(&mut output, &info, answer.ended, task) => {
             output.hold_back();
-            let record = output.capture(engine.writer(task).ending(answer.ended)).await;
-            let _ = replace(engine, task, answer, &record).await;
+            let _ = replace(engine, task, answer, &mut output).await;
             Outcome::Rendered(output)
         }
         // A client would not retry a failure that is marked as a replay.
-        true if !remarks.status.is_server_error() => Outcome::Rendered(output),
+        true if !info.status.is_server_error() => Outcome::Rendered(output),
         _ => Outcome::Ran(output),
     }
 }
@@ -63,11 +62,14 @@ async fn replace(
     engine: &Engine,
     task: &Task,
     answer: Unrendered,
-    record: &Arc<[u8]>,
+    output: &mut impl Output,
 ) -> Option<()> {
     let calls = engine.calls(Priority::Begun, task.caller());
-    let found = calls.load(task.id(), Source::Primary).await.ok()??;
+    let found = LiveKey::read(calls, task.id(), Source::Primary).await.ok()??;
+    let writer = engine.writer(task).ending(answer.ended);
     (found.record.state == State::Unrendered(answer)).then_some(())?;
+    let saga_answer = found.record.saga_answer.as_deref();
+    let record = &output.capture(Writer { saga_answer, ..writer }).await;
     let put =
         Put::new(task.id(), record, found.remaining).condition(Condition::Prefix(&found.bytes));
     calls.write(put).await.ok().map(drop)

@@ -25,6 +25,19 @@ pub trait Saga: Serialize + DeserializeOwned + Send + Sync + 'static {
     /// What the client is told, be it a success or a refusal.
     type Answer: Serialize + DeserializeOwned + Send + 'static;
 
+    /// What it is about, such as an order. While one operation of this saga holds a subject, another
+    /// key gets [`Refusal::SubjectTaken`](crate::Refusal::SubjectTaken) before any step starts.
+    ///
+    /// An undo that has ended frees the subject. A saga that has finished holds it for as long as
+    /// its [history](crate::Idempotency::keep_history_for) is kept.
+    /// [`Idempotency::subject`](crate::Idempotency::subject) finds the saga by it.
+    ///
+    /// It is compared exactly, and shared by all callers of the namespace. So check that the caller
+    /// owns the order before you start the saga, and put the tenant into it if order numbers repeat.
+    fn subject(&self) -> Option<String> {
+        None
+    }
+
     /// Does the work that the client waits for.
     fn run(
         &self,
@@ -32,8 +45,8 @@ pub trait Saga: Serialize + DeserializeOwned + Send + Sync + 'static {
         steps: &mut Steps,
     ) -> impl Future<Output = Result<Outcome<Self::Answer>, Failure>> + Send;
 
-    /// Reverses what `run` has done, after [`Outcome::Refused`], at the deadline, or when an operator
-    /// asks. It is not called if no step can have had an effect.
+    /// Reverses what `run` has done, after [`Outcome::Refused`], at the deadline or a wait's limit, after
+    /// a cancel, or when an operator asks. It is not called if no step can have had an effect.
     ///
     /// `run` may have stopped at any step. [`Steps::recorded`] gives the value of one that has
     /// finished, and [`Steps::key`] finds the effect of one that has no value.
@@ -58,14 +71,17 @@ pub trait Saga: Serialize + DeserializeOwned + Send + Sync + 'static {
     }
 }
 
-/// How a [`Saga`]'s `run` has ended. Either answer is stored, and every retry gets it.
+/// How a try of a [`Saga`]'s `run` has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome<A> {
-    /// It has succeeded, and `then` starts.
+    /// It has succeeded. The answer is stored for every retry, and `then` starts.
     Finished(A),
-    /// It will never succeed, as for a declined card, and `undo` starts.
+    /// It will never succeed, as for a declined card. The answer is stored, and `undo` starts.
     Refused(A),
+    /// A [`wait`](Steps::wait) has said "not yet". The answer is sent but not stored, so a retry
+    /// asks again.
+    Waiting(A),
 }
 
 /// Why a try of a [`Saga`] has failed. `?` makes one of any error that implements `Display`.

@@ -27,11 +27,25 @@ pub(crate) enum Returned {
     Refused {
         answer: Bytes,
     },
-    /// `then` or `undo` has succeeded.
+    Waiting {
+        answer: Bytes,
+    },
+    /// `then` or `undo` has returned `Ok`.
     Done,
     Failed(Failure),
     /// The method was not called, since the stored value does not read as the saga's type.
     Unreadable(String),
+}
+
+impl Returned {
+    pub(super) fn answer(&self) -> Option<&Bytes> {
+        match self {
+            Self::Finished { answer, .. } | Self::Refused { answer } | Self::Waiting { answer } => {
+                Some(answer)
+            }
+            Self::Done | Self::Failed(_) | Self::Unreadable(_) => None,
+        }
+    }
 }
 
 /// A saga with its state.
@@ -47,6 +61,7 @@ pub(crate) trait AnySaga: Send + Sync {
 
 #[derive(Clone)]
 pub(crate) struct Registered {
+    pub(crate) name: &'static str,
     /// `saga` and its name.
     pub(crate) route: Arc<str>,
     pub(crate) saga: Arc<dyn AnySaga>,
@@ -68,6 +83,7 @@ impl Sagas {
             None => self.clone(),
         };
         let registered = Registered {
+            name: S::NAME,
             route: route_of::<S>().into(),
             saga: Arc::new(WithState::<S>(state)),
             type_id: TypeId::of::<S>(),
@@ -148,6 +164,7 @@ impl<S: Saga> WithState<S> {
             |answer| values::encode_readable(&answer).map_err(|fault| format!("`run` {fault}"));
         Ok(match saga.run(&self.0, steps).await? {
             Outcome::Refused(answer) => Returned::Refused { answer: json(answer)? },
+            Outcome::Waiting(answer) => Returned::Waiting { answer: json(answer)? },
             Outcome::Finished(answer) => {
                 // `run` may have called the `then` of a saga that it is made of.
                 steps.0.take_default_then();

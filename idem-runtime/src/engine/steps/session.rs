@@ -1,85 +1,69 @@
-//! One owner's view of an operation: its status and its log, from the takeover to the release.
+//! What the steps of one try share.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::{try_join, try_join3};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
+    beginning::{self, EarlierUse},
     conclusion::Try,
-    index::EntryKey,
-    log::{Log, superseded},
+    injector::{CrashInjector, Moment},
     method::Verdict,
     names::Names,
-    schedule::Abilities,
-    slot::{CrashInjector, Moment, Stop},
+    slot::Stop,
 };
 use crate::{
     engine::{
         Engine,
-        calls::{Calls, refusal},
-        lease::Lease,
-        policy::LONGEST,
+        calls::refusal,
+        holder::{self, Holder},
+        operations::{
+            exit::{Exit, HUNG},
+            hold::Hold,
+            state::OperationState,
+            write::{Change, WriteId},
+        },
     },
     identity::RecordId,
     record::{
-        Generation, Progress, Vacancy, Writer,
-        link::Content,
-        status::{Doubt, FailedTry, Options, Phase, Request, Status},
+        Writer,
+        checkpoint::Entry,
+        ending::Cause,
+        status::{End, FailedTry, Phase, Told},
     },
     refusal::Refusal,
-    store::{Condition, Priority},
+    store::{Priority, StoreError, operations::Changed},
     telemetry,
 };
 
-/// An unfinished key lives at least this much longer than it can be needed, and its links as much
-/// longer again.
-pub(super) const MARGIN: Duration = Duration::from_hours(24);
-/// A key gets this much more, so that its links seldom have to be rewritten.
-pub(super) const SLACK: Duration = Duration::from_hours(30 * 24);
-/// An operation that is not parked outlives its deadlines by this much, in case no instance is up.
-pub(super) const DOWNTIME: Duration = Duration::from_hours(90 * 24);
 const MAX_MESSAGE_BYTES: usize = 1024;
+/// An owner learns of a request to undo from its writes. If it has made none for this long, it asks
+/// before its next step.
+const NEWS_LIMIT: Duration = Duration::from_millis(250);
 
 pub(super) struct Session {
-    pub(super) lease: Arc<Lease>,
-    /// The route that the owner came by.
-    pub(super) route: Arc<str>,
+    pub(super) hold: Arc<Hold>,
+    /// The route of the handler, if this is a client's try.
+    pub(super) route: Option<Arc<str>>,
     pub(super) injector: Option<CrashInjector>,
-    /// That of a client's try, of an operator or of recovery.
-    priority: Priority,
-    /// It is held while a link is written, so links go in one at a time.
-    pub(super) log: tokio::sync::Mutex<Log>,
-    pub(super) state: Mutex<State>,
+    /// It is locked before the hold's state.
+    pub(super) this_try: Mutex<ThisTry>,
 }
 
-pub(super) struct State {
-    /// `None` until the first step. What is changed here is stored by the next save or the release.
-    pub(super) status: Option<Status>,
-    /// The status has changes that must be stored before the next step.
-    pub(super) is_unsaved: bool,
-    /// The entries that the operation may have in the index.
-    pub(super) entries: Vec<EntryKey>,
-    /// The log has a step or a saga's value, or may have.
-    pub(super) may_have_steps: bool,
-    /// This owner could not take the log over.
-    pub(super) is_log_unreadable: bool,
-    /// `None` if it is masked with a secret that this instance lacks.
-    pub(super) seed: Option<[u8; 16]>,
-    pub(super) epoch: u32,
-    /// Those that were set before the first step.
-    pub(super) labels: BTreeMap<String, String>,
+pub(super) struct ThisTry {
     pub(super) names: Names,
     pub(super) saga: SagaTry,
-    /// The route and the value of a saga that is not recorded yet. It is before any step starts.
-    pub(super) unrecorded_saga: Option<(Arc<str>, Bytes)>,
-    /// This try does not fit what is recorded.
-    pub(super) has_strayed: bool,
+    /// The value of a saga that is not recorded yet. It is before any step starts.
+    pub(super) unrecorded_saga: Option<Bytes>,
+    /// The status has changes that must be stored before the next step.
+    pub(super) is_unsaved: bool,
+    /// When the store last showed that nobody has asked for an undo.
+    pub(super) heard_at: Instant,
+    pub(super) earlier_use: EarlierUse,
+    /// Its last step is a `wait` that has said "not yet".
+    pub(super) is_waiting: bool,
     /// Why the steps were stopped, for an operator.
     pub(super) misuse: Option<String>,
 }
@@ -95,297 +79,70 @@ pub(super) enum SagaTry {
 
 impl Session {
     pub(super) fn new(
-        lease: &Arc<Lease>,
-        route: Arc<str>,
-        priority: Priority,
+        hold: &Arc<Hold>,
+        route: Option<Arc<str>>,
         injector: Option<CrashInjector>,
     ) -> Arc<Self> {
-        let (progress, id) = (lease.progress(), lease.task.id());
-        let mut status = progress.status().cloned();
-        if let Some(status) = status.as_mut().filter(|_| lease.took_over == Some(Vacancy::Crashed))
-        {
-            note_crash(status, lease.age());
-        }
-        let state = State {
-            entries: status.iter().map(|status| lease.engine.entry_of(status)).collect(),
-            may_have_steps: !matches!(progress, Progress::Unbegun { is_inherited: false, .. }),
-            is_unsaved: false,
-            is_log_unreadable: false,
-            seed: None,
-            epoch: 0,
-            labels: BTreeMap::new(),
+        let this_try = Mutex::new(ThisTry {
             names: Names::new(Phase::Forward, ""),
             saga: SagaTry::NotStarted,
             unrecorded_saga: None,
-            has_strayed: false,
+            is_unsaved: false,
+            heard_at: Instant::now(),
+            earlier_use: EarlierUse::Unknown,
+            is_waiting: false,
             misuse: None,
-            status,
-        };
-        let log =
-            Log::new(id, state.status.as_ref().map_or_else(RecordId::random, |status| status.log));
-        let (lease, log, state) = (Arc::clone(lease), log.into(), Mutex::new(state));
-        Arc::new(Self { lease, route, injector, priority, log, state })
+        });
+        Arc::new(Self { hold: Arc::clone(hold), route, injector, this_try })
     }
 
     pub(super) fn engine(&self) -> &Arc<Engine> {
-        &self.lease.engine
+        &self.hold.engine
     }
 
     pub(super) fn id(&self) -> RecordId {
-        self.lease.task.id()
-    }
-
-    pub(super) fn calls(&self) -> Calls<'_> {
-        self.engine().calls(self.priority, self.lease.task.caller())
+        self.hold.task.id()
     }
 
     pub(super) fn writer(&self) -> Writer<'_> {
-        self.engine().writer(&self.lease.task)
+        self.engine().writer(&self.hold.task)
     }
 
-    pub(super) fn abilities(&self, status: &Status) -> Abilities {
-        self.engine().setup.abilities(&status.route)
+    pub(super) fn with<T>(&self, change: impl FnOnce(&mut ThisTry, &mut OperationState) -> T) -> T {
+        change(&mut self.this_try.lock(), &mut self.hold.state.lock())
     }
 
-    pub(super) fn status(&self) -> Option<Status> {
-        self.state.lock().status.clone()
-    }
-
-    /// Changes the status, if there is one. Each stage has its own list, and so its own entry.
-    pub(super) fn change(&self, change: impl FnOnce(&mut Status)) {
-        let state = &mut *self.state.lock();
-        let Some(status) = &mut state.status else { return };
-        let list = self.engine().entry_of(status).list;
-        change(status);
-        if self.engine().entry_of(status).list != list {
-            status.entry = rand::random();
-        }
-        state.is_unsaved = true;
-    }
-
-    /// Whether the operation must come to an ending: it has a saga or a step, or may have.
     pub(super) fn has_begun(&self) -> bool {
-        let state = self.state.lock();
-        let goes_on = |status: &Status| status.has_called || status.phase != Phase::Forward;
-        state.may_have_steps || state.status.as_ref().is_some_and(goes_on)
-    }
-
-    /// Whether a step has had an effect, or may have.
-    pub(super) async fn has_effects(&self) -> bool {
-        let has_effects = self.log.lock().await.has_effects();
-        has_effects || self.state.lock().status.as_ref().is_some_and(|status| status.has_called)
+        self.hold.state.lock().has_begun()
     }
 
     /// Whether only a saga may take the operation forward, and no step of a handler's own.
     pub(super) fn needs_saga(&self) -> bool {
-        let is_sagas = |status: &Status| status.is_saga() || status.is_recovering;
-        let is_sagas = self.state.lock().status.as_ref().is_some_and(is_sagas);
-        is_sagas && self.has_begun()
+        let state = self.hold.state.lock();
+        (state.status.is_saga() || state.status.naming.needs_saga) && state.has_begun()
     }
 
     pub(super) fn seed(&self) -> Result<[u8; 16], Refusal> {
-        self.state.lock().seed.ok_or_else(|| lacks_secret(self.id()))
+        let masked = self.hold.state.lock().status.origin.seed;
+        let seed = masked.and_then(|masked| self.engine().secrets.unmask(self.id(), masked));
+        seed.ok_or_else(|| lacks_secret(self.id()))
     }
 
-    pub(super) fn request(&self) -> Request {
-        Request::new(self.lease.task.caller(), self.lease.task.fingerprint)
+    /// Fails unless this instance can read all that the operation has stored.
+    pub(super) fn check_readable(&self) -> Result<(), Refusal> {
+        let unreadable = self.hold.state.lock().log.unreadable;
+        unreadable.map_or(Ok(()), |why| Err(telemetry::unavailable(self.id(), why)))?;
+        self.seed().map(drop)
     }
 
-    pub(super) fn options(&self) -> Options {
-        let (task, setup) = (&self.lease.task, &self.engine().setup);
-        Options {
-            ttl: task.policy.ttl,
-            lease: task.policy.lease,
-            time_allowed: task.policy.deadline,
-            key_recurs: !task.derived,
-            settle_time: setup.settle_time,
-            has_alert: setup.on_parked.is_some(),
-        }
-    }
-
-    pub(super) fn first_status(
-        &self,
-        log: RecordId,
-        generation: Generation,
-        is_inherited: bool,
-    ) -> Result<Status, Refusal> {
-        let (options, seed) = (self.options(), self.engine().secrets.mask(self.id(), self.seed()?));
-        let span = self.span_for(options.time_allowed, DOWNTIME) + SLACK;
-        let state = &mut *self.state.lock();
-        let route = state.unrecorded_saga.as_ref().map_or(&self.route, |(route, _)| route);
-        Ok(Status {
-            route: route.to_string(),
-            phase: Phase::Forward,
-            parked: None,
-            log,
-            entry: rand::random(),
-            response: None,
-            seed,
-            generation,
-            is_inherited,
-            epoch: state.epoch,
-            began_at: unix_millis(),
-            span,
-            deadline: options.time_allowed,
-            touched: Duration::ZERO,
-            options,
-            changes: 0,
-            tries: 0,
-            has_called: false,
-            is_recovering: false,
-            is_urgent: false,
-            labels: std::mem::take(&mut state.labels),
-            failure: None,
-            doubt: Doubt::default(),
-            left_in_doubt: None,
-            rolled_back: BTreeSet::new(),
-            retry_at: Duration::ZERO,
-            settles_at: Duration::ZERO,
-            is_promised: false,
-            has_strayed: false,
-            cause: None,
-            shares_names: None,
-            renames: state.names.former.clone(),
-            request: Some(self.request()),
-        })
-    }
-
-    /// The age up to which the key may be needed, if it waits for `wait` after its deadlines.
-    pub(super) fn span_for(&self, deadline: Duration, wait: Duration) -> Duration {
-        // The phase that follows the present one has a whole deadline too.
-        let Options { settle_time, time_allowed, .. } = self.options();
-        let needed = deadline.max(self.lease.age()) + settle_time + time_allowed + wait;
-        (needed + MARGIN).min(self.lease.age() + 2 * LONGEST - SLACK - MARGIN)
-    }
-
-    /// Makes the key and its links live longer, if it is parked, or if a late takeover or a new
-    /// deadline calls for it.
-    pub(super) async fn outlast_its_needs(&self) -> Result<(), Refusal> {
-        let Some(status) = self.status() else { return Ok(()) };
-        let needed = self.span_for(status.deadline, status.parked.map_or(DOWNTIME, |_| LONGEST));
-        if status.span < needed && !self.state.lock().is_log_unreadable {
-            let lifetime = (needed + SLACK + MARGIN).saturating_sub(self.lease.age());
-            self.log.lock().await.extend(self.calls(), lifetime).await?;
-            self.change(|status| status.span = needed + SLACK);
-        }
-        Ok(())
-    }
-
-    pub(super) fn link_lifetime(&self) -> Duration {
-        let span = self.state.lock().status.as_ref().map_or(Duration::ZERO, |status| status.span);
-        span.saturating_sub(self.lease.age()) + MARGIN
-    }
-
-    /// Starts the operation's clock, unless an earlier step has.
-    pub(super) async fn begin(&self) -> Result<(), Refusal> {
-        let Progress::Unbegun { generation, is_inherited } = self.lease.progress() else {
-            return Ok(());
-        };
-        // A status that is not stored yet has the labels already.
-        if self.state.lock().status.is_some() {
-            return Ok(());
-        }
-        // New operations must not pile up work that can no longer be refused.
-        let queue = self.engine().store.admission().map(|admission| &admission.transactions);
-        if queue.is_some_and(|queue| queue.is_behind_on_begun_work()) {
-            let turn = self.engine().transaction_place(Priority::New, self.lease.task.caller());
-            turn.await.map_err(|error| refusal(self.id(), error))?;
-        }
-        self.lease.set_age(Duration::ZERO);
-        let status = self.first_status(self.log.lock().await.first, generation, is_inherited)?;
-        let state = &mut *self.state.lock();
-        (state.status, state.is_unsaved) = (Some(status), true);
-        Ok(())
-    }
-
-    /// What is known of the try that has just returned, and the end of a sentence about any step
-    /// that has no value.
-    pub(super) async fn review(&self, has_client: bool) -> (Try, Option<String>) {
-        let (has_effects, log) = (self.has_effects().await, self.log.lock().await);
-        let state = self.state.lock();
-        let status = state.status.as_ref();
-        let (gap, fault) = status.and_then(|status| state.names.gap(&log, status)).unzip();
-        let is_promised = status.is_some_and(|status| status.is_promised);
-        let has_crashed = status.is_some_and(|status| status.doubt.is_unnamed);
-        (Try { has_effects, gap, has_crashed, has_client, is_promised }, fault)
-    }
-
-    /// Lets a test stop the operation at this moment of this step.
-    pub(super) fn pass(&self, name: &str, moment: Moment) -> Result<(), Stop> {
-        match &self.injector {
-            Some(it) if (it.strikes)(&self.state.lock().names.stored(name), moment) => {
-                Err(Refusal::StoreUnavailable.into())
+    /// Fails if no further step may start.
+    pub(super) fn check_may_go_on(&self) -> Result<(), Stop> {
+        self.hold.change(|status, now| {
+            if status.must_undo() {
+                return Err(Stop::UndoRequested);
             }
-            _ => Ok(()),
-        }
-    }
-
-    /// Stores the status, the entry and the pointer, if the status has changed. This also proves
-    /// that the key is still ours: a slow owner's fence may follow that of its own successor.
-    pub(super) async fn save(&self) -> Result<(), Refusal> {
-        let (status, entry) = {
-            let state = &mut *self.state.lock();
-            let Some(status) = state.status.clone().filter(|_| state.is_unsaved) else {
-                return Ok(());
-            };
-            let entry = self.engine().entry_of(&status);
-            state.note_entry(entry);
-            state.is_unsaved = false;
-            (status, entry)
-        };
-        // If this owner dies, its entry is due by the time that anything could be done.
-        let (age, options) = (self.lease.age(), status.options);
-        let left = status.deadline.checked_sub(age).unwrap_or(options.lease);
-        let list = self.calls().list(self.id(), &status, age, options.lease.min(left));
-        let point =
-            self.calls().point(self.id(), &status, options.ttl, Condition::AbsentOrPrefix(&[]));
-        let save = self.save_status(status.clone());
-        if self.lease.progress().status().is_some_and(|it| self.engine().entry_of(it) != entry) {
-            // Recovery deletes an entry that the key does not name, and that delete may land late.
-            save.await?;
-            try_join(list, point).await?;
-        } else {
-            try_join3(save, list, point).await?;
-        }
-        let spent_for = self.engine().spent_lifetime(options.ttl, options.lease);
-        self.log.lock().await.tidy(self.calls(), self.link_lifetime(), spent_for).await
-    }
-
-    pub(super) async fn save_status(&self, status: Status) -> Result<(), Refusal> {
-        let is_ours = self.lease.save(status, self.priority).await;
-        self.still_ours(is_ours)
-    }
-
-    /// A process that was frozen or cut off may have lost the key without having heard of it.
-    pub(super) async fn confirm_lease(&self) -> Result<(), Refusal> {
-        self.still_ours(self.lease.confirm().await)
-    }
-
-    fn still_ours(&self, reply: Result<bool, crate::store::StoreError>) -> Result<(), Refusal> {
-        reply
-            .map_err(|error| refusal(self.id(), error))?
-            .then_some(())
-            .ok_or_else(|| superseded(self.id()))
-    }
-
-    /// Starts the time allowed anew if nothing has happened yet, so that the wait for a first
-    /// transaction does not use it up. That costs a write, so a short wait is left to count.
-    pub(super) fn discount_first_wait(&self) {
-        let age = self.lease.age();
-        let is_long = |status: &Status| age > status.options.time_allowed / 10;
-        let was_long = self.state.lock().status.as_ref().is_some_and(is_long);
-        if was_long && !self.has_begun() {
-            self.change(|status| status.deadline = age + status.options.time_allowed);
-        }
-    }
-
-    pub(super) fn check_time(&self) -> Result<(), Stop> {
-        let limit = self.state.lock().status.as_ref().map(|status| status.deadline);
-        if limit.is_some_and(|limit| self.lease.age() >= limit) {
-            Err(Stop::OutOfTime)
-        } else {
-            Ok(())
-        }
+            (now < status.in_phase.deadline).then_some(()).ok_or(Stop::OutOfTime)
+        })
     }
 
     /// Returns once `detached_timeout` has passed since the last moment at which a step could
@@ -393,66 +150,140 @@ impl Session {
     pub(super) async fn overrun(&self) {
         let grace = self.engine().detached_timeout;
         loop {
-            let limit = self.state.lock().status.as_ref().map(|status| status.deadline);
-            let left = match limit {
-                Some(limit) => (limit + grace).saturating_sub(self.lease.age()),
-                None => self.lease.task.policy.deadline + grace,
-            };
+            let left =
+                self.hold.change(|it, now| (it.in_phase.deadline + grace).saturating_sub(now));
             if left.is_zero() {
                 return;
             }
-            tokio::time::sleep(left).await;
+            // The end of a wait brings the deadline forward.
+            tokio::time::sleep(left.min(self.hold.task.policy.deadline + grace)).await;
         }
     }
 
-    pub(super) async fn append(&self, content: Content) -> Result<RecordId, Refusal> {
-        let mut log = self.log.lock().await;
-        log.append(self.calls().at(Priority::Outcome), content, self.link_lifetime()).await
+    /// Lets a test stop the operation at this moment of this step.
+    pub(super) fn pass(&self, name: &str, moment: Moment) -> Result<(), Stop> {
+        match &self.injector {
+            Some(it) if (it.strikes)(&self.this_try.lock().names.stored(name), moment) => {
+                Err(Refusal::StoreUnavailable.into())
+            }
+            _ => Ok(()),
+        }
     }
 
-    /// `status` is `None` for a crash.
-    pub(super) fn note_failure(&self, status: Option<u16>, message: Option<String>) {
-        let (step, misuse, has_strayed) = {
-            let state = &mut *self.state.lock();
-            (state.names.unrecorded.clone(), state.misuse.take(), state.has_strayed)
-        };
-        let message = misuse
-            .or(message)
-            .map(|text| text[..text.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned());
-        let at = self.lease.age();
-        self.change(|it| {
-            it.failure = Some(FailedTry { step, status, at, message });
-            it.has_strayed |= has_strayed;
+    /// Stores what must be there before a step starts. The first call begins the operation.
+    pub(super) async fn save(&self) -> Result<(), Stop> {
+        let (saga, is_unsaved, is_new) = self.with(|this_try, state| {
+            (this_try.unrecorded_saga.clone(), this_try.is_unsaved, state.version().is_none())
+        });
+        let plan =
+            |state: &OperationState| Change::to(&state.status).with(saga.clone().map(Entry::Saga));
+        if is_new {
+            beginning::begin(self, plan).await?;
+        } else if is_unsaved || saga.is_some() {
+            self.as_owner(self.hold.write(self.hold.calls(), WriteId::random(), plan).await)?;
+        }
+        let this_try = &mut *self.this_try.lock();
+        (this_try.unrecorded_saga, this_try.is_unsaved) = (None, false);
+        Ok(())
+    }
+
+    pub(super) async fn append(&self, entry: Entry) -> Result<(), Refusal> {
+        let (calls, plan) = (self.hold.calls(), |_: &_| Change::default().with([entry.clone()]));
+        self.as_owner(self.hold.write(calls.at(Priority::Outcome), WriteId::random(), plan).await)
+    }
+
+    /// A process that was frozen or cut off may have lost its lease without having heard of it.
+    pub(super) async fn confirm_lease(&self) -> Result<(), Refusal> {
+        let changed = |is_ours| if is_ours { Changed::Done } else { Changed::Conflict };
+        if self.this_try.lock().heard_at.elapsed() > NEWS_LIMIT {
+            self.as_owner(self.hold.renew().await.map(changed))?;
+        }
+        self.as_owner(holder::confirm(&*self.hold).await.map(changed))
+    }
+
+    /// Fails unless a write was made, by the operation's owner.
+    pub(super) fn as_owner(&self, written: Result<Changed, StoreError>) -> Result<(), Refusal> {
+        match written.map_err(|error| refusal(self.id(), error))? {
+            Changed::Done => {
+                self.this_try.lock().heard_at = Instant::now();
+                Ok(())
+            }
+            Changed::SubjectTaken => Err(Refusal::SubjectTaken),
+            Changed::Conflict => {
+                tracing::warn!(id = %self.id(), "the key has a new owner, so this copy stops");
+                Err(Refusal::StoreUnavailable)
+            }
+        }
+    }
+
+    /// What is known of the try that has just returned, and the end of a sentence about any step
+    /// that has no value.
+    pub(super) fn review(&self) -> (Try, Option<String>) {
+        self.with(|this_try, state| {
+            let (gap, fault) = this_try.names.gap(&state.log, &state.status).unzip();
+            let tried = Try {
+                has_begun: state.has_begun(),
+                has_effects: state.has_effects(),
+                gap,
+                is_waiting: this_try.is_waiting,
+                has_crashed: state.status.in_phase.doubt.is_unnamed,
+                has_client: self.route.is_some(),
+                is_promised: state.status.told == Told::Promise,
+            };
+            (tried, fault)
+        })
+    }
+
+    /// Its client is told of a success that is not stored.
+    pub(super) fn promise(&self) {
+        self.hold.change(|status, _| {
+            status.told = Told::Promise;
+            status.note_decision();
         });
     }
-}
 
-impl State {
-    pub(super) fn note_entry(&mut self, entry: EntryKey) {
-        if !self.entries.contains(&entry) {
-            self.entries.push(entry);
+    /// `status` is `None` for a try that gave no response.
+    pub(super) fn note_failure(&self, status: Option<u16>, message: Option<String>) {
+        self.with(|this_try, state| {
+            let message = this_try.misuse.take().or(message);
+            let message =
+                message.map(|it| it[..it.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned());
+            let (step, at) = (this_try.names.unrecorded.clone(), state.age());
+            state.status.note_failure(FailedTry { step, status, at, message });
+        });
+    }
+
+    /// Notes why the steps could not go on. Gives how the owner leaves, and what the client is told.
+    pub(super) fn stopped(&self, stop: Stop) -> (Exit, Refusal) {
+        let refusal = match stop {
+            Stop::UndoRequested => Refusal::InProgress,
+            Stop::OutOfTime => self.give_up(),
+            Stop::Hung => {
+                self.note_failure(None, Some(HUNG.into()));
+                self.give_up()
+            }
+            Stop::Failed(refusal) => {
+                self.note_failure(Some(refusal.status().as_u16()), Some(refusal.to_string()));
+                refusal
+            }
+            Stop::KeyWasLost(record) => {
+                return (Exit::End(End::Discarded, record), Refusal::InProgress);
+            }
+        };
+        (Exit::RELEASE, refusal)
+    }
+
+    fn give_up(&self) -> Refusal {
+        let state = &mut *self.hold.state.lock();
+        if !state.has_begun() {
+            return telemetry::overloaded("the deadline passed before the first step could start");
         }
-    }
-}
-
-/// Notes that the last owner has crashed, unless it could say more itself.
-fn note_crash(status: &mut Status, now: Duration) {
-    if status.parked.is_none() {
-        // It may have started a call for as long as its lease held.
-        status.doubt.at = status.doubt.at.max(now.min(status.touched + status.options.lease));
-        status.doubt.is_unnamed = true;
-    }
-    if status.failure.as_ref().is_none_or(|it| it.at + Duration::from_secs(1) < status.touched) {
-        let message = Some("The process stopped, or lost its link to the store.".into());
-        status.failure =
-            Some(FailedTry { step: None, status: None, at: status.touched.min(now), message });
+        state.adopt(self.engine());
+        state.status.give_up(Cause::Deadline, state.age());
+        if state.status.is_active() { Refusal::InProgress } else { Refusal::Parked }
     }
 }
 
 pub(super) fn lacks_secret(id: RecordId) -> Refusal {
     telemetry::unavailable(id, "the operation needs a `fingerprint_secret` that is not known here")
-}
-
-pub(crate) fn unix_millis() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -8,7 +8,7 @@ use std::sync::{
 use bytes::Bytes;
 use tokio::sync::SetOnce;
 
-use super::{handle::Steps, session::Session};
+use super::{handle::Steps, injector::CrashInjector, session::Session};
 use crate::{refusal::Refusal, telemetry};
 
 pub(crate) struct StepsSlot {
@@ -43,29 +43,16 @@ pub(super) enum Stop {
     OutOfTime,
     /// A step is still running long after the deadline.
     Hung,
+    /// An operator or a cancel has asked for the undo.
+    UndoRequested,
+    /// The key has an unfinished operation, and this record of it is to be written again.
+    KeyWasLost(Arc<[u8]>),
 }
 
 impl From<Refusal> for Stop {
     fn from(refusal: Refusal) -> Self {
         Self::Failed(refusal)
     }
-}
-
-/// Says whether a test wants the operation to stop at this moment of this step.
-#[derive(Clone)]
-pub(crate) struct CrashInjector {
-    pub(crate) strikes: Arc<Strikes>,
-    /// An operation that it has stopped going forward passes its deadline at once.
-    pub(crate) is_for_good: bool,
-}
-
-type Strikes = dyn Fn(&str, Moment) -> bool + Send + Sync;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Moment {
-    BeforeStart,
-    BeforeCheckpoint,
-    AfterCheckpoint,
 }
 
 impl StepsSlot {
@@ -81,8 +68,8 @@ impl StepsSlot {
     }
 
     /// A slot for one try without a client.
-    pub(super) fn owned_by(session: &Arc<Session>) -> Arc<Self> {
-        let slot = Self::new(Arc::clone(&session.route), None);
+    pub(super) fn owned_by(session: &Arc<Session>, route: &Arc<str>) -> Arc<Self> {
+        let slot = Self::new(Arc::clone(route), None);
         slot.bind(Context::Owner(Arc::clone(session)));
         slot
     }

@@ -1,24 +1,22 @@
 //! One step's way from its name to its checkpoint.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
+use tokio::time::Instant;
 use tracing::{Span, field::Empty};
 
 use super::{
+    injector::Moment,
     names::{Fault, MAX_NAME_BYTES},
-    saga_value::record_saga,
     session::{SagaTry, Session},
-    slot::{Moment, StepsSlot, Stop},
+    slot::{StepsSlot, Stop},
     values,
 };
 use crate::{
     engine::transaction::{Lent, slot::TransactionSlot},
-    record::{
-        link::{Content, Origin, Step},
-        status::Doubt,
-    },
+    record::checkpoint::{Entry, Step, ValueSource},
     refusal::Refusal,
     store::{Commit, Committed, Priority},
     telemetry,
@@ -32,16 +30,16 @@ fn shortened(name: &str) -> &str {
     &name[..name.floor_char_boundary(MAX_NAME_BYTES)]
 }
 
-fn misused(session: &Session, name: &str, fault: String) -> Refusal {
+pub(super) fn misused(session: &Session, name: &str, fault: String) -> Refusal {
     let sentence = format!("the step {:?} {fault}", shortened(name));
     tracing::error!(id = %session.id(), "{sentence}");
-    session.state.lock().misuse = Some(sentence);
+    session.this_try.lock().misuse = Some(sentence);
     Refusal::Misconfigured
 }
 
 /// The session of a try that may run steps.
 pub(super) async fn owner(slot: &StepsSlot) -> Result<&Session, Refusal> {
-    let is_in_saga = |session: &Session| matches!(session.state.lock().saga, SagaTry::Running);
+    let is_in_saga = |session: &Session| matches!(session.this_try.lock().saga, SagaTry::Running);
     slot.session().filter(|session| is_in_saga(session) || !session.needs_saga()).ok_or_else(|| {
         telemetry::misconfigured(
             "only a saga can go on with this operation, and the handler calls a step itself: call \
@@ -52,20 +50,20 @@ pub(super) async fn owner(slot: &StepsSlot) -> Result<&Session, Refusal> {
 
 /// Says whether the step has a checkpoint.
 pub(super) async fn reach(session: &Session, name: &str, span: &Span) -> Result<bool, Refusal> {
-    let log = session.log.lock().await;
-    let reached = {
-        let (state, no_doubt) = (&mut *session.state.lock(), Doubt::default());
-        let doubt = state.status.as_ref().map_or(&no_doubt, |status| &status.doubt);
-        let reached = state.names.reach(&log, doubt, name);
-        state.has_strayed |= matches!(reached, Err(Fault::Strayed(_)));
-        if let (Ok(true), Some(status)) = (&reached, &mut state.status) {
-            for name in state.names.all_stored(name) {
-                status.doubt.steps.remove(&name);
-                status.rolled_back.remove(&name);
+    let reached = session.with(|this_try, state| {
+        let (now, status) = (state.age(), &mut state.status);
+        let reached = this_try.names.reach(&state.log, &status.in_phase, name);
+        status.in_phase.has_strayed |= matches!(reached, Err(Fault::Strayed(_)));
+        this_try.is_waiting = false;
+        for name in this_try.names.all_stored(name).iter().filter(|_| matches!(reached, Ok(true))) {
+            status.in_phase.doubt.steps.remove(name);
+            status.in_phase.rolled_back.remove(name);
+            if status.in_phase.wait.as_ref().is_some_and(|wait| wait.step == *name) {
+                status.end_wait(now);
             }
         }
         reached
-    };
+    });
     let is_recorded = reached
         .map_err(|(Fault::Misuse(fault) | Fault::Strayed(fault))| misused(session, name, fault))?;
     span.record("outcome", if is_recorded { "replayed" } else { "ran" });
@@ -78,9 +76,7 @@ pub(super) async fn own_value<T: DeserializeOwned>(
     session: &Session,
     name: &str,
 ) -> Result<T, Refusal> {
-    let log = session.log.lock().await;
-    let step = session.state.lock().names.own(&log, name).cloned();
-    drop(log);
+    let step = session.with(|this_try, state| this_try.names.own(&state.log, name).cloned());
     value_of(slot, session, step.ok_or(Refusal::Misconfigured)?).await
 }
 
@@ -98,8 +94,9 @@ pub(super) async fn value_of<T: DeserializeOwned>(
     if step.is_given() {
         // Once code has read an operator's value, nobody may give another.
         decode().map(drop)?;
-        let read = Step { at: session.lease.age(), origin: Origin::Ran, ..step.clone() };
-        slot.uncancellable(Box::pin(session.append(Content::Step(read)))).await?;
+        let at = whole_millis(session.hold.state.lock().age());
+        let read = Step { at, source: ValueSource::Ran, ..step.clone() };
+        slot.uncancellable(Box::pin(session.append(Entry::Step(read)))).await?;
     }
     decode()
 }
@@ -111,40 +108,45 @@ pub(super) async fn prepare(
     name: &str,
     is_call: bool,
 ) -> Result<(), Stop> {
-    session.check_time()?;
-    session.begin().await?;
-    let is_first_call = is_call && !session.has_effects().await;
-    // A handler's operation follows its route, if a deploy has moved that.
-    let has_moved = {
-        let state = &mut *session.state.lock();
-        let is_handlers = matches!(state.saga, SagaTry::NotStarted);
-        state.status.iter_mut().for_each(|status| status.has_strayed = false);
-        is_handlers && state.status.as_ref().is_some_and(|status| *status.route != *session.route)
-    };
-    if has_moved {
-        session.change(|status| status.route = session.route.to_string());
-    }
-    // This call needs a save anyway, so even a crash within it leaves its name.
-    let stored = session.state.lock().names.stored(name);
-    if is_first_call {
-        session.change(|status| {
-            status.has_called = true;
-            status.doubt.steps.insert(stored.clone());
-        });
-    }
+    session.check_may_go_on()?;
+    let first_call = session.with(|this_try, state| {
+        let is_first_call = is_call && !state.has_effects();
+        let (stored, now, status) = (this_try.names.stored(name), state.age(), &mut state.status);
+        status.in_phase.has_strayed = false;
+        // A handler's operation follows its route, if a deploy has moved that.
+        let is_handlers = matches!(this_try.saga, SagaTry::NotStarted);
+        if let Some(route) =
+            session.route.as_deref().filter(|it| is_handlers && **it != status.route)
+        {
+            (status.route, this_try.is_unsaved) = (route.to_owned(), true);
+        }
+        if let Some(wait) = &mut status.in_phase.wait {
+            let waited_for = std::mem::replace(&mut wait.step, stored.clone());
+            (wait.is_over, this_try.is_unsaved) =
+                (false, this_try.is_unsaved || waited_for != stored);
+            if !this_try.names.all_stored(name).contains(&waited_for) {
+                status.end_wait(now);
+            }
+        }
+        // This call needs a save anyway, so even a crash within it leaves its name.
+        if is_first_call {
+            (status.has_called, this_try.is_unsaved) = (true, true);
+            status.in_phase.doubt.steps.insert(stored.clone());
+        }
+        is_first_call.then_some(stored)
+    });
     let ready = async {
-        slot.uncancellable(record_saga(session)).await?;
         slot.uncancellable(session.save()).await?;
         session.confirm_lease().await?;
-        session.check_time()?;
+        session.check_may_go_on()?;
         session.pass(name, Moment::BeforeStart)
     };
     ready.await.inspect_err(|_| {
         // The call will not be made, so there is nothing to undo.
-        if is_first_call {
-            session.change(|status| {
+        if let Some(stored) = first_call {
+            session.hold.change(|status, _| {
                 status.has_called = false;
-                status.doubt.steps.remove(&stored);
+                status.in_phase.doubt.steps.remove(&stored);
             });
         }
     })
@@ -156,50 +158,22 @@ pub(super) struct InDoubt<'a>(&'a Session);
 
 impl<'a> InDoubt<'a> {
     pub(super) fn begin(session: &'a Session, name: &str) -> Self {
-        let state = &mut *session.state.lock();
-        if let Some(status) = &mut state.status {
-            status.doubt.steps.insert(state.names.stored(name));
-        }
+        session.with(|this_try, state| {
+            state.status.in_phase.doubt.steps.insert(this_try.names.stored(name));
+        });
         Self(session)
     }
 }
 
 impl Drop for InDoubt<'_> {
     fn drop(&mut self) {
-        let now = self.0.lease.age();
-        self.0.state.lock().status.iter_mut().for_each(|status| status.doubt.at = now);
+        self.0.hold.change(|status, now| status.in_phase.doubt.at = now);
     }
 }
 
-pub(super) async fn begin<'a>(
-    slot: &'a StepsSlot,
-    session: &'a Session,
-    name: &str,
-    transaction: &'a TransactionSlot,
-) -> Result<Lent<'a>, Stop> {
-    let (engine, task) = (session.engine(), &session.lease.task);
-    engine.transactions()?;
-    prepare(slot, session, name, false).await?;
-    let priority = match session.calls().priority() {
-        Priority::Begun if !session.has_begun() => Priority::New,
-        priority => priority,
-    };
-    let opened = engine.open_transaction(task.policy.lease, priority, task.caller()).await?;
-    let lent = Lent::new(engine, transaction, opened, task.policy.lease).await?;
-    session.discount_first_wait();
-    if let Err(out_of_time) = session.check_time() {
-        lent.abort().await;
-        return Err(out_of_time);
-    }
-    let state = &mut *session.state.lock();
-    if let Some(status) = &mut state.status {
-        status.rolled_back.insert(state.names.stored(name));
-    }
-    Ok(lent)
-}
-
-/// A value that cannot be stored is logged, and its step is recorded without it.
-pub(super) async fn record_call(
+/// Records the value of a call or of a check. One that cannot be stored is logged, and its step is
+/// recorded without it.
+pub(super) async fn record(
     slot: &StepsSlot,
     session: &Session,
     name: &str,
@@ -207,10 +181,35 @@ pub(super) async fn record_call(
 ) -> Result<(), Stop> {
     let json = json.map_err(|fault| misused(session, name, fault)).ok();
     session.pass(name, Moment::BeforeCheckpoint)?;
-    slot.uncancellable(session.append(finished(session, name, json, Origin::Ran))).await?;
+    slot.uncancellable(session.append(finished(session, name, json, ValueSource::Ran))).await?;
     // A try that crashed had got no further than the first call without a value.
-    session.state.lock().status.iter_mut().for_each(|status| status.doubt.is_unnamed = false);
+    session.hold.change(|status, _| status.in_phase.doubt.is_unnamed = false);
     after_checkpoint(session, name).await
+}
+
+/// Begins the transaction of a `commit` step.
+pub(super) async fn begin<'a>(
+    slot: &'a StepsSlot,
+    session: &'a Session,
+    name: &str,
+    transaction: &'a TransactionSlot,
+) -> Result<Lent<'a>, Stop> {
+    let (engine, task) = (session.engine(), &session.hold.task);
+    engine.transactions()?;
+    prepare(slot, session, name, false).await?;
+    let priority = if session.has_begun() { session.hold.priority() } else { Priority::New };
+    let queued_at = Instant::now();
+    let opened = engine.open_transaction(task.policy.lease, priority, task.caller()).await;
+    session.hold.change(|status, _| status.discount(queued_at.elapsed()));
+    let lent = Lent::new(engine, transaction, opened?, task.policy.lease).await?;
+    if let Err(stop) = session.check_may_go_on() {
+        lent.abort().await;
+        return Err(stop);
+    }
+    session.with(|this_try, state| {
+        state.status.in_phase.rolled_back.insert(this_try.names.stored(name));
+    });
+    Ok(lent)
 }
 
 pub(super) async fn commit(
@@ -223,35 +222,41 @@ pub(super) async fn commit(
 ) -> Result<(), Stop> {
     let json =
         json.map_err(|fault| misused(session, name, fault + ", so its writes are undone").into());
-    let json =
-        match json.and_then(|json| session.pass(name, Moment::BeforeCheckpoint).map(|()| json)) {
-            Ok(json) => json,
-            Err(stop) => {
-                lent.abort().await;
-                return Err(stop);
-            }
-        };
-    let origin = if undo_writes { Origin::RolledBack } else { Origin::Ran };
-    let (transaction, mut log) = (lent.recall()?, session.log.lock().await);
-    let stored = log.prepare(&session.engine().codec, finished(session, name, Some(json), origin));
-    let (id, record, lifetime) = (stored.id, Arc::clone(&stored.bytes), session.link_lifetime());
-    let had_steps = std::mem::replace(&mut session.state.lock().may_have_steps, true);
-    let record =
-        Commit { what: Committed::Record { id, record, lifetime, replaces: None }, undo_writes };
-    slot.uncancellable(lent.commit(transaction, Some(record))).await.inspect_err(|refusal| {
-        // Any other failure may have come after the commit.
-        if *refusal == Refusal::WritesRejected {
-            session.state.lock().may_have_steps = had_steps;
+    let checked = json.and_then(|json| {
+        session.pass(name, Moment::BeforeCheckpoint)?;
+        Ok(json)
+    });
+    let json = match checked {
+        Ok(json) => json,
+        Err(stop) => {
+            lent.abort().await;
+            return Err(stop);
         }
-    })?;
-    log.push(stored);
-    drop((log, lent));
+    };
+    let source = if undo_writes { ValueSource::RolledBack } else { ValueSource::Ran };
+    let (transaction, entry) = (lent.recall()?, finished(session, name, Some(json), source));
+    let commit = |checkpoint| {
+        lent.commit(
+            transaction,
+            Some(Commit { what: Committed::Checkpoint(checkpoint), undo_writes }),
+        )
+    };
+    slot.uncancellable(session.hold.commit(entry, commit)).await?;
+    drop(lent);
+    session.this_try.lock().heard_at = Instant::now();
     after_checkpoint(session, name).await
 }
 
-fn finished(session: &Session, name: &str, value: Option<Bytes>, origin: Origin) -> Content {
-    let name = session.state.lock().names.stored(name);
-    Content::Step(Step { name, at: session.lease.age(), value, origin })
+fn finished(session: &Session, name: &str, value: Option<Bytes>, source: ValueSource) -> Entry {
+    session.with(|this_try, state| {
+        let (name, at) = (this_try.names.stored(name), whole_millis(state.age()));
+        Entry::Step(Step { name, at, value, source })
+    })
+}
+
+/// An entry must equal itself when it is read back.
+fn whole_millis(time: Duration) -> Duration {
+    Duration::from_millis(time.as_millis() as u64)
 }
 
 /// Counts the name of a step that has just been recorded as used.

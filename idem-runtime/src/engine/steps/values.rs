@@ -7,7 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::shape::Shape;
 
-pub(super) const MAX_VALUE_BYTES: usize = 4 << 20;
+pub(crate) const MAX_VALUE_BYTES: usize = 4 << 20;
 
 /// Refuses a value that would read back as another. One that does not read back at all is safe to
 /// store, and a deploy can mend its type. The error ends a sentence about the step.
@@ -39,7 +39,7 @@ fn encode_and_read<T: Serialize + DeserializeOwned>(
     Ok((json.into(), read.map(drop)))
 }
 
-pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
+pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
     serde_json::from_slice(json).map_err(|error| {
         format!(
             "has a value that does not read as `{}`: {}",

@@ -29,7 +29,7 @@ use crate::{
         Output,
         decide::Ending,
         policy::{Keep, KeepRule},
-        steps::conclusion::Remarks,
+        steps::conclusion::ResponseInfo,
     },
     record::Writer,
     web::{REPLAYED, options::rules::Cookies, steps::FailureMessage},
@@ -99,13 +99,13 @@ impl Output for Handled {
         self.took_attempt && self.response.status().is_server_error()
     }
 
-    fn remarks(&mut self) -> Remarks {
-        let (remarks, parts) =
-            (Remarks::of(self.response.status()), self.response.extensions_mut());
-        Remarks {
-            asks_for_retry: remarks.asks_for_retry || parts.get::<AsksForRetry>().is_some(),
+    fn info(&mut self) -> ResponseInfo {
+        let (info, parts) =
+            (ResponseInfo::of(self.response.status()), self.response.extensions_mut());
+        ResponseInfo {
+            asks_for_retry: info.asks_for_retry || parts.get::<AsksForRetry>().is_some(),
             message: parts.remove().map(|FailureMessage(message)| message),
-            ..remarks
+            ..info
         }
     }
 

@@ -195,6 +195,11 @@ impl Page {
                  not send a new one.",
                 WayOn::Home,
             ),
+            Refusal::SubjectTaken => (
+                "This is already under way or done",
+                "It was sent from another tab or window, so this form has changed nothing.",
+                WayOn::Home,
+            ),
             Refusal::Undone => (
                 "This form did not go through",
                 "It could not be finished in time, and all of it was undone. Fill in a new one.",

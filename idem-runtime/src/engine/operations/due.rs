@@ -1,0 +1,136 @@
+//! Does what is due to one operation, without its client.
+
+use std::sync::Arc;
+
+use tokio::time::timeout;
+use tracing::Instrument;
+
+use super::{
+    exit::{Exit, hold_and_leave},
+    hold::Hold,
+    schedule::{HOOK_PAUSE, Line, NextAction},
+    state::OperationState,
+    write::Change,
+};
+use crate::{
+    engine::{Engine, calls::refusal, owner::Owner, steps},
+    identity::Caller,
+    record::{ending::Cause, status::Hook},
+    refusal::Refusal,
+    store::{
+        Source,
+        operations::{OperationId, Which},
+    },
+    telemetry::Observer,
+};
+
+/// Acts on an operation that has been claimed from `line`. An error has been logged, and the operation
+/// falls due again when the claim runs out.
+pub(super) async fn run_due(
+    engine: &Arc<Engine>,
+    line: Line,
+    id: OperationId,
+) -> Result<(), Refusal> {
+    let (setup, calls) = (&engine.setup, engine.calls(line.priority(), Caller::NOBODY));
+    let loaded = OperationState::load(calls, Which::Id(id), Source::Primary).await?;
+    let Some(mut state) = loaded.filter(|state| !state.is_leased()) else { return Ok(()) };
+    state.adopt(engine);
+    let (now, status) = (state.age(), &mut state.status);
+    let is_orphan = status.is_saga() && setup.sagas.of_route(&status.route).is_none();
+    let action = match status.next_action(setup) {
+        Some((NextAction::Try, _)) if is_orphan && now < status.in_phase.deadline => {
+            engine.scheduler.route(engine, &status.route).warn_of_no_saga();
+            return Ok(());
+        }
+        Some((NextAction::Try, _)) if is_orphan => Some(NextAction::GiveUp),
+        Some((action, at)) if at <= now && status.line(setup) == line => Some(action),
+        _ => None,
+    };
+    match action {
+        Some(NextAction::Try) => status.in_phase.tries = status.in_phase.tries.saturating_add(1),
+        Some(NextAction::CallHook) => status.set_hook(Hook::DueAt(now + HOOK_PAUSE)),
+        Some(NextAction::ForgetHistory) => {
+            status.erase_history();
+            status.free_subject();
+        }
+        Some(NextAction::GiveUp | NextAction::Drop) | None => {}
+    }
+    // An operation that has had no effect is left to its client's retry, at once.
+    let is_empty = !state.has_begun();
+    if !is_empty && matches!(action, None | Some(NextAction::ForgetHistory)) {
+        let saved = state.write(calls, Change::to(&state.status)).await;
+        return saved.map(drop).map_err(|error| refusal(id.key, error));
+    }
+    let route = state.status.route.clone();
+    let observer = Observer::new(|| route.split_once(' ').map_or("", |(_, name)| name));
+    observer.identified(id.key);
+    let own = async {
+        if let Some(owner) = Hold::take(engine, state.task(), state, line.priority()).await? {
+            act(owner, action.filter(|_| !is_empty)).await;
+        }
+        Ok(())
+    };
+    own.instrument(observer.span()).await
+}
+
+async fn act(owner: Owner<Hold>, action: Option<NextAction>) {
+    let hold = Arc::clone(&owner.holder);
+    let turn = async {
+        let exit = match action {
+            Some(NextAction::Try) => Box::pin(steps::try_alone(&hold, None)).await,
+            Some(NextAction::GiveUp) => {
+                hold.change(|status, now| status.give_up(Cause::Deadline, now));
+                Exit::RELEASE
+            }
+            Some(NextAction::CallHook) => call_hook(&hold).await,
+            Some(NextAction::Drop) => Exit::Drop,
+            Some(NextAction::ForgetHistory) | None => Exit::RELEASE,
+        };
+        (exit, ())
+    };
+    let (id, limit) = (hold.task.id(), hold.engine.detached_timeout);
+    if timeout(limit, hold_and_leave(owner, Box::pin(turn))).await.is_err() {
+        tracing::error!(%id, ?limit, "dropped a try of a saga that ran too long");
+    }
+}
+
+async fn call_hook(hold: &Hold) -> Exit {
+    let calling = {
+        let (setup, state) = (&hold.engine.setup, hold.state.lock());
+        let hook =
+            if state.status.history().is_some() { &setup.on_ended } else { &setup.on_parked };
+        hook.as_ref().map(|hook| hook(&hold.engine, &state))
+    };
+    if let Some(calling) = calling
+        && calling.await
+    {
+        hold.change(|status, _| status.set_hook(Hook::Done));
+    }
+    Exit::RELEASE
+}
+
+/// Makes the first try of `then` or `undo` under the lease that `run` had, if that is due and a turn is
+/// free. Otherwise the operation waits in the store, and not in this process.
+pub(super) fn go_on(owner: Owner<Hold>) {
+    let hold = Arc::clone(&owner.holder);
+    let engine = &hold.engine;
+    let turn = hold.change(|status, now| {
+        let line = status.line(&engine.setup);
+        status
+            .next_action(&engine.setup)
+            .filter(|(it, at)| *it == NextAction::Try && *at <= now)?;
+        let turn = engine.scheduler.route(engine, &status.route).try_turn(line)?;
+        let in_flight = engine.jobs.admit_recovery()?;
+        status.in_phase.tries = 1;
+        hold.set_priority(line.priority());
+        Some((turn, in_flight))
+    });
+    match turn {
+        Some(turn) => {
+            let acting: futures_util::future::BoxFuture<'static, ()> =
+                Box::pin(act(owner, Some(NextAction::Try)).in_current_span());
+            engine.jobs.spawn_recovery(turn, acting);
+        }
+        None => owner.settle_in_background(Exit::RELEASE.last_record(&hold)),
+    }
+}

@@ -1,0 +1,293 @@
+//! Claims what is due, as fast as there are turns for it.
+//!
+//! - Each route has a queue in the store for each [`Line`], and this instance has a loop and turns of
+//!   its own for each. So a backlog in one holds up no other, and stays in the store.
+//! - An instance claims only from the queues whose work it has the code for.
+//! - If a queue's first operation stays due for a minute, no such instance is up. Any other then does
+//!   what it can: it ends what has passed its deadline, and calls its own hooks.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep_until},
+};
+
+use super::{discovery::keep_discovering, due::run_due, schedule::Line};
+use crate::{
+    background::Singleton,
+    engine::Engine,
+    identity::Caller,
+    record::{lists::hash, status::SAGA_ROUTE},
+    store::StoreError,
+};
+
+/// How many operations one call claims at most.
+const CLAIM_LIMIT: usize = 64;
+/// How long a claim keeps other instances off an operation, unless that is written first.
+const CLAIM_TIME: Duration = Duration::from_secs(10);
+/// How often an instance looks for what others have left in a queue of one of its sagas.
+const SAGA_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+/// How long a queue may stand still before an instance that lacks its saga or route steps in.
+const GRACE: Duration = Duration::from_mins(1);
+
+pub(crate) struct Scheduler {
+    task: Singleton,
+    routes: Mutex<HashMap<Arc<str>, Arc<Route>>>,
+    new_route: Arc<Notify>,
+}
+
+/// What this instance knows of a route that has had operations.
+pub(crate) struct Route {
+    pub(super) name: Arc<str>,
+    /// The store's index has its name.
+    pub(super) is_registered: AtomicBool,
+    /// A handler of this instance has taken `Steps` on it.
+    is_served: AtomicBool,
+    has_warned: AtomicBool,
+    queues: [Queue; Line::ALL.len()],
+}
+
+struct Queue {
+    turns: Arc<Semaphore>,
+    /// When an operation that this instance has written falls due, if that is before the next look.
+    expected_at: Mutex<Option<Instant>>,
+    expects_sooner: Notify,
+}
+
+/// What this instance does for a queue.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// It looks this often.
+    Claims(Duration),
+    StepsIn,
+    Ignores,
+}
+
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self {
+            task: Singleton::new("watcher"),
+            routes: Mutex::default(),
+            new_route: Arc::default(),
+        }
+    }
+}
+
+impl Scheduler {
+    /// Starts to look after a route, unless that has started.
+    pub(crate) fn route(&self, engine: &Engine, name: &str) -> Arc<Route> {
+        let mut routes = self.routes.lock();
+        if let Some(route) = routes.get(name) {
+            return Arc::clone(route);
+        }
+        let route = Arc::new(Route {
+            name: name.into(),
+            is_registered: false.into(),
+            is_served: false.into(),
+            has_warned: false.into(),
+            queues: Line::ALL.map(|_| Queue {
+                turns: Arc::new(Semaphore::new(engine.setup.max_background_tries)),
+                expected_at: Mutex::default(),
+                expects_sooner: Notify::new(),
+            }),
+        });
+        routes.insert(Arc::clone(&route.name), Arc::clone(&route));
+        self.new_route.notify_one();
+        route
+    }
+
+    /// The known routes, by name.
+    pub(super) fn routes(&self) -> Vec<Arc<Route>> {
+        let mut routes: Vec<_> = self.routes.lock().values().cloned().collect();
+        routes.sort_by(|one, other| one.name.cmp(&other.name));
+        routes
+    }
+}
+
+impl Engine {
+    /// Starts to look for what is due, unless that has started. It ends when the engine is dropped.
+    pub(crate) fn watch(self: &Arc<Self>) {
+        if self.store.operations().is_some() && self.store.index().is_some() {
+            let Scheduler { task, new_route, .. } = &*self.scheduler;
+            task.ensure(|| keep_watching(Arc::downgrade(self), Arc::clone(new_route)));
+        }
+    }
+
+    /// Notes that this instance has the handler of a route without a saga, so its hooks are the ones.
+    pub(crate) fn note_served(&self, route: &str) {
+        self.scheduler.route(self, route).is_served.store(true, Relaxed);
+    }
+
+    pub(super) fn queue(&self, route: &str, line: Line) -> u64 {
+        hash(&["queue", &self.namespace, route, line.as_str()])
+    }
+}
+
+async fn keep_watching(engine: Weak<Engine>, new_route: Arc<Notify>) {
+    let (mut watched, mut loops) = (Vec::new(), FuturesUnordered::new());
+    let run_queues = async {
+        while let Some(strong) = engine.upgrade() {
+            for name in strong.setup.sagas.routes() {
+                strong.scheduler.route(&strong, &name);
+            }
+            for route in strong.scheduler.routes() {
+                if !watched.contains(&route.name) {
+                    watched.push(Arc::clone(&route.name));
+                    let run = |line| Arc::clone(&route).keep_claiming(line, Weak::clone(&engine));
+                    loops.extend(Line::ALL.map(run));
+                }
+            }
+            drop(strong);
+            tokio::select! {
+                biased;
+                () = new_route.notified() => {}
+                Some(()) = loops.next() => return,
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = run_queues => {}
+        () = keep_discovering(&engine) => {}
+    }
+}
+
+impl Route {
+    /// Asks for a look at a queue `after` so long.
+    pub(super) fn expect_work(&self, line: Line, after: Duration) {
+        if after < LONGEST_PAUSE {
+            let (queue, at) = (&self.queues[line as usize], Instant::now() + after);
+            let mut expected_at = queue.expected_at.lock();
+            if expected_at.is_none_or(|expected_at| at < expected_at) {
+                *expected_at = Some(at);
+                queue.expects_sooner.notify_one();
+            }
+        }
+    }
+
+    pub(super) fn try_turn(&self, line: Line) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.queues[line as usize].turns).try_acquire_owned().ok()
+    }
+
+    pub(super) fn warn_of_no_saga(&self) {
+        if !self.has_warned.swap(true, Relaxed) {
+            tracing::warn!(
+                route = &*self.name,
+                "an operation waits for a saga that this instance lacks: register it, or name the \
+                 route in `Saga::TAKES_OVER`"
+            );
+        }
+    }
+
+    fn role(&self, engine: &Engine, line: Line) -> Role {
+        let (setup, is_saga) = (&engine.setup, self.name.starts_with(SAGA_ROUTE));
+        let has_saga = setup.sagas.of_route(&self.name).is_some();
+        let pause = if has_saga { SAGA_PAUSE } else { LONGEST_PAUSE };
+        match line {
+            Line::OnParked if setup.on_parked.is_none() => Role::Ignores,
+            Line::OnEnded if setup.on_ended.is_none() => Role::Ignores,
+            Line::Asked | Line::Undo | Line::Then if !is_saga => Role::Ignores,
+            // Without a saga, this queue needs none of the app's code.
+            Line::Routine if !is_saga => Role::Claims(pause),
+            _ if has_saga || self.is_served.load(Relaxed) => Role::Claims(pause),
+            _ => Role::StepsIn,
+        }
+    }
+
+    async fn keep_claiming(self: Arc<Self>, line: Line, engine: Weak<Engine>) {
+        let queue = &self.queues[line as usize];
+        let (mut look_at, mut first_due) = (Instant::now() + SHORTEST_PAUSE, None);
+        loop {
+            queue.sleep_until(look_at).await;
+            // It queues for this turn, so that work which skips the store cannot starve what is there.
+            let Ok(turn) = Arc::clone(&queue.turns).acquire_owned().await else { return };
+            let Some(engine) = engine.upgrade() else { return };
+            let pause = self.look(&engine, line, turn, &mut first_due).await.unwrap_or_else(|error| {
+                tracing::warn!(route = &*self.name, %error, "could not look for operations that are due");
+                SAGA_PAUSE
+            });
+            look_at = Instant::now() + pause;
+        }
+    }
+
+    /// Starts what is due in a queue, and says how long to wait until the next look. `first_due` is the
+    /// time of the queue's first operation, and when that was first seen to be due.
+    async fn look(
+        &self,
+        engine: &Arc<Engine>,
+        line: Line,
+        turn: OwnedSemaphorePermit,
+        first_due: &mut Option<(i64, Instant)>,
+    ) -> Result<Duration, StoreError> {
+        let (role, queue) = (self.role(engine, line), engine.queue(&self.name, line));
+        let (pause, store) = match (role, engine.store.operations()) {
+            (Role::Claims(pause), Some(store)) => (pause, store),
+            (Role::StepsIn, Some(store)) => (LONGEST_PAUSE, store),
+            _ => return Ok(LONGEST_PAUSE),
+        };
+        let calls = engine.calls(line.priority(), Caller::NOBODY);
+        let Some(due) = calls.send("next due", || store.next_due(queue)).await? else {
+            return Ok(pause);
+        };
+        if !due.after.is_zero() {
+            return Ok(due.after.min(pause));
+        }
+        let (_, since) = *first_due
+            .insert(first_due.filter(|it| it.0 == due.at).unwrap_or((due.at, Instant::now())));
+        if role == Role::StepsIn && since.elapsed() < GRACE {
+            return Ok(pause);
+        }
+        // What this instance can do nothing about falls due again, so it stops before that does.
+        let (turns, stop_at) = (Arc::clone(turn.semaphore()), Instant::now() + CLAIM_TIME / 2);
+        let mut turn = turn;
+        loop {
+            let Some(in_flight) = engine.jobs.admit_recovery() else { return Ok(LONGEST_PAUSE) };
+            let more = std::iter::from_fn(|| self.try_turn(line)).take(CLAIM_LIMIT - 1);
+            let free: Vec<_> = std::iter::once(turn).chain(more).collect();
+            let limit = free.len();
+            let ids = calls.send("claim", || store.claim(queue, limit, CLAIM_TIME)).await?;
+            let has_more = ids.len() == limit;
+            for (id, turn) in ids.into_iter().zip(free) {
+                let own = Arc::clone(engine);
+                let job = async move { _ = Box::pin(run_due(&own, line, id)).await };
+                engine.jobs.spawn_recovery((turn, in_flight.clone()), job);
+            }
+            if !has_more || Instant::now() >= stop_at {
+                return Ok(SHORTEST_PAUSE);
+            }
+            drop(in_flight);
+            let Ok(next) = Arc::clone(&turns).acquire_owned().await else { return Ok(pause) };
+            turn = next;
+        }
+    }
+}
+
+impl Queue {
+    /// Returns sooner if work is expected sooner.
+    async fn sleep_until(&self, latest: Instant) {
+        loop {
+            let at = self.expected_at.lock().map_or(latest, |expected_at| expected_at.min(latest));
+            if at <= Instant::now() {
+                self.expected_at.lock().take_if(|expected_at| *expected_at <= Instant::now());
+                return;
+            }
+            tokio::select! {
+                biased;
+                () = sleep_until(at) => {}
+                () = self.expects_sooner.notified() => {}
+            }
+        }
+    }
+}
