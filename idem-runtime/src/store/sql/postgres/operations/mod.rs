@@ -74,17 +74,19 @@ macro_rules! first_due {
 
 /// Its first row is that of `first_due`, from before the claim. The others are in the order of their
 /// due times.
+///
+/// Each insert meets its own row, which it finds by the primary key. An `UPDATE` that was planned while
+/// the table was small would read all of it.
 const CLAIM: &str = concat!(
     "WITH due AS MATERIALIZED (
-        SELECT key_id, number, due_at FROM idempotency_operations
+        SELECT * FROM idempotency_operations
         WHERE queue = $1::bigint
           AND due_at BETWEEN to_timestamp(0) + $2::bigint * interval '1 ms' AND now()
         ORDER BY due_at LIMIT $3::bigint FOR UPDATE SKIP LOCKED
     ), claimed AS (
-        UPDATE idempotency_operations SET has_lease = false,
+        INSERT INTO idempotency_operations SELECT * FROM due
+        ON CONFLICT (key_id, number) DO UPDATE SET has_lease = false,
             due_at = date_trunc('milliseconds', clock_timestamp()) + $4::bigint * interval '1 ms'
-        WHERE key_id = ANY (ARRAY(SELECT key_id FROM due))
-          AND ((key_id, number) IN (SELECT key_id, number FROM due)) IS TRUE
     )
     SELECT bytes, number FROM (
         SELECT *, NULL::timestamptz AS due_at FROM (",
@@ -137,8 +139,8 @@ const HAS_OPERATIONS: &str = "
     SELECT NULL::bytea AS bytes,
            (to_regclass('idempotency_operations') IS NOT NULL)::int::bigint AS number";
 
-/// Here and in [`CLAIM`], the array leads the planner to the primary key, and `IS TRUE` keeps it from
-/// making a join of the exact test.
+/// The array leads the planner to the primary key, and `IS TRUE` keeps it from making a join of the
+/// exact test.
 const SWEEP: &str = "
     WITH gone AS MATERIALIZED (
         SELECT key_id, number, due_at FROM idempotency_operations
