@@ -3,8 +3,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::store::operations::{
-    Begin, Checkpoint, Checkpoints, Description, Expects, KeyRecord, Next, OperationId, Save, State,
+use crate::store::{
+    Commit, Committed,
+    operations::{
+        Begin, Checkpoint, Checkpoints, Description, Expects, KeyRecord, Next, OperationId, Save,
+        State,
+    },
 };
 
 impl State {
@@ -49,5 +53,12 @@ impl Save {
     /// A save that expects `version`, and adds no checkpoint.
     pub fn for_test(id: OperationId, version: u64, state: State) -> Self {
         Self { id, expects: Expects::Version(version), state, checkpoints: Checkpoints::default() }
+    }
+}
+
+impl Commit {
+    /// A commit of `what` together with the handler's writes.
+    pub fn for_test(what: Committed) -> Self {
+        Self { what, undo_writes: false }
     }
 }

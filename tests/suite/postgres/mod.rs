@@ -1,7 +1,9 @@
 //! PostgreSQL: start-up, upkeep and a pool that the app shares.
 
 mod failover;
+mod operations;
 pub mod pooler;
+mod schema;
 
 use std::{sync::Arc, time::Duration};
 
@@ -95,7 +97,7 @@ async fn a_claim_touches_as_few_pages_among_a_million_rows_as_among_a_thousand()
         store.read(RecordId::from_bytes([0; 16]), Source::Any).await.unwrap();
         sqlx::query("SELECT pg_stat_force_next_flush()").execute(&pool).await.unwrap();
         let touched = "SELECT heap_blks_read + heap_blks_hit + idx_blks_read + idx_blks_hit
-                       FROM pg_statio_user_tables";
+                       FROM pg_statio_user_tables WHERE relname = 'idempotency_records'";
         number(&pool, touched).await
     };
     let mut costs = Vec::new();
