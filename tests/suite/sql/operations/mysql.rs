@@ -202,6 +202,9 @@ async fn a_user_who_cannot_create_tables_starts_on_an_earlier_schema_and_uses_th
     database.run(DROP_NEW_TABLES).await;
     let url = server.url().replace("root@", "app@");
     Idempotency::connect(&url).await.unwrap();
+    database.run("GRANT CREATE ON idem.* TO app; SET GLOBAL read_only = 1").await;
+    store_at(&url).migrate().await.unwrap();
+    database.run("REVOKE CREATE ON idem.* FROM app; SET GLOBAL read_only = 0").await;
 
     database.run(MySqlStore::SCHEMA).await;
     Idempotency::connect(&url).await.unwrap();

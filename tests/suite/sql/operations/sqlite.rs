@@ -15,7 +15,7 @@ use sqlx::SqlitePool;
 use tempfile::TempDir;
 use tokio::time::sleep;
 
-use super::{DUE, assert_busy, beginning_with, probe};
+use super::{DROP_NEW_TABLES, DUE, assert_busy, beginning_with, probe};
 
 struct Database {
     url: String,
@@ -114,4 +114,12 @@ async fn a_read_only_file_answers_no_write() {
     }
     let claimed = reader.operations().claim(2, 1, HOUR).await;
     assert!(matches!(claimed, Err(StoreError::ReadOnly(_))), "{claimed:?}");
+}
+
+#[tokio::test]
+async fn a_read_only_file_of_an_earlier_release_still_opens() {
+    let database = Database::open().await;
+    database.run(DROP_NEW_TABLES).await;
+    let url = database.url.replace("=rwc", "=ro");
+    SqliteStore::new(SqlitePool::connect_lazy(&url).unwrap()).migrate().await.unwrap();
 }

@@ -300,10 +300,11 @@ impl Sql for MySql {
         let create = format!("SET SESSION innodb_lock_wait_timeout=DEFAULT;{SCHEMA}{limit_waits}");
         let created = connection.run_script(&create).await;
         connection.in_transaction = created.is_err();
-        let is_denied = connection.last_code.as_deref() == Some(errors::COMMAND_DENIED);
+        let may_not_create = matches!(created, Err(StoreError::ReadOnly(_)))
+            || connection.last_code.as_deref() == Some(errors::COMMAND_DENIED);
         match created {
             // An app that has no `Steps` needs only the table that it has.
-            Err(error) if has_records && is_denied => {
+            Err(error) if has_records && may_not_create => {
                 tracing::warn!(
                     %error,
                     "`Steps` will fail until a user who may create tables runs `MySqlStore::SCHEMA`"

@@ -66,6 +66,10 @@ const LOCK: &str = "DELETE FROM main.idempotency_records WHERE 0";
 /// A call must give `Busy` soon, however long the app lets its own statements wait.
 const LIMIT_WAITS: &str = "PRAGMA busy_timeout = 100";
 
+const HAS_RECORDS: &str = "
+    SELECT CAST(NULL AS BLOB) AS bytes, count(*) AS number FROM main.sqlite_master
+    WHERE name = 'idempotency_records'";
+
 const FILE: &str = "
     SELECT CAST(file AS BLOB) AS bytes, 0 AS number FROM pragma_database_list WHERE name = 'main'";
 
@@ -247,6 +251,13 @@ impl Sql for Sqlite {
                 // Two connections that both change the mode do not wait for each other.
                 Err(StoreError::Busy(_)) if Instant::now() < deadline => {
                     sleep(Duration::from_millis(rand::random_range(1..20))).await;
+                }
+                // An app that has no `Steps` needs only the table that it has.
+                Err(StoreError::ReadOnly(error))
+                    if connection.fetch_number(Statement::new(HAS_RECORDS)).await? > 0 =>
+                {
+                    tracing::warn!(%error, "could not bring the schema up to date");
+                    break;
                 }
                 result => break result?,
             }
