@@ -145,8 +145,9 @@ pub use crate::{store::sql::sqlx::sqlite::SqliteStore, web::request::sqlx_tx::sq
 pub mod operations {
     pub use crate::{
         admin::{
-            Alerting, Count, Cursor, Erasure, Event, Filter, History, Intervention, LastFailure,
-            Listed, Operator, Overview, ParseError, RecordedStep, Seen, Summary, Wait,
+            Alerting, Count, Cursor, Erasure, Event, Filter, Group, GroupId, Groups, History,
+            Intervention, LastFailure, Listed, Many, Operator, Overview, ParseError, RecordedStep,
+            Seen, Summary, Wait,
         },
         engine::operations::verbs::MendError,
         record::{

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use futures_util::future::try_join_all;
 
-use super::summary::{ParseError, Summary};
+use super::{
+    GroupId,
+    summary::{ParseError, Summary},
+};
 use crate::{
     engine::{
         calls::refusal,
@@ -54,6 +57,7 @@ pub struct Filter {
     route: Option<String>,
     standing: Standing,
     label: Option<String>,
+    group: Option<GroupId>,
     after: Option<Cursor>,
     limit: usize,
 }
@@ -86,7 +90,14 @@ impl Standing {
 
 impl Default for Filter {
     fn default() -> Self {
-        Self { route: None, standing: Standing::Unfinished, label: None, after: None, limit: 50 }
+        Self {
+            route: None,
+            standing: Standing::Unfinished,
+            label: None,
+            group: None,
+            after: None,
+            limit: 50,
+        }
     }
 }
 
@@ -117,6 +128,11 @@ impl Filter {
         Self { label: Some(normalized(text)), ..self }
     }
 
+    /// Only those of this [group](Idempotency::groups).
+    pub fn group(self, group: GroupId) -> Self {
+        Self { group: Some(group), ..self }
+    }
+
     /// Goes on from the [`next`](Listed::next) of a page with the same filter.
     pub fn after(self, cursor: Cursor) -> Self {
         Self { after: Some(cursor), ..self }
@@ -131,7 +147,8 @@ impl Filter {
         self.route.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(route))
     }
 
-    fn admits(&self, status: &Status) -> bool {
+    fn admits(&self, state: &OperationState) -> bool {
+        let status = &state.status;
         let is_in_list = match status.history() {
             None => self.standing.has_unfinished(status.stage()),
             Some(it) => {
@@ -140,6 +157,7 @@ impl Filter {
         };
         is_in_list
             && self.has_route(&status.route)
+            && self.group.is_none_or(|group| GroupId::of(state) == Some(group))
             && self.label.as_ref().is_none_or(|text| has_label(text, status))
     }
 }
@@ -251,7 +269,7 @@ impl Idempotency {
                 after = Some(position);
                 // One that does not open is left to an instance that has its key.
                 let opened = OperationState::listed(&self.engine, stored).ok();
-                let Some(state) = opened.filter(|state| filter.admits(&state.status)) else {
+                let Some(state) = opened.filter(|state| filter.admits(state)) else {
                     continue;
                 };
                 if operations.len() == filter.limit {
@@ -282,7 +300,10 @@ impl Idempotency {
         }
         let routes = self.routes().await?;
         let lists = routes.iter().filter(|route| filter.has_route(route)).flat_map(|route| {
-            filter.standing.lists().map(|name| Among::List(self.engine.list(route, name)))
+            // Very many may be waiting, and none of those is in a group.
+            let may_have = |name: &&str| filter.group.is_none() || *name != Stage::Waiting.as_str();
+            let names = filter.standing.lists().filter(may_have);
+            names.map(|name| Among::List(self.engine.list(route, name)))
         });
         Ok(lists.collect())
     }

@@ -3,8 +3,10 @@
 mod erase;
 mod erase_later;
 mod examine;
+mod groups;
 mod hooks;
 mod listing;
+mod many;
 mod operator;
 pub(crate) mod subject;
 pub(crate) mod summary;
@@ -16,8 +18,10 @@ use serde::Serialize;
 
 pub use self::{
     erase::Erasure,
+    groups::{Group, GroupId, Groups},
     hooks::Alerting,
     listing::{Count, Cursor, Filter, Listed, Overview},
+    many::Many,
     operator::Operator,
     summary::{
         Event, History, Intervention, LastFailure, ParseError, RecordedStep, Seen, Summary, Wait,

@@ -50,7 +50,7 @@ impl Idempotency {
 /// safe against recovery, a client's retry, another operator and a double click.
 #[must_use = "nothing happens until a verb is called and awaited"]
 pub struct Operator {
-    engine: Arc<Engine>,
+    pub(super) engine: Arc<Engine>,
     name: String,
     reason: String,
 }
@@ -62,7 +62,7 @@ impl Operator {
     /// A provider may have forgotten its key by then, and would act on a repeated call. So first
     /// [`resolve`](Self::resolve) a step that has taken effect without a value.
     pub async fn resume(&self, seen: Seen) -> Result<(), MendError> {
-        self.act(seen, "resume".into(), Verb::Resume).await
+        self.act(seen, Verb::Resume).await
     }
 
     /// Records the decision to undo the operation. Its saga's `undo` starts once any call in doubt has
@@ -71,7 +71,7 @@ impl Operator {
     /// Tries that have been made since it was seen do not count as a change. If one is running, no further
     /// step of it goes forward.
     pub async fn undo(&self, seen: Seen) -> Result<(), MendError> {
-        self.act(seen, "undo".into(), Verb::Undo).await
+        self.act(seen, Verb::Undo).await
     }
 
     /// Gives `step` its value, as when the provider's dashboard shows the charge. The step then
@@ -88,18 +88,13 @@ impl Operator {
     ) -> Result<(), MendError> {
         let value = serde_json::to_vec(value)
             .or(Err(MendError::Invalid("The value cannot be written as JSON.")))?;
-        self.act(
-            seen,
-            format!("resolve {step}"),
-            Verb::Resolve { step: step.to_owned(), value: Some(value.into()) },
-        )
-        .await
+        self.act(seen, Verb::Resolve { step: step.to_owned(), value: Some(value.into()) }).await
     }
 
     /// Takes back a value that was [given](Self::resolve) to `step`, and that no code has read.
     pub async fn withdraw(&self, seen: Seen, step: &str) -> Result<(), MendError> {
         let verb = Verb::Resolve { step: step.to_owned(), value: None };
-        self.act(seen, format!("withdraw {step}"), verb).await
+        self.act(seen, verb).await
     }
 
     /// Ends an operation that has been settled by hand. A late retry gets `response`, without its
@@ -113,34 +108,29 @@ impl Operator {
     ) -> Result<(), MendError> {
         let (mut head, body) = response.map(Into::into).into_parts();
         head.headers.remove(SET_COOKIE);
-        self.act(
-            seen,
-            "close".into(),
-            Verb::Close(Answer { status: head.status, headers: head.headers, body }),
-        )
-        .await
+        self.act(seen, Verb::Close(Answer { status: head.status, headers: head.headers, body }))
+            .await
     }
 
-    async fn act(
-        &self,
-        Seen { id, revision }: Seen,
-        name_of_verb: String,
-        verb: Verb,
-    ) -> Result<(), MendError> {
+    async fn act(&self, seen: Seen, verb: Verb) -> Result<(), MendError> {
+        let note = self.note(&verb)?;
+        verbs::apply(&self.engine, (seen.id, seen.revision), verb, note).await
+    }
+
+    pub(super) fn note(&self, verb: &Verb) -> Result<Note, MendError> {
         if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) {
             return Err(MendError::Invalid("An operator's name has 1 to 255 bytes."));
         }
         if !(1..=MAX_REASON_BYTES).contains(&self.reason.len()) {
             return Err(MendError::Invalid("Give a reason, of 2,000 bytes at most."));
         }
-        let note = Note {
+        Ok(Note {
             at: unix_millis(),
             age: Duration::ZERO,
             operator: self.name.clone(),
-            verb: name_of_verb,
+            verb: verb.name(),
             reason: self.reason.clone(),
-        };
-        verbs::apply(&self.engine, (id, revision), verb, note).await
+        })
     }
 }
 

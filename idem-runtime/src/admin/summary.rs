@@ -11,11 +11,11 @@ use std::{
 use bytes::Bytes;
 use http::StatusCode;
 
-use super::KeyState;
+use super::{GroupId, KeyState};
 use crate::{
     engine::{
         Engine,
-        operations::{schedule::NextAction, state::OperationState},
+        operations::{schedule::NextAction, state::OperationState, verbs::has_stale_call},
     },
     identity::RecordId,
     record::{
@@ -132,6 +132,11 @@ pub struct Summary {
     pub ended_at: Option<Duration>,
     /// A call of its present stage has no value, and may have had an effect.
     pub has_call_in_doubt: bool,
+    /// A call is in doubt and the deadline has passed, so the provider may have forgotten its key.
+    /// A resume could then repeat the call, and an undo could miss it.
+    pub has_stale_call: bool,
+    /// The [group](crate::Idempotency::groups) that it is in, if it is parked or failing.
+    pub group: Option<GroupId>,
     /// Its client has been given a response, which retries replay.
     pub is_answered: bool,
     /// It is a [`Saga`](crate::Saga), or one takes it over. So it goes on without its client, and
@@ -236,7 +241,7 @@ impl Seen {
     }
 }
 
-/// The text is not what a [`Seen`] or a [`Cursor`](super::Cursor) prints as.
+/// The text is not what a [`Seen`], a [`Cursor`](super::Cursor) or a [`GroupId`] prints as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the text did not come from Idem, or was changed on its way")]
 #[non_exhaustive]
@@ -310,6 +315,8 @@ impl Summary {
             wait: status.in_phase.wait.map(wait),
             is_undo_requested: status.requests.undo.is_some(),
             has_call_in_doubt: status.in_phase.doubt.exists(),
+            has_stale_call: has_stale_call(state),
+            group: GroupId::of(state),
             is_answered: status.told == Told::Response,
             seen: Seen { id: state.id, revision: status.revision },
         }

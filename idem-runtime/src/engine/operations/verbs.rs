@@ -29,6 +29,7 @@ use crate::{
 
 const NAME_LIMIT: &str = "A step's name has 1 to 255 bytes.";
 
+#[derive(Clone)]
 pub(crate) enum Verb {
     Resume,
     Undo,
@@ -50,6 +51,9 @@ pub enum MendError {
     /// A handler or a saga is running. Only an undo can be asked for meanwhile.
     #[error("The operation is running. Wait until it stops, then look again.")]
     Running,
+    /// It is one of [many](crate::operations::Many), and was left out for its stale call.
+    #[error("A call may have taken effect, and the provider may have forgotten its key.")]
+    StaleCall,
     /// The verb does not apply to the operation, or its arguments break a rule.
     #[error("{0}")]
     Invalid(&'static str),
@@ -60,6 +64,17 @@ pub enum MendError {
 
 /// Acts on the operation, only if it is still as the operator has `seen` it.
 pub(crate) async fn apply(
+    engine: &Arc<Engine>,
+    seen: (OperationId, Revision),
+    verb: Verb,
+    note: Note,
+) -> Result<(), MendError> {
+    apply_unless(|_| None, engine, seen, verb, note).await
+}
+
+/// The same, unless there is an `objection` to the operation as it is at the write.
+pub(crate) async fn apply_unless(
+    objection: impl Fn(&OperationState) -> Option<MendError>,
     engine: &Arc<Engine>,
     (id, seen): (OperationId, Revision),
     verb: Verb,
@@ -73,6 +88,7 @@ pub(crate) async fn apply(
             return Ok(None);
         }
         verb.check(engine, state, seen)?;
+        objection(state).map_or(Ok(()), Err)?;
         (note.age, is_sent) =
             (std::time::Duration::from_millis(state.age().as_millis() as u64), true);
         verb.change(engine, state, note.clone()).map(Some)
@@ -83,7 +99,28 @@ pub(crate) async fn apply(
     Ok(())
 }
 
+/// Whether a call may have had an effect, and is past the time for which its provider keeps its key.
+pub(crate) fn has_stale_call(state: &OperationState) -> bool {
+    let OperationState { status, log, .. } = state;
+    let doubt = &status.in_phase.doubt;
+    // No step starts until a given value is read, so that value stands for the call of a crash.
+    let is_given = log.steps().any(|it| it.is_given() && it.name.starts_with(prefix_in(status)));
+    let lacks_value = doubt.steps.iter().any(|name| log.step(name).is_none());
+    state.age() >= status.in_phase.deadline && (lacks_value || doubt.is_unnamed && !is_given)
+}
+
 impl Verb {
+    /// What its note calls it.
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Resume => "resume".into(),
+            Self::Undo => "undo".into(),
+            Self::Resolve { step, value: Some(_) } => format!("resolve {step}"),
+            Self::Resolve { step, value: None } => format!("withdraw {step}"),
+            Self::Close(_) => "close".into(),
+        }
+    }
+
     fn check(
         &self,
         engine: &Engine,
