@@ -9,7 +9,8 @@ use super::{
     exit::{Exit, hold_and_leave},
     hold::Hold,
     schedule::{HOOK_PAUSE, Line, NextAction},
-    state::OperationState,
+    scheduler::Route,
+    state::{OperationState, load_unopened},
     write::Change,
 };
 use crate::{
@@ -28,18 +29,24 @@ use crate::{
 /// falls due again when the claim runs out.
 pub(super) async fn run_due(
     engine: &Arc<Engine>,
+    route: &Route,
     line: Line,
     id: OperationId,
 ) -> Result<(), Refusal> {
     let (setup, calls) = (&engine.setup, engine.calls(line.priority(), Caller::NOBODY));
-    let loaded = OperationState::load(calls, Which::Id(id), Source::Primary).await?;
-    let Some(mut state) = loaded.filter(|state| !state.is_leased()) else { return Ok(()) };
+    let loaded = load_unopened(calls, Which::Id(id), Source::Primary).await?;
+    let Some(loaded) = loaded.filter(|loaded| !loaded.stored.is_leased) else { return Ok(()) };
+    // One that does not open is left to an instance that has its key.
+    let Ok(mut state) = OperationState::open(engine, loaded) else {
+        route.report_unreadable();
+        return Ok(());
+    };
     state.adopt(engine);
     let (now, status) = (state.age(), &mut state.status);
     let is_orphan = status.is_saga() && setup.sagas.of_route(&status.route).is_none();
     let action = match status.next_action(setup) {
         Some((NextAction::Try, _)) if is_orphan && now < status.in_phase.deadline => {
-            engine.scheduler.route(engine, &status.route).warn_of_no_saga();
+            route.warn_of_no_saga();
             return Ok(());
         }
         Some((NextAction::Try, _)) if is_orphan => Some(NextAction::GiveUp),
@@ -61,8 +68,8 @@ pub(super) async fn run_due(
         let saved = state.write(calls, Change::to(&state.status)).await;
         return saved.map(drop).map_err(|error| refusal(id.key, error));
     }
-    let route = state.status.route.clone();
-    let observer = Observer::new(|| route.split_once(' ').map_or("", |(_, name)| name));
+    let name = state.status.route.clone();
+    let observer = Observer::new(|| name.split_once(' ').map_or("", |(_, name)| name));
     observer.identified(id.key);
     let own = async {
         if let Some(owner) = Hold::take(engine, state.task(), state, line.priority()).await? {

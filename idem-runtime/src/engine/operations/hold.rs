@@ -15,7 +15,6 @@ use tokio::time::Instant;
 
 use super::{
     exit::{self, Leaving},
-    schedule::NextAction,
     state::{InStore, OperationState},
     write::{Change, WriteId},
 };
@@ -111,9 +110,8 @@ impl Hold {
         mut state: OperationState,
         priority: Priority,
     ) -> Result<Option<Owner<Self>>, Refusal> {
-        if let Some((NextAction::Try, due_at)) = state.status.next_action(&engine.setup) {
-            state.status.discount(state.age().saturating_sub(due_at));
-        }
+        let watched_for = engine.scheduler.route(engine, &state.status.route).watched_for();
+        state.status.discount_delay(watched_for, state.age());
         let pace = Pace::new(&task.policy, Instant::now() + task.policy.renewal_interval());
         let mut hold = Self::new(engine, task, state, pace, priority);
         let state = hold.state.get_mut();

@@ -41,6 +41,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 /// How long a queue may stand still before an instance that lacks its saga or route steps in.
 const GRACE: Duration = Duration::from_mins(1);
+/// How often an operation that does not open is logged, for each route.
+const UNREADABLE_REMINDER: Duration = Duration::from_hours(1);
 
 pub(crate) struct Scheduler {
     task: Singleton,
@@ -56,6 +58,9 @@ pub(crate) struct Route {
     /// A handler of this instance has taken `Steps` on it.
     is_served: AtomicBool,
     has_warned: AtomicBool,
+    unreadable_reported_at: Mutex<Option<Instant>>,
+    /// Since then, this instance has been up and the store has answered its looks.
+    watched_since: Mutex<Instant>,
     queues: [Queue; Line::ALL.len()],
 }
 
@@ -97,6 +102,8 @@ impl Scheduler {
             is_registered: false.into(),
             is_served: false.into(),
             has_warned: false.into(),
+            unreadable_reported_at: Mutex::default(),
+            watched_since: Mutex::new(Instant::now()),
             queues: Line::ALL.map(|_| Queue {
                 turns: Arc::new(Semaphore::new(engine.setup.max_background_tries)),
                 expected_at: Mutex::default(),
@@ -191,6 +198,23 @@ impl Route {
         }
     }
 
+    pub(super) fn report_unreadable(&self) {
+        let mut reported_at = self.unreadable_reported_at.lock();
+        if reported_at.is_none_or(|at| at.elapsed() >= UNREADABLE_REMINDER) {
+            *reported_at = Some(Instant::now());
+            tracing::error!(
+                route = &*self.name,
+                "an unfinished operation cannot be read here, so it cannot be finished, undone or \
+                 parked: if it was sealed with an earlier key, add that with `Keyring::also_open`"
+            );
+        }
+    }
+
+    /// For so long, an operation that is overdue can only have been waiting for a turn.
+    pub(super) fn watched_for(&self) -> Duration {
+        self.watched_since.lock().elapsed()
+    }
+
     fn role(&self, engine: &Engine, line: Line) -> Role {
         let (setup, is_saga) = (&engine.setup, self.name.starts_with(SAGA_ROUTE));
         let has_saga = setup.sagas.of_route(&self.name).is_some();
@@ -216,6 +240,9 @@ impl Route {
             let Some(engine) = engine.upgrade() else { return };
             let pause = self.look(&engine, line, turn, &mut first_due).await.unwrap_or_else(|error| {
                 tracing::warn!(route = &*self.name, %error, "could not look for operations that are due");
+                    if !matches!(error, StoreError::Busy(_)) {
+                        *self.watched_since.lock() = Instant::now();
+                    }
                 SAGA_PAUSE
             });
             look_at = Instant::now() + pause;
@@ -225,7 +252,7 @@ impl Route {
     /// Starts what is due in a queue, and says how long to wait until the next look. `first_due` is the
     /// time of the queue's first operation, and when that was first seen to be due.
     async fn look(
-        &self,
+        self: &Arc<Self>,
         engine: &Arc<Engine>,
         line: Line,
         turn: OwnedSemaphorePermit,
@@ -260,8 +287,8 @@ impl Route {
             let ids = calls.send("claim", || store.claim(queue, limit, CLAIM_TIME)).await?;
             let has_more = ids.len() == limit;
             for (id, turn) in ids.into_iter().zip(free) {
-                let own = Arc::clone(engine);
-                let job = async move { _ = Box::pin(run_due(&own, line, id)).await };
+                let (own, route) = (Arc::clone(engine), Arc::clone(self));
+                let job = async move { _ = Box::pin(run_due(&own, &route, line, id)).await };
                 engine.jobs.spawn_recovery((turn, in_flight.clone()), job);
             }
             if !has_more || Instant::now() >= stop_at {

@@ -112,6 +112,16 @@ impl Status {
         }
     }
 
+    /// Discounts the time for which its try has been overdue. An instance has been up to make that try
+    /// for the last `watched_for`.
+    pub(super) fn discount_delay(&mut self, watched_for: Duration, now: Duration) {
+        let Some(due_at) = self.try_at().filter(|at| *at < self.in_phase.deadline) else { return };
+        let overdue = now.saturating_sub(due_at);
+        // A receipt, a refund and a check are wanted however late. A charge after days of downtime is not.
+        let may_charge = self.phase == Phase::Forward && self.in_phase.wait.is_none();
+        self.discount(if may_charge { overdue.min(watched_for) } else { overdue });
+    }
+
     pub(crate) fn make_due(&mut self, now: Duration) {
         self.set_due(now, false);
     }

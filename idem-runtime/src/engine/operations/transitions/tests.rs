@@ -150,6 +150,21 @@ fn time_in_a_queue_counts_only_while_a_call_is_in_doubt() {
 }
 
 #[test]
+fn downtime_counts_only_towards_the_deadline_of_a_run_that_is_not_waiting() {
+    let gains = |change: fn(&mut Status)| {
+        let mut status = saga();
+        change(&mut status);
+        let deadline = status.in_phase.deadline;
+        status.discount_delay(MINUTE, 2 * DAY);
+        status.in_phase.deadline - deadline
+    };
+    assert_eq!(gains(|_| ()), MINUTE);
+    assert_eq!(gains(|it| it.start_continuing(NOW)), 2 * DAY);
+    assert_eq!(gains(|it| it.start_undo(Cause::Refused, NOW)), 2 * DAY);
+    assert_eq!(gains(|it| it.note_not_yet("paid".into(), HOUR, NOW)), 2 * DAY);
+}
+
+#[test]
 fn each_kind_of_work_has_its_own_queue() {
     let line = |change: fn(&mut Status)| {
         let mut status = saga();
