@@ -16,6 +16,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use axum::{
@@ -62,6 +63,10 @@ pub enum Act {
     Hangs,
     /// It has its effect, and gives a value that JSON cannot hold.
     GivesNan,
+    /// It has its effect, and takes this long.
+    Takes(Duration),
+    /// It has no effect, and gives 504 after this long.
+    FailsAfter(Duration),
 }
 
 /// What a plan answers with.
@@ -90,15 +95,16 @@ pub struct App {
 /// The provider's. It forgets a key after six hours.
 #[derive(Default)]
 struct Books {
-    calls: Vec<String>,
-    effects: Vec<(String, Uuid, Instant)>,
+    calls: HashMap<String, usize>,
+    effects: Vec<(String, Uuid)>,
+    known_since: HashMap<Uuid, Instant>,
     alerts: Vec<Unfinished>,
     seen: HashSet<Uuid>,
 }
 
 impl Books {
     fn knows(&self, key: Uuid) -> bool {
-        self.effects.iter().any(|(_, known, at)| *known == key && at.elapsed() < 6 * HOUR)
+        self.known_since.get(&key).is_some_and(|at| at.elapsed() < 6 * HOUR)
     }
 }
 
@@ -160,7 +166,7 @@ impl App {
 
     /// How often the step has been called.
     pub fn calls(&self, step: &str) -> usize {
-        self.books.lock().unwrap().calls.iter().filter(|name| *name == step).count()
+        self.books.lock().unwrap().calls.get(step).copied().unwrap_or(0)
     }
 
     pub async fn called(&self, step: &str, times: usize) {
@@ -175,7 +181,7 @@ impl App {
 
     /// The key of each of those effects.
     pub fn keys(&self) -> Vec<Uuid> {
-        self.books.lock().unwrap().effects.iter().map(|(_, key, _)| *key).collect()
+        self.books.lock().unwrap().effects.iter().map(|(_, key)| *key).collect()
     }
 
     pub fn take_effects(&self) -> String {
@@ -204,9 +210,12 @@ impl App {
         let act = acts.borrow().get(name).copied().unwrap_or(Act::Works);
         {
             let books = &mut *self.books.lock().unwrap();
-            books.calls.push(name.into());
-            if let Some(key) = key.filter(|key| act != Act::Fails && !books.knows(*key)) {
-                books.effects.push((name.into(), key, Instant::now()));
+            *books.calls.entry(name.into()).or_default() += 1;
+            if let Some(key) = key
+                .filter(|key| !matches!(act, Act::Fails | Act::FailsAfter(_)) && !books.knows(*key))
+            {
+                books.effects.push((name.into(), key));
+                books.known_since.insert(key, Instant::now());
             }
         }
         match act {
@@ -216,6 +225,11 @@ impl App {
             Act::Panics => std::panic::resume_unwind(Box::new("told to")),
             Act::Hangs => drop(acts.wait_for(|acts| acts[name] != Act::Hangs).await),
             Act::GivesNan => return Ok(f64::NAN),
+            Act::Takes(time) => tokio::time::sleep(time).await,
+            Act::FailsAfter(time) => {
+                tokio::time::sleep(time).await;
+                return Err(StatusCode::GATEWAY_TIMEOUT);
+            }
         }
         Ok(VALUE)
     }
@@ -447,6 +461,7 @@ routes! {
     brief(ttl = "1s");
     hasty(deadline = "1s");
     timely(deadline = "5s");
+    patient(deadline = "45s");
     success(keep = "success");
     only_2xx(keep = "2xx");
     all(keep = "all");

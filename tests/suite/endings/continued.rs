@@ -59,7 +59,8 @@ async fn it_is_never_undone_by_itself_and_is_parked_at_the_deadline() {
         if !has_saga {
             shop = setup().start();
         }
-        sleep(MINUTE).await;
+        // An instance without the saga leaves the try, and then the alert, to others for a minute.
+        sleep(if has_saga { MINUTE } else { 3 * MINUTE }).await;
         let ending = (shop.stage().await, app.effects(), app.alerts().len());
         assert_eq!(ending, (Some(Stage::Parked), "charge".into(), 1), "{then} {has_saga}");
         shop.send("charge ship").await.replays(&accepted);

@@ -1,9 +1,6 @@
 //! The deadline, parked operations, and what becomes of a key after its operation.
 
-use idem_runtime::{
-    Idempotency, KeyState, MemoryStore, Refusal,
-    operations::{Cause, Stage},
-};
+use idem_runtime::{Idempotency, KeyState, MemoryStore, Refusal, operations::Stage};
 use idem_tests::eventually;
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 use tokio::time::{Instant, sleep};
@@ -133,10 +130,11 @@ async fn an_operation_that_nothing_can_finish_is_parked_with_its_values() {
         before.start().send("order charge 502").await;
         sleep(down_for * HOUR).await;
 
-        // This deploy lacks the saga, whose `run` and `undo` each wait three hours for it.
+        // This deploy lacks the saga, whose `run` and `undo` each wait three hours for it. Each of
+        // those, and the alert, is left for a minute to an instance that may have the saga.
         let (shop, case) = (setup().start(), format!("{is_saga} {down_for}"));
         let phases = u32::from(down_for == 0) + u32::from(is_saga);
-        sleep(phases * 3 * HOUR + 2 * MINUTE).await;
+        sleep(phases * 3 * HOUR + 5 * MINUTE).await;
         shop.send("order charge ship").await.refused(424, "parked");
         logs.have(&["ERROR", "parked", if is_saga { "saga order" } else { "POST /orders" }]);
         for listed in [shop.idempotency.unfinished().await.unwrap(), app.alerts()] {
@@ -201,24 +199,6 @@ async fn a_parked_operation_is_counted_and_is_dropped_only_at_a_limit_that_the_a
 }
 
 #[tokio::test(start_paused = true)]
-async fn listing_removes_a_parked_entry_that_a_late_write_has_brought_back() {
-    let (app, store) = (App::default(), Spy::default());
-    let shop = app.instance(store.idempotency()).route("/hasty").start();
-    let counts = async || shop.idempotency.overview().await.unwrap().counts.len();
-    shop.send("charge 502").await.ran(502);
-    sleep(MINUTE).await;
-    let late_write = store.late_copy_of_last_entry();
-    let seen = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().seen;
-    let operator = shop.idempotency.operator("grace", "Refunded by hand.");
-    operator.close(seen, axum::http::Response::new("")).await.unwrap();
-    sleep(MINUTE).await;
-    late_write.await;
-    assert_eq!(counts().await, 1);
-    sleep(MINUTE).await;
-    assert_eq!(counts().await, 0);
-}
-
-#[tokio::test(start_paused = true)]
 async fn on_parked_is_called_until_it_has_worked() {
     for fault in [Act::Fails, Act::Panics, Act::Hangs] {
         let app = App::default();
@@ -242,7 +222,7 @@ async fn an_operation_whose_log_is_damaged_is_parked_without_a_busy_loop() {
         let setup = app.instance(store.idempotency()).route("/hasty");
         let shop = if is_saga { setup.undo("refund") } else { setup }.start();
         shop.send("charge 502").await;
-        store.damage(store.holding("4242.5").await[0]).await;
+        store.damage_checkpoints_with("4242.5");
         sleep(4 * HOUR).await;
         assert_eq!((shop.stage().await, app.alerts().len()), (Some(Stage::Parked), 1));
         assert_eq!(app.effects(), "charge");
@@ -250,13 +230,15 @@ async fn an_operation_whose_log_is_damaged_is_parked_without_a_busy_loop() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn provider_keys_change_for_a_week_after_a_key_ends_but_not_when_it_is_lost() {
-    let (app, store) = (App::default(), Spy::default());
+async fn provider_keys_change_for_a_week_after_a_key_ends_but_not_when_the_store_is_lost() {
+    let app = App::default();
+    app.set("charge", Act::TimesOut);
+    let lost = app.instance(Idempotency::default()).route("/brief").start();
+    lost.send("charge").await.ran(504);
+    drop(lost);
+    let store = Spy::default();
     let start = || app.instance(store.idempotency()).route("/brief").start();
     let shop = start();
-    app.set("charge", Act::TimesOut);
-    shop.send("charge").await.ran(504);
-    store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
     app.set("charge", Act::Works);
     shop.send("charge").await.ran(200);
     assert_eq!((app.calls("charge"), &*app.effects()), (2, "charge"));
@@ -282,34 +264,6 @@ async fn a_request_just_after_ttl_gets_new_provider_keys_on_a_slow_store() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_operation_that_the_store_has_lost_is_parked_with_its_steps() {
-    let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
-    let shop = app.instance(store.idempotency()).saga().start();
-    shop.send("charge pause ship").await.refused(503, "try_again");
-    store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
-    sleep(2 * MINUTE).await;
-    logs.have(&["ERROR", "has lost", "saga order"]);
-    let [parked] = &app.alerts()[..] else { panic!("{:?}", app.alerts()) };
-    assert_eq!((parked.cause, &*parked.steps[0].name), (Some(Cause::LostKey), "charge"));
-    shop.send("charge ship").await.refused(424, "parked");
-    assert_eq!(app.effects(), "charge");
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_parked_operation_whose_key_is_lost_stays_parked_with_its_steps() {
-    let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
-    let shop = app.instance(store.idempotency().keep_parked_for(HOUR)).route("/hasty").start();
-    shop.send("charge 502").await.ran(502);
-    sleep(MINUTE).await;
-    store.lose(shop.idempotency.record_id(&shop.operation()).unwrap()).await;
-    sleep(HOUR).await;
-    logs.have(&["ERROR", "has lost", "POST /hasty"]);
-    let parked = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
-    assert_eq!((parked.stage, &*parked.steps[0].name), (Stage::Parked, "charge"));
-    shop.send("charge").await.refused(424, "parked");
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_missing_saga_is_logged_only_for_an_operation_that_needs_one() {
     let (app, store, logs) = (App::default(), Spy::default(), Logs::capture());
     let without_saga = app.instance(store.idempotency()).start();
@@ -332,6 +286,6 @@ async fn step_values_and_a_sagas_own_go_no_later_than_their_key() {
     sleep(SECOND).await;
     for value in ["4242.5", "order charge"] {
         assert!(store.has_seen(value));
-        assert_eq!(store.holding(value).await, []);
+        assert!(!store.holds(value).await);
     }
 }

@@ -5,9 +5,8 @@ use idem_tests::eventually;
 use tokio::time::sleep;
 
 use super::{
-    HOUR, MINUTE, SECOND,
+    HOUR, MINUTE,
     app::{Act, App},
-    spy::Spy,
 };
 use crate::harness::{Backend, Logs};
 
@@ -133,18 +132,10 @@ async fn resolving_a_new_name_does_not_replace_a_recorded_value() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_operation_is_listed_under_a_new_route_only_once_its_key_names_that() {
-    let (app, store) = (App::default(), Spy::default());
-    let shop = app.instance(store.idempotency()).start();
+async fn an_operation_is_listed_under_its_new_route_alone() {
+    let shop = App::default().instance(Idempotency::default()).start();
     shop.send("charge 502").await.ran(502);
-    store.delay_writes(SECOND);
-    let retry = tokio::spawn(shop.send_as("ada", "/moved", "charge ship 502"));
-    let is_listed = async || {
-        let counts = shop.idempotency.overview().await.unwrap().counts;
-        counts.iter().any(|it| it.route == "POST /moved").then_some(())
-    };
-    eventually("it is listed under the new route", is_listed).await;
-    let key = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
-    assert_eq!(key.route, "POST /moved");
-    retry.await.unwrap().ran(502);
+    shop.send_as("ada", "/moved", "charge ship 502").await.ran(502);
+    let counts = shop.idempotency.overview().await.unwrap().counts;
+    assert_eq!(counts.iter().map(|it| &*it.route).collect::<Vec<_>>(), ["POST /moved"]);
 }

@@ -58,7 +58,7 @@ async fn leave_unfinished(shop: &Instance, users: std::ops::Range<usize>) {
 #[tokio::test(start_paused = true)]
 async fn drain_starts_no_recovery_and_waits_for_those_that_run() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).saga().start();
+    let shop = app.instance(Idempotency::default().max_background_tries(16)).saga().start();
     app.set("ship", Act::Hangs);
     leave_unfinished(&shop, 0..320).await;
     sleep(2 * MINUTE).await;
@@ -93,22 +93,23 @@ async fn keys_that_cannot_be_read_hold_up_no_other() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_list_that_cannot_be_read_holds_up_no_other() {
+async fn a_queue_that_cannot_be_read_holds_up_no_other() {
     let (app, store) = (App::default(), Spy::default());
     let shop = app.instance(store.idempotency()).route("/hasty").start();
     for user in 0..2 {
         shop.send_as(&user.to_string(), "/hasty", "order 502").await.ran(502);
         sleep(MINUTE).await;
-        store.cut_off_last_list();
+        store.cut_off_last_queue();
     }
     let second = Operation::request(Scope::user("1"), Method::POST, "/hasty", "K");
     assert_eq!(shop.idempotency.examine(&second).await.unwrap().unwrap().stage, Stage::Parked);
+    assert_eq!(app.alerts().len(), 1, "the queue of alerts is cut off");
 }
 
 #[tokio::test(start_paused = true)]
-async fn recoveries_that_hang_hold_up_neither_another_saga_nor_a_first_try() {
+async fn recoveries_that_hang_hold_up_no_other_saga_and_take_turns_by_when_they_fell_due() {
     let app = App::default();
-    let shop = app.instance(Idempotency::default()).saga().start();
+    let shop = app.instance(Idempotency::default().max_background_tries(16)).saga().start();
     app.set("ship", Act::Hangs);
     leave_unfinished(&shop, 0..40).await;
     sleep(2 * MINUTE).await;
@@ -116,22 +117,22 @@ async fn recoveries_that_hang_hold_up_neither_another_saga_nor_a_first_try() {
     sleep(MINUTE + 15 * SECOND).await;
     assert_eq!((app.calls("ship"), app.calls("other")), (16, 1));
 
-    // By now each of the forty has been tried, and they are always waiting for another turn.
+    // The forty are always waiting for another turn, and each keeps its turn for five minutes.
     sleep(HOUR / 2).await;
     shop.send(PAUSING).await.refused(503, "try_again");
-    sleep(MINUTE + 15 * SECOND).await;
+    sleep(MINUTE + 10 * MINUTE).await;
     assert_eq!(shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().recoveries, 1);
 }
 
 /// Each recovery keeps its turn for a minute, so a thousand of them are an hour's work.
 fn shop_with_slow_recovery(app: &App) -> Instance {
     app.set("ship", Act::Hangs);
-    let setup = app.instance(Idempotency::default().detached_timeout(MINUTE).settle_time(SOON));
-    setup.undo("refund").start()
+    let idempotency = Idempotency::default().detached_timeout(MINUTE).settle_time(SOON);
+    app.instance(idempotency.max_background_tries(16)).undo("refund").start()
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_backlog_of_first_tries_does_not_starve_a_repeat() {
+async fn a_backlog_of_recoveries_does_not_starve_an_undo() {
     let app = App::default();
     let shop = shop_with_slow_recovery(&app);
     app.set("refund", Act::Fails);
@@ -144,26 +145,17 @@ async fn a_backlog_of_first_tries_does_not_starve_a_repeat() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_recovery_does_not_wait_for_undos_that_fell_due_after_it() {
+async fn a_backlog_of_undos_does_not_hold_up_a_recovery() {
     let app = App::default();
     let shop = shop_with_slow_recovery(&app);
-    let refuse = async |users: std::ops::Range<usize>| {
-        for user in users {
-            shop.send_as(&user.to_string(), "/orders", "~charge 409").await.ran(409);
-        }
-    };
-    // With a call in doubt, an undo does not start at once, and so it needs a turn.
-    app.set("charge", Act::TimesOut);
     app.set("refund", Act::Hangs);
     shop.send(PAUSING).await.refused(503, "try_again");
     sleep(30 * SECOND).await;
-    refuse(0..16).await;
-    sleep(40 * SECOND).await;
-    refuse(16..1000).await;
-    sleep(10 * SECOND).await;
-    assert_eq!((app.calls("refund"), app.calls("ship")), (16, 0));
-    sleep(MINUTE / 2).await;
-    assert_eq!(app.calls("ship"), 1);
+    for user in 0..1000 {
+        shop.send_as(&user.to_string(), "/orders", "charge 409").await.ran(409);
+    }
+    sleep(31 * SECOND).await;
+    assert_eq!((app.calls("refund"), app.calls("ship")), (16, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,18 +3,19 @@
 //! The tests in which hours pass run on the memory store, with the clock paused.
 
 mod app;
+mod backlogs;
 mod branches;
 mod continued;
 mod deadlines;
 mod deploys;
-mod failovers;
 mod leaks;
 mod load;
 mod mending;
 mod once;
 mod released;
 mod sagas;
-mod spy;
+pub mod spy;
+mod store_calls;
 mod undo;
 
 use std::time::Duration;

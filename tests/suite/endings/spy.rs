@@ -1,143 +1,144 @@
 //! A memory store that notes all that it is given, and in which a test can lose or damage records.
 
 use std::{
-    collections::{HashMap, HashSet},
-    sync::{Arc, Mutex},
+    collections::HashSet,
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
-use futures_util::future::BoxFuture;
 use idem_runtime::{
     Idempotency, MemoryStore, Store, StoreError,
     store::{
-        Bytes, Condition, Entry, Index, Page, Put, RecordId, RecordPage, Scheduled, Source, Window,
-        Write,
+        Entry, Index, Operations, Put, RecordId, Source, Write,
+        operations::{Changed, Loaded, Next, Reply, Which},
     },
 };
-use tokio::sync::oneshot;
 
-use super::{DAY, MINUTE};
+use crate::harness::operations::{Intercept, Intercepted, OperationRead, OperationWrite};
 
 /// Only a loop without a pause writes more, and that would keep a paused clock from moving.
 const MAX_WRITES: usize = 20_000;
 
-#[derive(Clone, Default)]
-pub struct Spy {
+#[derive(Clone)]
+pub struct Spy(Arc<Intercepted<Shared>>);
+
+#[derive(Default)]
+pub struct Shared {
     memory: MemoryStore,
-    state: Arc<Mutex<State>>,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// An entry of the index has no id.
-    written: Vec<(Option<RecordId>, Arc<[u8]>)>,
-    /// The last call of `Index::put`.
-    last_put: Option<(u64, u64, Arc<[u8]>, Duration)>,
+    written: Vec<(RecordId, Arc<[u8]>)>,
+    operation_writes: Vec<OperationWrite>,
+    /// The name of each call, but for the looks at the queues.
+    calls: Vec<&'static str>,
     unreachable: HashSet<RecordId>,
-    unreachable_list: Option<u64>,
-    /// Records with this letter land, but are not confirmed.
-    unconfirmed_kind: Option<u8>,
-    /// What the replica has in place of each record that it has not confirmed.
-    on_replica: HashMap<RecordId, Option<Entry>>,
+    unreachable_queue: Option<u64>,
+    /// The checkpoints that hold this text read as garbage.
+    damaged: Option<&'static str>,
     latency: Duration,
-    /// The next write to the index says when it has come, and then waits until it may land.
-    held_entry: Option<(oneshot::Sender<()>, oneshot::Receiver<()>)>,
 }
 
-type Answer<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
+impl Default for Spy {
+    fn default() -> Self {
+        Self(Arc::new(Intercepted(Shared::default())))
+    }
+}
 
 impl Spy {
     pub fn idempotency(&self) -> Idempotency {
         Idempotency::new(self.clone())
     }
 
-    /// Every record and entry that it has ever been given.
-    pub fn written(&self) -> Vec<Arc<[u8]>> {
-        self.state.lock().unwrap().written.iter().map(|(_, bytes)| Arc::clone(bytes)).collect()
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.0.state()
+    }
+
+    fn memory(&self) -> &MemoryStore {
+        &self.0.0.memory
+    }
+
+    /// The names of the calls since this was last asked.
+    pub fn take_calls(&self) -> String {
+        std::mem::take(&mut self.state().calls).join(" ")
     }
 
     pub fn has_seen(&self, needle: impl AsRef<[u8]>) -> bool {
-        self.written().iter().any(|bytes| contains(bytes, needle.as_ref()))
+        self.state().written.iter().any(|(_, bytes)| contains(bytes, needle.as_ref()))
     }
 
-    /// The live records that hold `text`.
-    pub async fn holding(&self, text: &str) -> Vec<RecordId> {
-        let ids: Vec<_> = self.state.lock().unwrap().written.iter().filter_map(|it| it.0).collect();
-        let mut found = Vec::new();
+    /// Whether a live record, or an operation that is still kept, holds `text`.
+    pub async fn holds(&self, text: &str) -> bool {
+        let ids: HashSet<_> = self.state().written.iter().map(|it| it.0).collect();
+        let mut held = Vec::new();
         for id in ids {
-            let entry = self.memory.read(id, Source::Primary).await.unwrap();
-            found.extend(entry.filter(|it| contains(&it.record, text.as_bytes())).map(|_| id));
+            held.extend(self.memory().read(id, Source::Primary).await.unwrap().map(|it| it.record));
+            let loaded = self.0.0.inner().load(Which::Key(id), Source::Primary).await.unwrap();
+            held.extend(
+                loaded
+                    .into_iter()
+                    .flat_map(|it| it.checkpoints.into_iter().chain([it.stored.body])),
+            );
         }
-        found
+        held.iter().any(|bytes| contains(bytes, text.as_bytes()))
     }
 
+    /// Loses a key's record, and nothing else.
     pub async fn lose(&self, id: RecordId) {
-        assert!(self.memory.remove(id, &[]).await.unwrap());
+        assert!(self.memory().remove(id, &[]).await.unwrap());
     }
 
-    pub async fn damage(&self, id: RecordId) {
-        let garbage = Arc::from(&b"?"[..]);
-        let put = Put::new(id, &garbage, 200 * DAY).condition(Condition::Prefix(&[]));
-        assert_eq!(self.memory.write(put).await.unwrap(), Write::Done);
+    pub fn damage_checkpoints_with(&self, text: &'static str) {
+        self.state().damaged = Some(text);
     }
 
-    /// A copy of the last write to the index, which lands when it is awaited.
-    pub fn late_copy_of_last_entry(&self) -> impl Future<Output = ()> {
-        let (list, key, entry, due_in) = self.state.lock().unwrap().last_put.clone().unwrap();
-        async move { self.lists().put(list, key, entry, due_in).await.unwrap() }
-    }
-
-    /// Waits for the next write to the index, which lands only once the result is dropped.
-    pub async fn hold_next_entry(&self) -> oneshot::Sender<()> {
-        let ((has_come, comes), (gate, may_land)) = (oneshot::channel(), oneshot::channel());
-        self.state.lock().unwrap().held_entry = Some((has_come, may_land));
-        comes.await.unwrap();
-        gate
-    }
-
-    /// Reads of `id` fail from now on, as on a dead shard.
-    pub fn cut_off(&self, id: RecordId) {
-        self.state.lock().unwrap().unreachable.insert(id);
-    }
-
-    /// The same for the list that was written to last.
-    pub fn cut_off_last_list(&self) {
-        let state = &mut *self.state.lock().unwrap();
-        state.unreachable_list = state.last_put.as_ref().map(|(list, ..)| *list);
-    }
-
-    /// The replica confirms no record of this kind, as `docs/format.md` has their letters.
-    pub fn leave_unconfirmed(&self, kind: Option<u8>) {
-        self.state.lock().unwrap().unconfirmed_kind = kind;
-    }
-
-    /// Loses every write that has not been confirmed.
-    pub async fn fail_over(&self) {
-        let on_replica = std::mem::take(&mut self.state.lock().unwrap().on_replica);
-        for (id, entry) in on_replica {
-            self.memory.remove(id, &[]).await.unwrap();
-            if let Some(Entry { record, remaining, .. }) = entry {
-                // Any lease is over by the time that the replica has taken over.
-                let lifetime = remaining.saturating_sub(MINUTE);
-                self.memory.write(Put::new(id, &Arc::from(&*record), lifetime)).await.unwrap();
-            }
+    /// Lets a copy of each write to an operation land once more.
+    pub async fn deliver_late_copies(&self) {
+        let writes = self.state().operation_writes.clone();
+        for write in writes {
+            let _ = write.deliver(self.0.0.inner()).await.unwrap();
         }
     }
 
-    /// Each write of a record takes this long to land.
+    /// The key and its operations cannot be read from now on, as on a dead shard.
+    pub fn cut_off(&self, id: RecordId) {
+        self.state().unreachable.insert(id);
+    }
+
+    /// The same for the queue that was written to last.
+    pub fn cut_off_last_queue(&self) {
+        let state = &mut *self.state();
+        let nexts = state.operation_writes.iter().rev().filter_map(|it| Some(it.state()?.next));
+        state.unreachable_queue = nexts.into_iter().find_map(|next| match next {
+            Next::Leased { queue, .. } | Next::Due { queue, .. } => Some(queue),
+            _ => None,
+        });
+    }
+
+    /// Each write takes this long to land.
     pub fn delay_writes(&self, latency: Duration) {
-        self.state.lock().unwrap().latency = latency;
+        self.state().latency = latency;
+    }
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
     }
 
-    fn note(&self, id: Option<RecordId>, bytes: &Arc<[u8]>) -> Duration {
-        let state = &mut *self.state.lock().unwrap();
-        assert!(state.written.len() < MAX_WRITES, "the engine writes without a pause");
-        state.written.push((id, Arc::clone(bytes)));
-        state.latency
-    }
-
-    fn lists(&self) -> &dyn Index {
-        self.memory.index().unwrap()
+    async fn note(&self, call: &'static str, id: RecordId, parts: Vec<Arc<[u8]>>) {
+        let latency = {
+            let state = &mut *self.state();
+            assert!(state.written.len() < MAX_WRITES, "the engine writes without a pause");
+            state.written.extend(parts.into_iter().map(|part| (id, part)));
+            state.calls.push(call);
+            state.latency
+        };
+        if !latency.is_zero() {
+            tokio::time::sleep(latency).await;
+        }
     }
 }
 
@@ -145,75 +146,79 @@ fn contains(bytes: &[u8], needle: &[u8]) -> bool {
     bytes.windows(needle.len()).any(|window| window == needle)
 }
 
+fn down<T>() -> Result<T, StoreError> {
+    Err(StoreError::Unreachable("its shard is down".into()))
+}
+
 impl Store for Spy {
     async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
-        let latency = self.note(Some(put.id), put.record);
-        if !latency.is_zero() {
-            tokio::time::sleep(latency).await;
-        }
-        let before = self.memory.read(put.id, Source::Primary).await?;
-        let written = self.memory.write(put).await?;
-        let state = &mut *self.state.lock().unwrap();
-        if state.unconfirmed_kind == Some(put.record[1]) {
-            state.on_replica.entry(put.id).or_insert(before);
-            return Err(StoreError::Failed("too few replicas have it".into()));
-        }
-        if written == Write::Done {
-            state.on_replica.remove(&put.id);
-        }
-        Ok(written)
+        self.0.0.note("write", put.id, vec![Arc::clone(put.record)]).await;
+        self.memory().write(put).await
     }
 
     async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
-        if self.state.lock().unwrap().unreachable.contains(&id) {
-            return Err(StoreError::Unreachable("its shard is down".into()));
+        self.state().calls.push("read");
+        if self.state().unreachable.contains(&id) {
+            return down();
         }
-        self.memory.read(id, source).await
+        self.memory().read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        self.memory.remove(id, prefix).await
+        self.state().calls.push("remove");
+        self.memory().remove(id, prefix).await
     }
 
     fn index(&self) -> Option<&dyn Index> {
-        Some(self)
+        self.memory().index()
+    }
+
+    fn operations(&self) -> Option<&dyn Operations> {
+        Some(&*self.0)
     }
 }
 
-impl Index for Spy {
-    fn put(&self, list: u64, key: u64, entry: Arc<[u8]>, due_in: Duration) -> Answer<'_, ()> {
-        self.note(None, &entry);
-        self.state.lock().unwrap().last_put = Some((list, key, Arc::clone(&entry), due_in));
-        let held = self.state.lock().unwrap().held_entry.take();
+impl Intercept for Shared {
+    fn inner(&self) -> &dyn Operations {
+        self.memory.operations().unwrap()
+    }
+
+    fn write(&self, write: OperationWrite) -> Reply<'_, Changed> {
+        let call = match write {
+            OperationWrite::Begin(_) => "begin",
+            OperationWrite::Append(..) => "append",
+            OperationWrite::Renew(..) => "renew",
+            OperationWrite::Save(_) => "save",
+            OperationWrite::Finish(..) => "finish",
+        };
+        self.state().operation_writes.push(write.clone());
         Box::pin(async move {
-            if let Some((has_come, may_land)) = held {
-                has_come.send(()).unwrap();
-                let _ = may_land.await;
-            }
-            self.lists().put(list, key, entry, due_in).await
+            self.note(call, write.id().key, write.parts()).await;
+            write.deliver(self.inner()).await
         })
     }
 
-    fn delete(&self, list: u64, key: u64) -> Answer<'_, ()> {
-        self.lists().delete(list, key)
+    fn before_read(&self, read: OperationRead) -> Reply<'_, ()> {
+        let state = &mut *self.state();
+        let is_down = match read {
+            OperationRead::Load(which) => {
+                state.calls.push("load");
+                matches!(which, Which::Id(id) if state.unreachable.contains(&id.key))
+            }
+            OperationRead::Claim(queue) => {
+                state.calls.push("claim");
+                state.unreachable_queue == Some(queue)
+            }
+            OperationRead::NextDue(queue) => state.unreachable_queue == Some(queue),
+            OperationRead::Find => false,
+        };
+        Box::pin(std::future::ready(if is_down { down() } else { Ok(()) }))
     }
 
-    fn scan(&self, list: u64, cursor: u64) -> Answer<'_, Page> {
-        self.lists().scan(list, cursor)
-    }
-
-    fn by_time(&self, list: u64, window: Window) -> Answer<'_, Vec<Scheduled>> {
-        if self.state.lock().unwrap().unreachable_list == Some(list) {
-            return Box::pin(async { Err(StoreError::Unreachable("its shard is down".into())) });
+    fn after_load(&self, loaded: &mut Loaded) {
+        let Some(text) = self.state().damaged else { return };
+        for checkpoint in loaded.checkpoints.iter_mut().filter(|it| contains(it, text.as_bytes())) {
+            *checkpoint = "?".into();
         }
-        self.lists().by_time(list, window)
-    }
-
-    fn count(&self, list: u64) -> Answer<'_, u64> {
-        self.lists().count(list)
-    }
-
-    fn records(&self, cursor: Option<Bytes>) -> Answer<'_, RecordPage> {
-        self.lists().records(cursor)
     }
 }

@@ -7,8 +7,13 @@ use std::{
 
 use idem_runtime::{
     Idempotency, MemoryStore, Once, OnceError, Refusal, Store, StoreError,
-    store::{Admission, Condition, Entry, Index, Priority, Put, RecordId, Source, Write},
+    store::{
+        Admission, Condition, Entry, Index, Operations, Priority, Put, RecordId, Source, Write,
+        operations::{Changed, Reply},
+    },
 };
+
+use crate::harness::operations::{Intercept, Intercepted, OperationRead, OperationWrite};
 
 /// What becomes of a write.
 #[derive(Clone, Copy)]
@@ -43,19 +48,28 @@ pub struct Sent {
     pub replaces: Option<Vec<u8>>,
     allows_absent: bool,
     pub priority: Priority,
+    /// For such a write, `record` has the bytes that tell most about it.
+    pub operation: Option<OperationWrite>,
 }
 
 impl Sent {
     pub fn is_running(&self) -> bool {
-        self.is(b'r')
+        self.operation.as_ref().map_or(self.is(b'r'), OperationWrite::is_lease)
     }
 
     /// `kind` is the record's letter in `docs/format.md`.
     pub fn is(&self, kind: u8) -> bool {
-        self.record.starts_with(&[2, kind])
+        self.record.get(1) == Some(&kind)
     }
 
     async fn deliver(&self, store: &impl Store) -> Result<Write, StoreError> {
+        if let Some(write) = self.operation.clone() {
+            return Ok(match write.deliver(store.operations().unwrap()).await? {
+                Changed::Done => Write::Done,
+                Changed::Conflict => Write::Missing,
+                Changed::SubjectTaken => Write::Blocked(Default::default()),
+            });
+        }
         let condition = match (self.replaces.as_deref(), self.allows_absent) {
             (None, _) => Condition::Absent,
             (Some(prefix), true) => Condition::AbsentOrPrefix(prefix),
@@ -68,7 +82,9 @@ impl Sent {
 
 type Script = Box<dyn FnMut(&Sent) -> Fault + Send>;
 
-pub struct Scripted<S = MemoryStore>(Arc<Shared<S>>);
+pub struct Scripted<S = MemoryStore>(Arc<Shared<S>>, Intercepted<Calls<S>>);
+
+pub struct Calls<S>(Arc<Shared<S>>);
 
 struct Shared<S> {
     store: S,
@@ -106,7 +122,7 @@ impl Scripted {
 
 impl<S: Store> Scripted<S> {
     pub fn around(store: S) -> Self {
-        Self(Arc::new(Shared { store, admission: OnceLock::new(), state: Mutex::default() }))
+        Self::of(Arc::new(Shared { store, admission: OnceLock::new(), state: Mutex::default() }))
     }
 
     fn state(&self) -> std::sync::MutexGuard<'_, State> {
@@ -193,18 +209,58 @@ impl<S: Store> Scripted<S> {
     }
 }
 
-impl<S> Clone for Scripted<S> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
+impl<S> Scripted<S> {
+    fn of(shared: Arc<Shared<S>>) -> Self {
+        Self(Arc::clone(&shared), Intercepted(Calls(shared)))
     }
 }
 
-impl<S: Store> Store for Scripted<S> {
-    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
-        let Put { id, record, lifetime, condition, priority, .. } = put;
-        let (replaces, allows_absent) =
-            (condition.prefix().map(Vec::from), condition.allows_absent());
-        let sent = Sent { id, record: record.clone(), lifetime, replaces, allows_absent, priority };
+impl<S> Clone for Scripted<S> {
+    fn clone(&self) -> Self {
+        Self::of(Arc::clone(&self.0))
+    }
+}
+
+impl<S: Store> Intercept for Calls<S> {
+    fn inner(&self) -> &dyn Operations {
+        self.0.store.operations().unwrap()
+    }
+
+    fn write(&self, write: OperationWrite) -> Reply<'_, Changed> {
+        let sent = Sent {
+            id: write.id().key,
+            record: write.parts().into_iter().next().unwrap_or_default(),
+            lifetime: Duration::ZERO,
+            replaces: Some(Vec::new()),
+            allows_absent: false,
+            priority: if let OperationWrite::Renew(..) = write {
+                Priority::Renewal
+            } else {
+                Priority::Begun
+            },
+            operation: Some(write),
+        };
+        Box::pin(async move {
+            Ok(match Scripted::of(Arc::clone(&self.0)).send(sent).await? {
+                Write::Done => Changed::Done,
+                Write::Missing => Changed::Conflict,
+                _ => Changed::SubjectTaken,
+            })
+        })
+    }
+
+    fn before_read(&self, read: OperationRead) -> Reply<'_, ()> {
+        Box::pin(async move {
+            if let OperationRead::Load(_) = read {
+                Scripted::of(Arc::clone(&self.0)).count_read().await;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl<S: Store> Scripted<S> {
+    async fn send(&self, sent: Sent) -> Result<Write, StoreError> {
         self.state().sent.push(sent.clone());
         let fault = self.state().script.as_mut().map_or(Fault::None, |script| script(&sent));
         match fault {
@@ -232,7 +288,7 @@ impl<S: Store> Store for Scripted<S> {
                 // Bytes that were sent take up the link even if their sender gives up.
                 let now = tokio::time::Instant::now();
                 let start = self.state().link_free_at.map_or(now, |free_at| free_at.max(now));
-                let arrival = start + Duration::from_secs(record.len() as u64) / rate;
+                let arrival = start + Duration::from_secs(sent.record.len() as u64) / rate;
                 self.state().link_free_at = Some(arrival);
                 tokio::time::sleep_until(arrival).await;
             }
@@ -240,12 +296,34 @@ impl<S: Store> Store for Scripted<S> {
         sent.deliver(&self.0.store).await
     }
 
-    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+    async fn count_read(&self) {
         self.state().reads += 1;
         let delay = self.state().read_delay;
         if let Some(delay) = delay {
             tokio::time::sleep(delay).await;
         }
+    }
+}
+
+impl<S: Store> Store for Scripted<S> {
+    async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        let Put { id, record, lifetime, condition, priority, .. } = put;
+        let (replaces, allows_absent) =
+            (condition.prefix().map(Vec::from), condition.allows_absent());
+        let sent = Sent {
+            id,
+            record: record.clone(),
+            lifetime,
+            replaces,
+            allows_absent,
+            priority,
+            operation: None,
+        };
+        self.send(sent).await
+    }
+
+    async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
+        self.count_read().await;
         let stale = self.state().stale.clone().filter(|_| source == Source::Any);
         match stale {
             Some(entry) => Ok(Some(entry)),
@@ -268,6 +346,10 @@ impl<S: Store> Store for Scripted<S> {
 
     fn index(&self) -> Option<&dyn Index> {
         self.0.store.index().filter(|_| !self.state().hides_index)
+    }
+
+    fn operations(&self) -> Option<&dyn Operations> {
+        Some(&self.1)
     }
 }
 

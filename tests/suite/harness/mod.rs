@@ -2,6 +2,7 @@ mod backend;
 mod client;
 mod files;
 mod logs;
+pub mod operations;
 mod shop;
 
 pub use self::{

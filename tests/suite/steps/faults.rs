@@ -11,7 +11,7 @@ use axum::{
 };
 use idem_runtime::{
     Idempotency, Keyring, MemoryStore, Operation, Scope, Steps, StoreError, idempotent,
-    testing::crash_at_each_point,
+    store::Write, testing::crash_at_each_point,
 };
 use idem_tests::Link;
 use tokio::time::{sleep, timeout};
@@ -40,7 +40,7 @@ async fn an_owner_that_was_cut_off_records_nothing_after_its_successor(backend: 
 }
 
 fn is_checkpoint(sent: &Sent, value: &str) -> bool {
-    sent.record.starts_with(b"\x02k") && sent.record.ends_with(format!("{value}\"").as_bytes())
+    sent.is(b'K') && sent.record.ends_with(format!("{value}\"").as_bytes())
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,7 +56,7 @@ async fn a_checkpoint_that_cannot_be_written_stops_the_handler() {
 async fn an_operation_that_stops_before_its_first_call_has_not_begun() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
     let router = app.routes().layer(idempotency.clone());
-    store.on_next(b'r', [Fault::None, REJECTED]);
+    store.on_next(b'O', [REJECTED]);
     assert_eq!((call(&router, "/orders", &[]).await.0, &*app.ran()), (503, ""));
     assert_eq!(idempotency.unfinished().await.unwrap(), []);
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
@@ -66,24 +66,43 @@ async fn an_operation_that_stops_before_its_first_call_has_not_begun() {
 async fn a_checkpoint_whose_reply_was_lost_is_recognized_by_its_resend() {
     let (store, idempotency) = Scripted::new();
     let router = App::default().routes().layer(idempotency);
-    store.on_next(b'k', [Fault::LoseReply]);
+    store.on_next(b'K', [Fault::LoseReply]);
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_checkpoint_that_lands_late_counts_only_if_no_retry_has_started() {
-    for (lands_first, values) in [(true, r#"["a1","b2","c3"]"#), (false, r#"["a1","b4","c5"]"#)] {
-        let (app, (store, idempotency)) = (App::default(), Scripted::new());
-        let router = app.routes().layer(idempotency);
-        store.on_writes(|sent| if is_checkpoint(sent, "b2") { Fault::Hold } else { Fault::None });
-        assert_eq!(call(&router, "/orders", &[]).await.0, 503);
-        store.heal();
-        if !lands_first {
-            assert_eq!(call(&router, "/orders", &[("x-fail", "b")]).await.0, 502);
-        }
-        store.deliver_held().await;
-        assert_eq!(call(&router, "/orders", &[]).await.1, values);
-    }
+async fn a_checkpoint_that_lands_after_its_owner_has_left_does_not_count() {
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    let router = app.routes().layer(idempotency);
+    store.on_writes(|sent| if is_checkpoint(sent, "b2") { Fault::Hold } else { Fault::None });
+    assert_eq!(call(&router, "/orders", &[]).await.0, 503);
+    store.heal();
+    assert_eq!(store.deliver_held().await, [Write::Missing]);
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b3","c4"]"#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_write_that_has_landed_without_a_reply_leaves_the_key_free_and_nothing_unfinished()
+{
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    let router = app.routes().layer(idempotency.clone());
+    store.on_writes(|sent| if sent.is(b'O') { Fault::LoseReply } else { Fault::None });
+    assert_eq!((call(&router, "/orders", &[]).await.0, &*app.ran()), (503, ""));
+    assert_eq!(idempotency.unfinished().await.unwrap(), []);
+    store.heal();
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_takeover_that_has_landed_without_a_reply_is_given_back() {
+    let (app, (store, idempotency)) = (App::default(), Scripted::new());
+    let router = app.routes().layer(idempotency);
+    call(&router, "/orders", &[("x-fail", "b")]).await;
+    store.on_takeovers(Fault::LoseReply);
+    assert_eq!(call(&router, "/orders", &[]).await.0, 503);
+    store.heal();
+    sleep(Duration::from_millis(100)).await;
+    assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b3","c4"]"#);
 }
 
 #[tokio::test(start_paused = true)]
@@ -243,13 +262,18 @@ async fn steps_last_for_as_long_as_a_stream_holds_their_key() {
 }
 
 #[tokio::test]
-async fn a_retry_seals_the_earlier_steps_with_the_newest_key() {
+async fn steps_that_were_sealed_with_a_retired_key_do_not_run_again() {
     let (app, store) = (App::default(), MemoryStore::new());
     let router = |keys| app.routes().layer(Idempotency::new(store.clone()).encryption(keys));
     let (old, new) = ([1; 32], [2; 32]);
     call(&router(Keyring::new(old)), "/orders", &[("x-fail", "b")]).await;
     call(&router(Keyring::new(new).also_open(old)), "/orders", &[("x-fail", "b")]).await;
-    assert_eq!(call(&router(Keyring::new(new)), "/orders", &[]).await.1, r#"["a1","b4","c5"]"#);
+    assert_eq!(
+        (call(&router(Keyring::new(new)), "/orders", &[]).await.0, &*app.ran()),
+        (503, "a b b")
+    );
+    let both = router(Keyring::new(new).also_open(old));
+    assert_eq!(call(&both, "/orders", &[]).await.1, r#"["a1","b4","c5"]"#);
 }
 
 #[tokio::test]
@@ -283,10 +307,9 @@ async fn a_retry_that_follows_progress_goes_on_in_a_store_that_takes_only_owners
     let (store, idempotency) = Scripted::new();
     let router = App::default().routes().layer(idempotency);
     call(&router, "/orders", &[("x-fail", "b")]).await;
-    let is_new_fence =
-        |sent: &Sent| sent.is(b'n') && sent.priority == idem_runtime::store::Priority::New;
+    let is_new = |sent: &Sent| sent.priority == idem_runtime::store::Priority::New;
     let full = Fault::Fail(|| StoreError::Full);
-    store.on_writes(move |sent| if is_new_fence(sent) { full } else { Fault::None });
+    store.on_writes(move |sent| if is_new(sent) { full } else { Fault::None });
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b3","c4"]"#);
 }
 
