@@ -18,4 +18,5 @@ mod sql;
 mod steps;
 mod stores;
 mod transactions;
+mod waits;
 mod web;

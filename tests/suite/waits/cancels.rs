@@ -1,0 +1,115 @@
+//! A cancel stops a saga that goes forward, and no other.
+
+use idem_runtime::{
+    Idempotency, Outcome, SagaState, Tx,
+    operations::{Cause, Ending, Filter},
+};
+use tokio::time::sleep;
+
+use super::{
+    MINUTE, SECOND, SOON,
+    shop::{Bank, Checkout, Run, Shop},
+};
+use crate::harness::{Backend, Kind, pool};
+
+on_every_store!(a_cancel_during_any_step_lets_no_further_one_go_forward);
+
+async fn a_cancel_during_any_step_lets_no_further_one_go_forward(backend: Backend) {
+    for (step, effects) in
+        [("intent", "intent refund"), ("paid", "intent refund"), ("ship", "intent ship refund")]
+    {
+        let (bank, idempotency) =
+            (Bank::default(), async || backend.idempotency().await.namespace(step));
+        let shop = Shop::open(idempotency().await, &bank);
+        bank.set(|rules| rules.held.insert(step));
+        let paying = tokio::spawn(shop.pay("K"));
+        bank.has_had(step, 1).await;
+        let elsewhere = idempotency().await.subject::<super::shop::Sale>(7);
+        for _ in 0..2 {
+            assert_eq!(elsewhere.cancel().await.unwrap().unwrap().state, SagaState::Undoing);
+        }
+        bank.set(|rules| rules.held.remove(step));
+        paying.await.unwrap().refused(409, "in_progress");
+        shop.settles().await;
+        shop.pay("K").await.refused(410, "undone");
+        assert_eq!(bank.effects(), effects);
+        let undone =
+            shop.idempotency.list(&Filter::default().ending(Ending::Undone)).await.unwrap();
+        assert_eq!(undone.operations[0].cause, Some(Cause::Cancelled));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_between_two_steps_is_seen_before_the_second() {
+    let dawdles: Run = |bank, steps| {
+        Box::pin(async move {
+            bank.call(steps, "intent").await?;
+            sleep(2 * SECOND).await;
+            bank.call(steps, "ship").await?;
+            Ok(Outcome::Finished(Checkout::Paid))
+        })
+    };
+    let bank = Bank::default();
+    let shop = Shop::with(Idempotency::default(), &bank, dawdles);
+    let paying = tokio::spawn(shop.pay("K"));
+    sleep(SECOND).await;
+    let cancelled = shop.order().wait(MINUTE).cancel().await.unwrap().unwrap();
+    paying.await.unwrap().refused(409, "in_progress");
+    assert_eq!((cancelled.state, &*bank.effects()), (SagaState::Undone, "intent refund"));
+}
+
+#[tokio::test]
+async fn a_cancel_rolls_back_a_commit_step_that_is_under_way() {
+    let books: Run = |bank, steps| {
+        Box::pin(async move {
+            bank.call(steps, "intent").await?;
+            let book = async move |tx: &mut Tx| {
+                sqlx::query("INSERT INTO sales VALUES (1)").execute(&mut **tx).await?;
+                Ok::<_, idem_runtime::Failure>(bank.ask("book").await.map(drop)?)
+            };
+            steps.commit("book", book).await?;
+            Ok(Outcome::Finished(Checkout::Paid))
+        })
+    };
+    let (backend, bank) = (Backend::start(Kind::Postgres).await, Bank::default());
+    let pool = pool(&backend.url);
+    sqlx::query("CREATE TABLE sales (n INT)").execute(&pool).await.unwrap();
+    let shop = Shop::with(backend.idempotency().await, &bank, books);
+    bank.set(|rules| rules.held.insert("book"));
+    let paying = tokio::spawn(shop.pay("K"));
+    bank.has_had("book", 1).await;
+    shop.order().cancel().await.unwrap();
+    bank.set(|rules| rules.held.remove("book"));
+    assert!(!paying.await.unwrap().status.to_string().starts_with('2'));
+    shop.settles().await;
+    assert_eq!(shop.state().await, SagaState::Undone);
+    assert!(sqlx::query("SELECT n FROM sales").fetch_all(&pool).await.unwrap().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_never_undoes_a_saga_whose_run_has_finished() {
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank);
+    bank.set(|rules| rules.held.insert("receipt"));
+    let paid = shop.pay("K").await.ran(201);
+    for _ in 0..2 {
+        let status = shop.order().cancel().await.unwrap().unwrap();
+        assert_eq!((status.state, status.answer), (SagaState::Finished, Some(Checkout::Paid)));
+        bank.set(|rules| rules.held.remove("receipt"));
+        sleep(SOON).await;
+    }
+    shop.pay("K").await.replays(&paid);
+    assert_eq!(bank.effects(), "intent ship receipt");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wake_tells_a_webhook_of_a_payment_that_came_after_the_undo() {
+    let bank = Bank::pending();
+    let shop = Shop::open(Idempotency::default(), &bank);
+    shop.pay("K").await.ran(202);
+    shop.order().wait(MINUTE).cancel().await.unwrap();
+    bank.approve();
+    assert_eq!(shop.order().wake().await.unwrap().unwrap().state, SagaState::Undone);
+    sleep(MINUTE).await;
+    assert_eq!(bank.effects(), "intent refund");
+}
