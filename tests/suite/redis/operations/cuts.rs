@@ -1,7 +1,7 @@
 //! Each verb is stopped before each of its steps. It then dies, or goes on after another instance
 //! has acted, and all its steps arrive twice.
 
-use std::pin::pin;
+use std::{pin::pin, time::Duration};
 
 use futures_util::future::join_all;
 use idem_runtime::{
@@ -242,4 +242,26 @@ async fn an_instance_that_writes_at_once_shares_a_server_with_one_that_is_cut() 
     let connection = redis.connection().await.unwrap();
     cut_every_verb(&store, &connection, &[&redis]).await;
     cut_a_begin_with_a_subject(&store, &connection, &[&redis]).await;
+}
+
+/// The server keeps a cancelled ticket for a minute, by its own clock.
+#[tokio::test]
+async fn a_begin_that_outlasts_the_record_of_its_cancellation_is_still_queued() {
+    let redis = Redis::start().await;
+    let store = RedisStore::connect(&redis.url()).await.unwrap();
+    // This loads the script, which would otherwise take a command of its own.
+    assert_eq!(store.claim(1, 9, HOUR).await.unwrap(), []);
+    let (gate, stalled) = Gate::after(1, &redis.connection().await.unwrap()).await;
+    let begin = beginning(due(1, NOW), None);
+    let mut call = pin!(stalled.begin(begin.clone()));
+    assert!(gate.stalls(&mut call).await);
+    assert_eq!(store.claim(1, 9, HOUR).await.unwrap(), []);
+    assert_eq!(redis.run("DBSIZE").await, Ok(1));
+
+    tokio::time::sleep(Duration::from_secs(45)).await;
+    let is_empty = async || (redis.run("DBSIZE").await == Ok(0)).then_some(());
+    eventually("the cancellation has expired", is_empty).await;
+    gate.open();
+    assert_eq!(call.await.unwrap(), Changed::Done);
+    assert_eq!(store.claim(1, 9, HOUR).await.unwrap(), [begin.id]);
 }

@@ -193,7 +193,7 @@ async fn an_operation_takes_little_memory() {
             assert_eq!(store.finish(save, KeyRecord::for_test(b"a")).await.unwrap(), Changed::Done);
             assert!(store.remove(id.key, b"").await.unwrap());
         };
-        let () = redis.run("FLUSHALL").await.unwrap();
+        let () = redis.run("FLUSHALL SYNC").await.unwrap();
         let before = used().await;
         for _ in 0..COUNT / 50 {
             join_all((0..50).map(end)).await;
