@@ -8,13 +8,17 @@ use idem_runtime::{
     RedisStore,
     store::{
         Operations, Source,
-        operations::{Among, Begin, Changed, KeyRecord, Next, OperationId, Save, State, Which},
+        operations::{Among, Changed, Next, OperationId, State, Which},
     },
+    testing::probe::record,
 };
 use idem_tests::{Deployment, Redis, eventually};
 use redis::aio::ConnectionLike;
 
-use super::{HOUR, NOW, beginning, delete_all, due, gate::Gate, new_id, new_key, version_of};
+use super::{
+    HOUR, NOW, beginning, beginning_of, delete_all, due, gate::Gate, new_id, new_key, saving,
+    version_of,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Verb {
@@ -96,19 +100,19 @@ async fn cut<C: ConnectionLike + Clone + Send + Sync + 'static>(
     let name = format!("{verb:?} after {steps} steps, with {meanwhile:?}");
     let case =
         Case { name, id, places, states: vec![first.clone(), second.clone(), third.clone()] };
-    let mut begin = Begin::for_test(id, first.clone());
+    let mut begin = beginning_of(id, first.clone());
     begin.subject = Some(new_key());
     if verb != Verb::Begin {
         assert_eq!(store.begin(begin.clone()).await.unwrap(), Changed::Done);
     }
 
     let (gate, stalled) = Gate::after(steps, connection).await;
-    let save = Save::for_test(id, first.version, second);
+    let save = saving(id, first.version, second);
     let mut call = Box::pin(async {
         match verb {
             Verb::Begin => stalled.begin(begin).await,
             Verb::Move | Verb::PutOff => stalled.save(save).await,
-            Verb::Finish => stalled.finish(save, KeyRecord::for_test(b"answer")).await,
+            Verb::Finish => stalled.finish(save, record(b"answer")).await,
             Verb::Renew => stalled.renew(id, first.version, NOW).await,
             Verb::Claim => stalled.claim(here, 1, NOW).await.map(|_| Changed::Done),
         }
@@ -120,7 +124,7 @@ async fn cut<C: ConnectionLike + Clone + Send + Sync + 'static>(
     match (meanwhile, version_of(store, id).await) {
         (Meanwhile::Crash, _) => return (case, true),
         (Meanwhile::Save, Some(version)) => {
-            let saved = store.save(Save::for_test(id, version, third)).await;
+            let saved = store.save(saving(id, version, third)).await;
             assert_eq!(saved.unwrap(), Changed::Done, "{}", case.name);
         }
         _ => {

@@ -13,31 +13,43 @@ use idem_runtime::{
         Operations, RecordId, Source,
         operations::{Begin, Next, OperationId, Save, State, Which},
     },
+    testing::probe::{self, HOUR, Known, new_key},
 };
 use idem_tests::{Redis, eventually};
 
 const NOW: Duration = Duration::ZERO;
-const HOUR: Duration = Duration::from_hours(1);
-
-fn new_key() -> RecordId {
-    RecordId::from_bytes(rand::random())
-}
 
 fn new_id() -> OperationId {
     OperationId { key: new_key(), number: 1 }
 }
 
+fn state(next: Next) -> State {
+    let mut state = probe::state();
+    state.next = next;
+    state
+}
+
 /// A state whose queue, list and tag all have the number `place`.
 fn due(place: u64, after: Duration) -> State {
-    let mut state = State::for_test(Next::Due { queue: place, after });
+    let mut state = state(Next::Due { queue: place, after });
     (state.list, state.tags) = (Some(place), Some(vec![place]));
     state
 }
 
 fn beginning(state: State, subject: Option<RecordId>) -> Begin {
-    let mut begin = Begin::for_test(new_id(), state);
+    let mut begin = probe::beginning(state);
     begin.subject = subject;
     begin
+}
+
+fn beginning_of(id: OperationId, state: State) -> Begin {
+    let mut begin = probe::beginning(state);
+    begin.id = id;
+    begin
+}
+
+fn saving(id: OperationId, version: u64, state: State) -> Save {
+    Known { id, version }.saving(state)
 }
 
 async fn version_of(store: &RedisStore, id: OperationId) -> Option<u64> {
@@ -49,8 +61,8 @@ async fn version_of(store: &RedisStore, id: OperationId) -> Option<u64> {
 async fn delete_all(store: &RedisStore, ids: &[OperationId], primaries: &[&Redis]) {
     for id in ids {
         if let Some(version) = version_of(store, *id).await {
-            let state = State::for_test(Next::Deleted { after: NOW });
-            let _ = store.save(Save::for_test(*id, version, state)).await.unwrap();
+            let state = state(Next::Deleted { after: NOW });
+            let _ = store.save(saving(*id, version, state)).await.unwrap();
         }
     }
     for primary in primaries {

@@ -5,14 +5,13 @@ use idem_runtime::{
     RedisStore, Store,
     store::{
         Operations, Source,
-        operations::{
-            Among, Changed, Checkpoint, KeyRecord, Next, OperationId, Save, State, Which,
-        },
+        operations::{Among, Changed, Next, OperationId, Which},
     },
+    testing::probe::{Known, record},
 };
 use idem_tests::{Link, Proxy, Redis, eventually, free_port};
 
-use super::{HOUR, NOW, beginning, delete_all, due, new_key};
+use super::{HOUR, NOW, beginning, delete_all, due, new_key, saving, state};
 use crate::redis::replicas::Pair;
 
 /// Makes twelve calls, with every verb among them.
@@ -20,12 +19,12 @@ async fn live_a_life(store: &RedisStore) -> OperationId {
     let (place, subject) = (rand::random(), new_key());
     let begin = beginning(due(place, HOUR), Some(subject));
     let (id, first, second) = (begin.id, begin.state.version, due(place, NOW));
-    let finish = Save::for_test(id, second.version, State::for_test(Next::Deleted { after: HOUR }));
+    let finish = saving(id, second.version, state(Next::Deleted { after: HOUR }));
     assert_eq!(store.begin(begin).await.unwrap(), Changed::Done);
-    let append = store.append(first, Checkpoint::for_test(id, 0, b"one"));
+    let append = store.append(first, Known { id, version: first }.checkpoint(0, b"one"));
     assert_eq!(append.await.unwrap(), Changed::Done);
     assert_eq!(store.renew(id, first, HOUR / 2).await.unwrap(), Changed::Done);
-    assert_eq!(store.save(Save::for_test(id, first, second)).await.unwrap(), Changed::Done);
+    assert_eq!(store.save(saving(id, first, second)).await.unwrap(), Changed::Done);
     assert!(store.next_due(place).await.unwrap().is_some());
     assert_eq!(store.claim(place, 9, HOUR).await.unwrap(), [id]);
     assert_eq!(store.find(Among::List(place), None, 9).await.unwrap().len(), 1);
@@ -33,7 +32,7 @@ async fn live_a_life(store: &RedisStore) -> OperationId {
     for which in [Which::Id(id), Which::Key(id.key), Which::Subject(subject)] {
         assert_eq!(store.load(which, Source::Any).await.unwrap().unwrap().checkpoints, ["one"]);
     }
-    assert_eq!(store.finish(finish, KeyRecord::for_test(b"answer")).await.unwrap(), Changed::Done);
+    assert_eq!(store.finish(finish, record(b"answer")).await.unwrap(), Changed::Done);
     id
 }
 
@@ -62,7 +61,7 @@ async fn renewals_and_large_writes_have_connections_of_their_own() {
     redis.until_it_says("INFO clients", "connected_clients:2\r").await;
     assert_eq!(store.renew(id, version, HOUR).await.unwrap(), Changed::Done);
     redis.until_it_says("INFO clients", "connected_clients:3\r").await;
-    let append = store.append(version, Checkpoint::for_test(id, 0, &[7; 9000]));
+    let append = store.append(version, Known { id, version }.checkpoint(0, &[7; 9000]));
     assert_eq!(append.await.unwrap(), Changed::Done);
     redis.until_it_says("INFO clients", "connected_clients:4\r").await;
 }
@@ -83,7 +82,7 @@ async fn a_sweep_deletes_only_what_is_due_and_leaves_only_the_records() {
     let store = RedisStore::connect(&redis.url()).await.unwrap();
     let mut ids = join_all((0..600).map(|_| live_a_life(&store))).await;
     let (kept, subject) = (ids[0], new_key());
-    let mut again = beginning(State::for_test(Next::Deleted { after: NOW }), Some(subject));
+    let mut again = beginning(state(Next::Deleted { after: NOW }), Some(subject));
     (again.id, again.replaces) = (OperationId { number: 2, ..kept }, Some("answer".into()));
     again.checkpoints.bodies = vec![[1].into(), [].into()];
     assert_eq!(store.begin(again).await.unwrap(), Changed::Done);
@@ -118,14 +117,14 @@ async fn a_resend_is_done_only_once_the_replicas_have_its_first_send() {
     let (hasty, store) = (hasty.unwrap(), store.unwrap());
     let begin = beginning(due(1, NOW), None);
     let (id, version) = (begin.id, begin.state.version);
-    let save = Save::for_test(id, version, due(1, NOW));
-    let finish = Save::for_test(id, save.state.version, due(1, NOW));
+    let save = saving(id, version, due(1, NOW));
+    let finish = saving(id, save.state.version, due(1, NOW));
     let send = async |store: &RedisStore, verb| match verb {
         "begin" => store.begin(begin.clone()).await,
-        "append" => store.append(version, Checkpoint::for_test(id, 0, b"one")).await,
+        "append" => store.append(version, Known { id, version }.checkpoint(0, b"one")).await,
         "renew" => store.renew(id, version, HOUR).await,
         "save" => store.save(save.clone()).await,
-        _ => store.finish(finish.clone(), KeyRecord::for_test(b"answer")).await,
+        _ => store.finish(finish.clone(), record(b"answer")).await,
     };
     for verb in ["begin", "append", "renew", "save", "finish"] {
         pair.replication.set(Link::Stalled);
@@ -186,11 +185,11 @@ async fn an_operation_takes_little_memory() {
             let mut begin = beginning(due(1, HOUR), has_names.then(new_key));
             begin.checkpoints.bodies = vec![[1; 100].into(); 3];
             begin.state.tags = has_names.then(|| vec![rand::random()]);
-            let mut ended = State::for_test(Next::Deleted { after: HOUR });
+            let mut ended = state(Next::Deleted { after: HOUR });
             (ended.body, ended.list) = ([7; 400].into(), Some(2));
-            let (id, save) = (begin.id, Save::for_test(begin.id, begin.state.version, ended));
+            let (id, save) = (begin.id, saving(begin.id, begin.state.version, ended));
             assert_eq!(store.begin(begin).await.unwrap(), Changed::Done);
-            assert_eq!(store.finish(save, KeyRecord::for_test(b"a")).await.unwrap(), Changed::Done);
+            assert_eq!(store.finish(save, record(b"a")).await.unwrap(), Changed::Done);
             assert!(store.remove(id.key, b"").await.unwrap());
         };
         let () = redis.run("FLUSHALL SYNC").await.unwrap();

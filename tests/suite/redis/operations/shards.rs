@@ -12,7 +12,7 @@ use idem_runtime::{
 use idem_tests::{Deployment, Failover, eventually};
 use redis::cluster_routing::Slot;
 
-use super::{HOUR, NOW, beginning, delete_all, due, new_id, new_key};
+use super::{HOUR, NOW, beginning, beginning_of, delete_all, due, new_id, new_key};
 
 /// What a claim in doubt has taken comes back after this.
 const HOLD: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ async fn begin_in(
     let slot = |id: &OperationId| Slot::for_key([&b"idempotency:"[..], id.key.as_bytes()].concat());
     let mut ids = HashSet::new();
     for id in std::iter::repeat_with(new_id).filter(|id| slots.contains(&slot(id))).take(count) {
-        ids.insert(begin(store, Begin::for_test(id, due(1, NOW))).await);
+        ids.insert(begin(store, beginning_of(id, due(1, NOW))).await);
     }
     ids
 }
