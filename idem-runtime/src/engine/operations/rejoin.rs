@@ -75,7 +75,8 @@ fn decide(task: &Task, state: &OperationState) -> Result<Option<Rejoined>, Refus
     let pause = status.in_phase.retry_at.min(status.in_phase.deadline).saturating_sub(state.age());
     match &status.standing {
         Standing::Ended(_) => Ok(Some(Rejoined::KeyChanged)),
-        _ if status.told == Told::Response => match state.log.response() {
+        // An undo that has been asked for takes the response back, even before its owner has left.
+        _ if status.told == Told::Response && !status.must_undo() => match state.log.response() {
             Some(record) => Ok(Some(Rejoined::Response(record.clone()))),
             None => {
                 Err(telemetry::unavailable(task.id(), "the operation's response does not open"))
