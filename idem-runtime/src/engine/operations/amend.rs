@@ -17,13 +17,15 @@ const MOST_CONFLICTS: usize = 32;
 /// Stores the change that `decide` makes, if any. Gives the operation as it then is.
 pub(crate) async fn amend<E: From<Refusal>>(
     calls: Calls<'_>,
-    which: Which,
+    mut which: Which,
     mut decide: impl FnMut(&mut OperationState) -> Result<Option<Change>, E>,
 ) -> Result<Option<OperationState>, E> {
     for _ in 0..MOST_CONFLICTS {
         let Some(mut operation) = OperationState::load(calls, which, Source::Primary).await? else {
             return Ok(None);
         };
+        // A write whose reply was lost may have ended it. Its subject's next saga is not meant.
+        which = Which::Id(operation.id);
         operation.adopt(calls.engine);
         let Some(change) = decide(&mut operation)? else { return Ok(Some(operation)) };
         // A `commit` step does not look at the version, so only a fence stops it.
