@@ -328,7 +328,14 @@ fn unstored(
     age: Duration,
 ) -> OperationState {
     let in_store = InStore::Nothing(Beginning { replaces, subject: None, age });
-    OperationState { id, status, log: Log::default(), in_store, needs_fence: false }
+    OperationState {
+        id,
+        status,
+        log: Log::default(),
+        in_store,
+        needs_fence: false,
+        age_lag: Duration::ZERO,
+    }
 }
 
 /// It does nothing if the key has changed since it was read.

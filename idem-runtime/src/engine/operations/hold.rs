@@ -181,7 +181,11 @@ impl Hold {
                     if prepared.has_status() {
                         self.pace.note_renewal(&self.task.policy, sent);
                     }
-                    self.state.lock().apply(&self.engine, prepared);
+                    let state = &mut *self.state.lock();
+                    if state.version().is_none() {
+                        state.age_lag = sent.elapsed();
+                    }
+                    state.apply(&self.engine, prepared);
                     return Ok(Changed::Done);
                 }
                 Changed::SubjectTaken => return Ok(Changed::SubjectTaken),
@@ -227,7 +231,7 @@ impl Hold {
     /// Reads the operation. If it is still ours, this takes in its version, its log and its requests.
     async fn catch_up(&self, calls: Calls<'_>) -> Result<Ownership, StoreError> {
         let store = self.engine.operations().map_err(|lack| StoreError::Rejected(lack.into()))?;
-        let which = Which::Id(self.state.lock().id);
+        let (which, sent) = (Which::Id(self.state.lock().id), Instant::now());
         let loaded = calls.send("load", || store.load(which, Source::Primary)).await?;
         let Some(Ok(mut stored)) = loaded.map(|it| OperationState::as_stored(&self.engine, it))
         else {
@@ -246,7 +250,7 @@ impl Hold {
         ours.requests = theirs.requests;
         ours.revision.decisions = ours.revision.decisions.max(theirs.revision.decisions);
         ours.catch_up_with(&stored.log);
-        (state.log, state.in_store) = (stored.log, stored.in_store);
+        (state.log, state.in_store, state.age_lag) = (stored.log, stored.in_store, sent.elapsed());
         Ok(Ownership::Ours)
     }
 }

@@ -34,6 +34,8 @@ pub(crate) struct OperationState {
     pub(crate) in_store: InStore,
     /// An earlier owner may yet commit at the end of the log, so the next write puts a fence there.
     pub(crate) needs_fence: bool,
+    /// How far [`age`](Self::age) may be behind the store's clock: the time that its reply took.
+    pub(crate) age_lag: Duration,
 }
 
 /// What the store has of an operation.
@@ -64,7 +66,7 @@ pub(crate) struct Version {
 }
 
 /// What binds a sealed status, or the checkpoint at a `position`, to its operation.
-pub(super) fn place(id: OperationId, position: Option<u32>) -> RecordId {
+pub(crate) fn place(id: OperationId, position: Option<u32>) -> RecordId {
     let mut digest = Digest::new();
     digest.part("operation").part(id.key.as_bytes()).part(id.number.to_be_bytes());
     digest.count(position.map_or(0, |position| position as usize + 1));
@@ -93,6 +95,7 @@ impl OperationState {
             log: Log::default(),
             in_store: InStore::Nothing(Beginning { replaces, subject: None, age: Duration::ZERO }),
             needs_fence: false,
+            age_lag: Duration::ZERO,
         }
     }
 
@@ -102,9 +105,11 @@ impl OperationState {
         which: Which,
         source: Source,
     ) -> Result<Option<Self>, Refusal> {
+        let sent = Instant::now();
         let Some(loaded) = load_unopened(calls, which, source).await? else { return Ok(None) };
         let key = loaded.stored.position.id.key;
-        let opened = Self::open(calls.engine, loaded);
+        let opened =
+            Self::open(calls.engine, loaded).map(|it| Self { age_lag: sent.elapsed(), ..it });
         opened.map(Some).map_err(|unreadable| telemetry::unavailable(key, unreadable))
     }
 
@@ -130,7 +135,7 @@ impl OperationState {
             tags: Some(engine.tags_of(&status)),
         });
         let log = (0..).zip(loaded.checkpoints).map(open).collect();
-        Ok(Self { id, status, log, in_store, needs_fence: false })
+        Ok(Self { id, status, log, in_store, needs_fence: false, age_lag: Duration::ZERO })
     }
 
     /// Draws the conclusions that a crashed owner could not.

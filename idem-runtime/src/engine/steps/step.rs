@@ -167,7 +167,8 @@ impl<'a> InDoubt<'a> {
 
 impl Drop for InDoubt<'_> {
     fn drop(&mut self) {
-        self.0.hold.change(|status, now| status.in_phase.doubt.at = now);
+        let state = &mut *self.0.hold.state.lock();
+        state.status.in_phase.doubt.at = state.age() + state.age_lag;
     }
 }
 

@@ -77,7 +77,7 @@ impl Status {
         let InPhase { doubt, rolled_back, wait, .. } = &mut self.in_phase;
         // The status says so before a first call, so without that none can have been made.
         if self.has_called || log.has_effects() {
-            (doubt.is_unnamed, doubt.at) = (true, now);
+            (doubt.is_unnamed, doubt.at) = (true, now.max(doubt.at));
         }
         let waits = wait.as_ref().map(|wait| &wait.step);
         let step = doubt.steps.first().or(rolled_back.first()).or(waits).cloned();
