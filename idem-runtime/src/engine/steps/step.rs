@@ -15,7 +15,10 @@ use super::{
     values,
 };
 use crate::{
-    engine::transaction::{Lent, slot::TransactionSlot},
+    engine::{
+        holder::Holder,
+        transaction::{Lent, slot::TransactionSlot},
+    },
     record::checkpoint::{Entry, Step, ValueSource},
     refusal::Refusal,
     store::{Commit, Committed, Priority},
@@ -242,8 +245,16 @@ pub(super) async fn commit(
             Some(Commit { what: Committed::Checkpoint(checkpoint), undo_writes }),
         )
     };
-    slot.uncancellable(session.hold.commit(entry, commit)).await?;
+    let committed = slot.uncancellable(session.hold.commit(entry, commit)).await;
     drop(lent);
+    if let Err(refusal) = committed {
+        // The fence of a request to undo fails a commit, and is no fault of the store. A renewal
+        // reads that request.
+        let is_ours = refusal == Refusal::StoreUnavailable
+            && matches!(slot.uncancellable(session.hold.renew()).await, Ok(true));
+        let is_fenced = is_ours && session.hold.change(|status, _| status.must_undo());
+        return Err(if is_fenced { Stop::UndoRequested } else { refusal.into() });
+    }
     session.this_try.lock().heard_at = Instant::now();
     after_checkpoint(session, name).await
 }
