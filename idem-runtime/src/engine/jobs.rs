@@ -56,7 +56,7 @@ pub(crate) struct Jobs {
     pub(super) pending_writes: Budget,
     pub(super) withdrawals: Budget,
     pub(super) withdrawal_turns: Arc<Semaphore>,
-    recoveries: Budget,
+    pub(super) recoveries: Budget,
     /// Responses that are recorded while their clients read them. Open requests bound these.
     pub(crate) recordings: Budget,
     /// What `drain` waits for.

@@ -1,46 +1,14 @@
-//! The store at the far end of the links: records, transactions and the handlers' own table.
+//! The store at the far end of the links: its records, its index and its transactions.
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Time, history::is_final};
+use super::{Time, history::is_final, sabotage::Sabotage, table::Table};
 use crate::{
     identity::RecordId,
-    store::{Commit, Committed, Condition, Entry, Hold, Position, Scheduled, StoreError, Write},
+    store::{Commit, Committed, Condition, Entry, Hold, StoreError, Write},
 };
-
-/// A store that undoes one of the engine's safeguards, as if the engine lacked it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Sabotage {
-    /// A write that names an owner replaces any record.
-    IgnoresOwners,
-    /// A renewal is acknowledged and changes nothing.
-    IgnoresRenewals,
-    /// A renewal is acknowledged even if the key has a new owner, as if a slow claim or a late
-    /// owner went on without asking.
-    ConfirmsLostLeases,
-    /// A write that needs its owner's record also succeeds where there is none.
-    IgnoresAbsence,
-    /// Nothing is ever removed.
-    NeverRemoves,
-    /// A commit keeps the handler's writes alone.
-    CommitsNoRecord,
-    /// The index takes entries and shows none.
-    ListsNothing,
-    /// A key's release is acknowledged and changes nothing, so a decision in it is lost.
-    IgnoresReleases,
-    /// Not the store: the engine is given a far longer deadline than the route's.
-    IgnoresDeadlines,
-    /// Not the store: the engine is given half of the route's deadline.
-    HalvesDeadlines,
-    /// Not the store: the engine is given no settle time.
-    NeverSettles,
-    /// Not the store: the engine is handed a value for each call that fails.
-    HidesErrors,
-    /// Not the store: each try asks for every call's value and throws it away, so none lies unread.
-    ExcusesUnreadSteps,
-}
 
 #[derive(Default)]
 pub(super) struct Database {
@@ -49,16 +17,17 @@ pub(super) struct Database {
     records: BTreeMap<[u8; 16], Vec<Version>>,
     /// While this is set, reads miss the writes of that long ago or less, as on a standby.
     pub(super) lag: Option<Time>,
-    /// An id whose answer has expired by the time that any former owner writes again.
-    pub(super) short_lived: Option<RecordId>,
+    /// The ids whose answers have expired by the time that any former owner writes again.
+    pub(super) short_lived: Vec<RecordId>,
+    /// The operations as they were after each millisecond with a write, the oldest first.
+    pub(super) tables: Vec<(Time, Table)>,
+    /// The calls that the store's contract does not allow.
+    pub(super) misuses: Vec<String>,
     /// A transaction's number is its place here.
     transactions: Vec<Open>,
-    /// Each entry with its list, its key and when it is due. Keys are random, so entries stay in
-    /// the order of their first use.
-    index: Vec<((u64, u64), Option<Due>)>,
+    /// Each entry, by its list and its key.
+    pub(super) index: BTreeMap<(u64, u64), Bytes>,
 }
-
-pub(super) type Due = (Time, Bytes);
 
 struct Version {
     record: Bytes,
@@ -82,6 +51,10 @@ impl Database {
         Self { sabotage, ..Self::default() }
     }
 
+    pub(super) fn has(&self, sabotage: Sabotage) -> bool {
+        self.sabotage == Some(sabotage)
+    }
+
     pub(super) fn read(&self, now: Time, id: RecordId) -> Option<Entry> {
         let is_seen = |it: &&Version| self.lag.is_none_or(|lag| it.life.start + lag < now);
         let Version { record, life } = self.records.get(id.as_bytes())?.iter().rfind(is_seen)?;
@@ -96,7 +69,7 @@ impl Database {
         kinds
     }
 
-    fn put(&mut self, id: RecordId, record: Bytes, life: Range<Time>) {
+    pub(super) fn put(&mut self, id: RecordId, record: Bytes, life: Range<Time>) {
         self.records.entry(*id.as_bytes()).or_default().push(Version { record, life });
     }
 
@@ -118,7 +91,7 @@ impl Database {
         let is_renewal = replaces.is_some_and(|owner| record.starts_with(owner));
         let has_expired = |found: &Entry| {
             let is_former_owner = replaces.is_some_and(|own| !found.record.starts_with(own));
-            self.short_lived == Some(id) && is_former_owner && is_final(found.record[1].into())
+            self.short_lived.contains(&id) && is_former_owner && is_final(found.record[1].into())
         };
         if self.read(now, id).is_none_or(|found| has_expired(&found)) {
             if !condition.allows_absent() && self.sabotage != Some(Sabotage::IgnoresAbsence) {
@@ -128,12 +101,7 @@ impl Database {
             let confirms = is_renewal && self.sabotage == Some(Sabotage::ConfirmsLostLeases);
             return if confirms { Write::Done } else { Write::Blocked(found.record) };
         }
-        let is_ignored = match self.sabotage {
-            Some(Sabotage::IgnoresRenewals) => is_renewal,
-            Some(Sabotage::IgnoresReleases) => record[1] == b'f',
-            _ => false,
-        };
-        if !is_ignored {
+        if !(is_renewal && self.has(Sabotage::IgnoresRenewals)) {
             self.put(id, record.clone(), now..now + lifetime.as_millis() as Time);
         }
         Write::Done
@@ -146,28 +114,6 @@ impl Database {
             self.put(id, Bytes::new(), now..now);
         }
         removes
-    }
-
-    pub(super) fn index_entry(&mut self, list: u64, key: u64) -> &mut Option<Due> {
-        let known = self.index.iter().position(|(known, _)| *known == (list, key));
-        let place = known.unwrap_or_else(|| {
-            self.index.push(((list, key), None));
-            self.index.len() - 1
-        });
-        &mut self.index[place].1
-    }
-
-    /// A list's entries, with the earliest first. Their `due_in` is left at zero.
-    pub(super) fn listed(&self, list: u64) -> Vec<Scheduled> {
-        let entries = self.index.iter().filter(|((of, _), _)| *of == list);
-        let entries = entries.filter(|_| self.sabotage != Some(Sabotage::ListsNothing));
-        let scheduled = entries.filter_map(|((_, key), entry)| {
-            let (due_at, entry) = entry.clone()?;
-            Some(Scheduled::new(Position { due_at, key: *key }, Duration::ZERO, entry))
-        });
-        let mut scheduled: Vec<_> = scheduled.collect();
-        scheduled.sort_by_key(|it| it.position.due_at);
-        scheduled
     }
 
     pub(super) fn begin(&mut self, now: Time, hold: Option<&Hold>, lease: Duration) -> Began {
@@ -198,20 +144,25 @@ impl Database {
             return Err(StoreError::Interrupted("the transaction has ended".into()));
         }
         let record = record.filter(|_| self.sabotage != Some(Sabotage::CommitsNoRecord));
-        let Some(Commit { what: Committed::Record { id, record, lifetime, replaces }, .. }) =
-            record
-        else {
-            return Ok(());
+        let is_stored = match record.map(|commit| &commit.what) {
+            None => true,
+            Some(Committed::Checkpoint(checkpoint)) => {
+                let taken = self
+                    .row(now, checkpoint.id)
+                    .and_then(|it| it.checkpoints.get(&checkpoint.position));
+                let passes =
+                    self.has(Sabotage::IgnoresFences) && taken.is_some_and(Bytes::is_empty);
+                passes || self.insert_checkpoint(now, checkpoint)
+            }
+            Some(Committed::Record { id, record, lifetime, replaces }) => {
+                let condition =
+                    replaces.as_deref().map_or(Condition::Absent, Condition::AbsentOrPrefix);
+                self.write(now, *id, &Bytes::copy_from_slice(record), *lifetime, condition)
+                    == Write::Done
+            }
         };
-        match self.write(
-            now,
-            *id,
-            &Bytes::copy_from_slice(record),
-            *lifetime,
-            replaces.as_deref().map_or(Condition::Absent, Condition::AbsentOrPrefix),
-        ) {
-            Write::Done => Ok(()),
-            _ => Err(StoreError::Rejected("a record is in the way".into())),
-        }
+        is_stored
+            .then_some(())
+            .ok_or_else(|| StoreError::Rejected("something is in the way".into()))
     }
 }

@@ -6,13 +6,13 @@ use http::StatusCode;
 
 use super::{
     Time,
-    database::Sabotage,
     history::{Effect, End, Run},
     link::Effects,
     payment::Payment,
     plan::{
         CALM_FROM, DETACHED_TIMEOUT, Form, Handler, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, PATH,
     },
+    sabotage::Sabotage,
     sagas::Shop,
     world::{State, World},
 };
@@ -48,6 +48,7 @@ impl Handled {
     fn status(&self) -> StatusCode {
         match self.end {
             End::Answered(_) | End::Swallowed => StatusCode::OK,
+            End::Waiting => StatusCode::ACCEPTED,
             End::Declined(status) | End::Refused(status) => StatusCode::from_u16(status).unwrap(),
             _ => StatusCode::BAD_GATEWAY,
         }
@@ -76,6 +77,7 @@ impl Output for Handled {
 pub(super) struct Running {
     pub(super) world: Arc<World>,
     pub(super) process: usize,
+    pub(super) key: usize,
     pub(super) number: usize,
 }
 
@@ -83,7 +85,7 @@ impl Running {
     pub(super) fn start(world: Arc<World>, request: usize, start: Start) -> Self {
         let attempt = Attempt::pending();
         attempt.begin(start);
-        let (process, number) = world.with(|State { history, now, .. }| {
+        let (process, key, number) = world.with(|State { history, now, .. }| {
             history.runs.push(Run {
                 request,
                 started: *now,
@@ -94,9 +96,13 @@ impl Running {
                 is_retry: attempt.is_retry(),
                 downstream_key: attempt.downstream_key("charge"),
             });
-            (history.requests[request].process, history.runs.len() - 1)
+            (
+                history.requests[request].process,
+                history.requests[request].key,
+                history.runs.len() - 1,
+            )
         });
-        Self { world, process, number }
+        Self { world, process, key, number }
     }
 
     /// Takes one of these times, until things calm down.
@@ -116,7 +122,7 @@ impl Running {
     }
 
     pub(super) fn meets(&self, sabotage: Sabotage) -> bool {
-        self.world.with(|state| state.database.sabotage == Some(sabotage))
+        self.world.meets(sabotage)
     }
 
     /// Ends as the dice say, unless its steps have ended it early.

@@ -6,14 +6,19 @@ use futures_util::future::poll_immediate;
 
 use super::{
     Time,
-    history::{Rest, Written},
-    plan::{Client, DAY, PARKED_FOR, PATH, QUIET_FROM, Route, STEPPED_KEY, TTL},
+    ledger::Rest,
+    plan::{Client, DAY, PARKED_FOR, QUIET_FROM, TTL},
     world::{State, World, identity_of},
 };
 use crate::{
     background::Load,
-    engine::jobs::Jobs,
-    record::{Record, listing::Listing, status::Stage},
+    engine::{jobs::Jobs, operations::overview::tally},
+    identity::Caller,
+    record::{
+        Record,
+        status::{Hook, Standing},
+    },
+    store::Priority,
 };
 
 impl World {
@@ -21,8 +26,11 @@ impl World {
     pub(super) async fn inspect(self: &Arc<Self>) {
         let inspector = self.plan.inspector();
         self.sleep_until(QUIET_FROM).await;
-        let rest = self.rest();
-        self.with(|state| state.history.rest = rest);
+        let listed = self.count_listed().await;
+        for key in self.plan.stepped_keys() {
+            let rest = self.rest(key, listed);
+            self.with(|state| state.history.ledgers[key].rest = rest);
+        }
         for time in [QUIET_FROM, TTL - 1_000] {
             self.sleep_until(time).await;
             for key in 0..self.plan.keys.len() {
@@ -32,45 +40,42 @@ impl World {
             self.stop_engines();
         }
         self.sleep_until(QUIET_FROM + 3 * TTL).await;
-        if self.has_entries(Stage::Parked) {
+        self.stop_engines();
+        if self.with(|state| state.history.ledgers.iter().any(|it| it.rest == Rest::Parked)) {
             self.sleep_until(PARKED_FOR + DAY).await;
             self.engine(inspector).watch();
             self.sleep(30_000).await;
             self.stop_engines();
             self.sleep(3 * TTL).await;
         }
-        // A pointer outlasts its key, and so may a fence that was cut out of its log. Neither
-        // holds a value.
-        // A key whose owner died just before its first step has no entry, and waits for its client.
-        if self.rest() != Rest::Unfinished {
-            self.expect_no_records_but(&['n', 'p'], 0);
-        }
-        self.sleep(125 * DAY).await;
-        // The links of a parked operation are given ten years, and such a fence keeps them.
-        let is_parked = |written: &Written| written.stage == Some(Stage::Parked);
-        let was_parked = self.with(|state| state.history.writes.iter().any(is_parked));
-        self.expect_no_records_but(if was_parked { &['n'] } else { &[] }, 0);
-        self.expect_no_records_but(&[], 3650 * DAY);
-        if Stage::ALL.iter().any(|stage| self.has_entries(*stage)) {
-            self.report("an entry is left in the index".into());
+        self.expect_only_histories();
+        self.sleep(8 * DAY).await;
+        if self.with(|State { database, now, .. }| database.rows(*now).next().is_some()) {
+            self.report("an operation outlives its history".into());
         }
         for (process, jobs) in self.jobs.iter().enumerate() {
-            let Jobs {
-                detached_handlers, pending_writes, withdrawals, cleanups, recoveries, ..
-            } = jobs;
-            let left = [detached_handlers, pending_writes, withdrawals, cleanups, recoveries];
+            let Jobs { detached_handlers, pending_writes, withdrawals, recoveries, .. } = jobs;
+            let left = [detached_handlers, pending_writes, withdrawals, recoveries];
             let left = left.map(|jobs| jobs.used());
-            if left != [Load::default(); 5] || poll_immediate(jobs.in_flight.wait()).await.is_none()
+            if left != [Load::default(); 4] || poll_immediate(jobs.in_flight.wait()).await.is_none()
             {
                 self.report(format!("process {process} still has work: {left:?}"));
             }
         }
+        self.with(|state| state.history.excesses.append(&mut state.database.misuses));
     }
 
-    fn expect_no_records_but(&self, allowed: &[char], after: Time) {
-        let kinds = self.with(|State { database, now, .. }| database.live_kinds(*now + after));
-        if kinds.iter().any(|kind| !allowed.contains(kind)) {
+    /// No record is left, and no checkpoint that holds a value.
+    fn expect_only_histories(&self) {
+        let (kinds, has_values) = self.with(|State { database, now, .. }| {
+            let mut checkpoints = database.rows(*now).flat_map(|(_, row)| row.checkpoints.values());
+            (database.live_kinds(*now), checkpoints.any(|body| !body.is_empty()))
+        });
+        if !kinds.is_empty() {
             self.report(format!("records outlive their ttl: {kinds:?}"));
+        }
+        if has_values {
+            self.report("values outlive their operation".into());
         }
     }
 
@@ -78,28 +83,43 @@ impl World {
         self.with(|state| state.history.excesses.push(excess));
     }
 
-    pub(super) fn has_entries(&self, stage: Stage) -> bool {
-        let list = Listing::list("", self.plan.route().map_or(PATH, Route::name), stage);
-        self.with(|state| !state.database.listed(list).is_empty())
+    /// How many unfinished operations an operator's overview has, with the oldest of each list.
+    async fn count_listed(self: &Arc<Self>) -> u64 {
+        if self.plan.route().is_none() {
+            return 0;
+        }
+        let engine = self.engine(self.plan.inspector());
+        let tallies = tally(engine.calls(Priority::Begun, Caller::NOBODY)).await.unwrap();
+        tallies.iter().filter(|tally| tally.oldest.is_some()).map(|tally| tally.count).sum()
     }
 
-    /// What the store says of the key that has steps.
-    pub(super) fn rest(&self) -> Rest {
-        let identity = identity_of(STEPPED_KEY);
-        let Some(entry) = self.with(|state| state.database.read(state.now, identity.id)) else {
-            return Rest::Unbegun;
-        };
-        let is_finished = crate::record::is_finished(&entry.record);
-        let record = Record::open(&self.codec, identity, entry.record).unwrap();
-        if is_finished {
-            return Rest::Answered(record.ended.map(|ended| ended.how));
-        }
-        match record.progress.status().map(|status| status.parked) {
-            None => Rest::Unbegun,
-            Some(Some(parked)) if parked.is_alerted && self.has_entries(Stage::Parked) => {
-                Rest::Parked
+    /// Whether any operation falls due before this time.
+    pub(super) fn has_work_before(&self, time: Time) -> bool {
+        self.with(|State { database, now, .. }| {
+            database.rows(*now).filter_map(|(_, row)| row.due()).any(|(_, at)| at < time)
+        })
+    }
+
+    /// What the store says of a key that has steps.
+    fn rest(&self, key: usize, listed: u64) -> Rest {
+        let identity = identity_of(key);
+        self.with(|State { database, now, .. }| {
+            let statuses = database.rows(*now).map(|(id, row)| (id.key, self.status_of(*id, row)));
+            let unfinished: Vec<_> = statuses.filter(|(_, it)| it.history().is_none()).collect();
+            if let Some((_, status)) = unfinished.iter().find(|(id, _)| *id == identity.id) {
+                let is_alerted =
+                    matches!(status.standing, Standing::Parked { alert: Hook::Done, .. });
+                let is_listed = listed == unfinished.len() as u64;
+                return if is_alerted && is_listed { Rest::Parked } else { Rest::Unfinished };
             }
-            Some(_) => Rest::Unfinished,
-        }
+            let Some(entry) = database.read(*now, identity.id) else { return Rest::Unbegun };
+            let is_finished = crate::record::is_finished(&entry.record);
+            let record = Record::open(&self.codec, identity, entry.record).unwrap();
+            match (is_finished, record.has_begun()) {
+                (true, _) => Rest::Answered(record.ended.map(|ended| ended.how)),
+                (false, true) => Rest::Unfinished,
+                (false, false) => Rest::Unbegun,
+            }
+        })
     }
 }

@@ -8,17 +8,24 @@
 //! A failure prints its seed and history. `IDEM_SEEDS=7..8` repeats that schedule exactly, and a
 //! wider range makes a longer run.
 
+mod bank;
 mod checks;
+mod customer;
 mod database;
 mod handler;
 mod history;
 mod inspection;
+mod ledger;
 mod link;
+mod observer;
 mod operator;
 mod payment;
 mod plan;
 mod provider;
+mod sabotage;
 mod sagas;
+mod situations;
+mod table;
 mod world;
 
 use std::{
@@ -37,9 +44,9 @@ use parking_lot::Mutex;
 
 use self::{
     checks::{Promise, Violation},
-    database::Sabotage,
     history::History,
     plan::Plan,
+    sabotage::Sabotage,
 };
 
 /// Milliseconds since a schedule began, or a span of them.
@@ -103,7 +110,7 @@ fn every_schedule_keeps_the_guarantees() {
     }
     // Schedules that never reach a situation would pass its checks for nothing.
     if chosen.is_none() {
-        assert_eq!(met.into_inner(), History::SITUATIONS.iter().copied().collect());
+        assert_eq!(met.into_inner(), situations::ALL.iter().copied().collect());
     }
 }
 
@@ -132,6 +139,7 @@ fn it_catches_a_missing_owner_check() {
 #[test]
 fn it_catches_a_lease_that_is_not_renewed() {
     assert_caught(Sabotage::IgnoresRenewals, Promise::RunsOnce);
+    assert_caught(Sabotage::RenewsNothing, Promise::LateOwnersAreFenced);
 }
 
 #[test]
@@ -141,7 +149,7 @@ fn it_catches_a_slow_claim_that_starts_on_a_spent_lease() {
 
 #[test]
 fn it_catches_a_late_owner_of_steps_that_goes_on_unchecked() {
-    assert_caught(Sabotage::ConfirmsLostLeases, Promise::LateOwnersAreFenced);
+    assert_caught(Sabotage::ConfirmsLostOperations, Promise::LateOwnersAreFenced);
     assert_caught(Sabotage::IgnoresAbsence, Promise::LateOwnersAreFenced);
 }
 
@@ -158,7 +166,8 @@ fn it_catches_a_commit_that_leaves_out_its_record() {
 
 #[test]
 fn it_catches_an_operation_that_is_never_recovered() {
-    assert_caught(Sabotage::ListsNothing, Promise::NothingIsStranded);
+    assert_caught(Sabotage::HasNothingDue, Promise::NothingIsStranded);
+    assert_caught(Sabotage::ClaimsForGood, Promise::NothingIsStranded);
 }
 
 #[test]
@@ -196,4 +205,66 @@ fn it_catches_a_method_that_gets_less_than_its_deadline() {
 #[test]
 fn it_catches_a_success_that_is_replayed_after_its_undo() {
     assert_caught(Sabotage::IgnoresReleases, Promise::UndoneIsNoSuccess);
+}
+
+#[test]
+fn it_catches_an_operation_that_is_begun_twice() {
+    assert_caught(Sabotage::BeginsOverAnything, Promise::StepsRunOnce);
+}
+
+#[test]
+fn it_catches_a_checkpoint_that_is_confirmed_and_not_stored() {
+    assert_caught(Sabotage::ConfirmsLostAppends, Promise::LateOwnersAreFenced);
+}
+
+#[test]
+fn it_catches_a_save_that_overwrites_another() {
+    assert_caught(Sabotage::SavesOverAnyVersion, Promise::LateOwnersAreFenced);
+}
+
+#[test]
+fn it_catches_a_takeover_without_a_fence() {
+    assert_caught(Sabotage::IgnoresFences, Promise::LateOwnersAreFenced);
+}
+
+#[test]
+fn it_catches_a_finish_that_does_only_a_part() {
+    assert_caught(Sabotage::FinishesWithoutItsRecord, Promise::NothingIsStranded);
+    assert_caught(Sabotage::FinishesWithItsValues, Promise::CapsHold);
+}
+
+#[test]
+fn it_catches_a_load_that_misses_a_checkpoint() {
+    assert_caught(Sabotage::LoadsTooLittle, Promise::StepsRunOnce);
+}
+
+#[test]
+fn it_catches_a_parked_operation_that_nobody_finds() {
+    assert_caught(Sabotage::FindsNothing, Promise::NothingIsStranded);
+}
+
+#[test]
+fn it_catches_two_payments_for_one_subject() {
+    assert_caught(Sabotage::SharesSubjects, Promise::OneHoldsASubject);
+}
+
+#[test]
+fn it_catches_a_wait_that_ends_without_a_no_at_its_limit() {
+    assert_caught(Sabotage::TakesFailuresForNo, Promise::OnlyANoEndsAWait);
+    assert_caught(Sabotage::HalvesWaits, Promise::OnlyANoEndsAWait);
+}
+
+#[test]
+fn it_catches_a_wake_that_is_lost_during_a_check() {
+    assert_caught(Sabotage::DropsWakesDuringTries, Promise::WakesAreHeard);
+}
+
+#[test]
+fn it_catches_a_payment_that_goes_on_after_its_cancel() {
+    assert_caught(Sabotage::DropsCancelsDuringTries, Promise::CancelsAreObeyed);
+}
+
+#[test]
+fn it_catches_a_cancel_that_undoes_a_finished_saga() {
+    assert_caught(Sabotage::CancelsAsAnOperator, Promise::FinishedStaysFinished);
 }

@@ -7,16 +7,19 @@ use http::{HeaderMap, StatusCode};
 
 use super::{
     handler::CLOSED,
-    history::Mend,
+    ledger::Mend,
     payment::RESOLVED,
-    plan::{NEVER, STEPPED_KEY},
+    plan::NEVER,
     world::{World, identity_of},
 };
 use crate::{
-    engine::steps::mend::{MendError, Verb, mend},
+    engine::operations::{
+        state::OperationState,
+        verbs::{MendError, Verb, apply},
+    },
     identity::Caller,
-    record::{Answer, link::Note, status::Phase},
-    store::{Priority, Source},
+    record::{Answer, checkpoint::Note, status::Phase},
+    store::{Priority, Source, operations::Which},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,29 +32,35 @@ pub(super) enum Choice {
     /// Takes that value back.
     Withdraw,
     Close,
+    /// No operator's verb: the customer cancels the subject.
+    Cancel,
 }
 
-pub(super) async fn work_a_shift(world: Arc<World>) {
+pub(super) async fn work_a_shift(world: Arc<World>, key: usize) {
     for _ in 0..5 {
         world.sleep(world.with(|state| state.dice.pick(&[500, 2_000, 5_000, 8_000]))).await;
         let process = world.any_live_process();
-        world.on(process, Box::pin(intervene(&world, process))).await;
+        world.on(process, Box::pin(intervene(&world, process, key))).await;
     }
 }
 
-async fn intervene(world: &Arc<World>, process: usize) -> Option<()> {
-    let (engine, id) = (world.engine(process), identity_of(STEPPED_KEY).id);
-    let found = engine.calls(Priority::New, Caller::NOBODY).load(id, Source::Any).await;
-    let seen = found.ok()??.snapshot(&engine)?;
-    let (version, method) = (seen.version(), seen.status.phase);
+async fn intervene(world: &Arc<World>, process: usize, key: usize) -> Option<()> {
+    let (engine, which) = (world.engine(process), Which::Key(identity_of(key).id));
+    let found =
+        OperationState::load(engine.calls(Priority::New, Caller::NOBODY), which, Source::Any);
+    let seen = found.await.ok()?.filter(|seen| seen.status.history().is_none())?;
+    let (version, method) = ((seen.id, seen.status.revision), seen.status.phase);
     world.sleep(world.with(|state| state.dice.pick(&[0, 0, 1_000]))).await;
     let (choice, number) = world.with(|state| {
         use Choice::*;
-        let last = state.history.mends.iter().rfind(|it| it.is_done != Some(false));
+        let last = state.history.ledgers[key]
+            .mends
+            .iter()
+            .rfind(|it| it.is_done != Some(false) && it.choice != Cancel);
         // They resolve only a charge that the provider's dashboard shows, and that `run` waits for.
         let may_resolve = method == Phase::Forward
-            && !state.history.charges.is_empty()
-            && state.has_no_charge_on_its_way();
+            && !state.history.ledgers[key].charges.is_empty()
+            && state.has_no_charge_on_its_way(key);
         let choices: &[_] = match last.map(|mend| mend.choice) {
             Some(Mistype) => &[Withdraw, Withdraw, Withdraw, Resume],
             _ => &[Resume, Resume, Undo, Undo, Resolve, Resolve, Mistype, Close],
@@ -61,13 +70,13 @@ async fn intervene(world: &Arc<World>, process: usize) -> Option<()> {
             choice => choice,
         };
         let mend = Mend { choice, method, process, began: state.now, ended: NEVER, is_done: None };
-        state.history.mends.push(mend);
-        (choice, state.history.mends.len() - 1)
+        state.history.ledgers[key].mends.push(mend);
+        (choice, state.history.ledgers[key].mends.len() - 1)
     });
     let value = Some(RESOLVED.to_string().into());
     let verb = match choice {
         Choice::Resume => Verb::Resume,
-        Choice::Undo => Verb::Undo,
+        Choice::Undo | Choice::Cancel => Verb::Undo,
         Choice::Resolve => Verb::Resolve { step: "charge".into(), value },
         Choice::Mistype => Verb::Resolve { step: "Charge".into(), value },
         Choice::Withdraw => Verb::Resolve { step: "Charge".into(), value: None },
@@ -77,21 +86,20 @@ async fn intervene(world: &Arc<World>, process: usize) -> Option<()> {
             body: Bytes::from(format!(r#"[{CLOSED},""]"#)),
         }),
     };
-    let note = Note {
-        is_spent: false,
-        at: 0,
-        operator: "on call".into(),
-        verb: String::new(),
-        reason: String::new(),
-    };
-    let is_done = match mend(&engine, id, version, verb, note).await {
+    let is_done = match apply(&engine, version, verb, note(number)).await {
         Ok(()) => Some(true),
         Err(MendError::Store(_)) => None,
         Err(_) => Some(false),
     };
     world.with(|state| {
-        let mend = &mut state.history.mends[number];
+        let mend = &mut state.history.ledgers[key].mends[number];
         (mend.ended, mend.is_done) = (state.now, is_done);
     });
     Some(())
+}
+
+/// No two notes of an operation are alike.
+pub(super) fn note(number: usize) -> Note {
+    let (operator, verb, reason) = ("on call".into(), String::new(), number.to_string());
+    Note { at: 0, age: std::time::Duration::ZERO, operator, verb, reason }
 }

@@ -2,16 +2,17 @@
 //!
 //! An error here is how the run ends early. The history has each step under its stored name.
 
-use std::future::pending;
+use std::{future::pending, time::Duration};
 
 use uuid::Uuid;
 
 use super::{
-    database::Sabotage,
     handler::Running,
-    history::{Effect, End, Read, Step},
+    history::{Effect, End},
+    ledger::{Check, Read, Step},
     link::Effects,
-    plan::{CALM_FROM, DEPLOYED, LEASE, Route},
+    plan::{CALM_FROM, DEPLOYED, LEASE, NEVER, Route},
+    sabotage::Sabotage,
     world::State,
 };
 use crate::engine::{steps::handle::Steps, transaction::slot::TxOf};
@@ -49,13 +50,14 @@ impl Payment<'_> {
         if route.drifts && run.process == DEPLOYED {
             self.call("screen", |_, _| Some(true)).await?;
         }
-        let charge = |state: &mut State, key| state.charge(route, key).then_some(true);
+        let charge = |state: &mut State, key| state.charge(route, run.key, key).then_some(true);
         if let Err(end) = self.call("charge", charge).await {
             if route.branches {
                 self.call("fallback", |_, _| Some(true)).await?;
             }
             return Err(end);
         }
+        self.wait("approved").await?;
         run.work(&[0, 0, 300]).await;
         self.may_refuse(25, 403)?;
         self.commit("paid").await
@@ -64,7 +66,8 @@ impl Payment<'_> {
     pub(super) async fn send_receipt(&mut self) -> Result<(), End> {
         // Few schedules get so far, so this call loses its reply more often than the others.
         let reply = (!(self.route.is_careless && self.run.chance(70))).then_some(true);
-        self.call("then/receipt", |_, _| reply).await.map(drop)
+        self.call("then/receipt", |_, _| reply).await?;
+        self.wait("then/delivered").await
     }
 
     /// Its refund and its cancellation have the names of the steps that they reverse.
@@ -78,14 +81,16 @@ impl Payment<'_> {
                 self.note(name, value).ok();
             }
         }
-        let find = |state: &mut State, _| Some(state.search_shows(charge));
+        let of = self.run.key;
+        let find = |state: &mut State, _| Some(state.search_shows(of, charge));
         if is_charged || self.call("undo/find", find).await? {
             let refund = |state: &mut State, _| {
-                state.refund(charge);
+                state.refund(of, charge);
                 Some(true)
             };
             self.call("undo/charge", refund).await?;
         }
+        self.wait("undo/released").await?;
         self.commit("undo/order").await
     }
 
@@ -125,10 +130,31 @@ impl Payment<'_> {
         let (run, route) = (self.run, self.route);
         let write = async |tx: &mut TxOf<Effects>| {
             let written = step(run, route, name, None, |_| Some(true)).await;
-            written.inspect(|number| tx.push(Effect::Step(*number)))
+            written.inspect(|number| tx.push(Effect::Step(run.key, *number)))
         };
         let value = self.steps.commit(in_code(name), write).await;
         value.and_then(|value| self.note(name, value)).map(drop).map_err(|()| self.mishandle())
+    }
+
+    /// Waits for the bank, if the route does.
+    async fn wait(&mut self, name: &'static str) -> Result<(), End> {
+        let (run, route) = (self.run, self.route);
+        let Some(limit) = route.wait_limit else { return Ok(()) };
+        let limit =
+            Duration::from_millis(limit / if run.meets(Sabotage::HalvesWaits) { 2 } else { 1 });
+        match self.steps.wait(in_code(name), limit, async || check(run, route, name).await).await {
+            Ok(Some(())) => Ok(()),
+            Ok(None) if route.is_careless && run.chance(10) => run.world.with(|state| {
+                let checks = &mut state.history.ledgers[run.key].checks;
+                checks
+                    .iter_mut()
+                    .filter(|it| it.run == run.number)
+                    .for_each(|it| it.is_ignored = true);
+                Ok(())
+            }),
+            Ok(None) => Err(End::Waiting),
+            Err(()) => Err(self.mishandle()),
+        }
     }
 
     /// It is refused if another buyer has the goods.
@@ -137,7 +163,7 @@ impl Payment<'_> {
         let write = async |tx: &mut TxOf<Effects>| {
             let is_free = !run.chance(12);
             let number = step(run, route, "order", None, |_| Some(is_free)).await?;
-            tx.push(Effect::Step(number));
+            tx.push(Effect::Step(run.key, number));
             Ok(if is_free { Ok(number) } else { Err(number) })
         };
         let value = self.steps.try_commit("order", write).await;
@@ -153,10 +179,11 @@ impl Payment<'_> {
             return Err(());
         }
         self.run.world.with(|State { history, now, .. }| {
+            let ledger = &mut history.ledgers[self.run.key];
             let step = (value != RESOLVED).then_some(value);
-            let name = step.map_or(name, |step| history.steps[step].name);
-            history.reads.push(Read { at: *now, run: self.run.number, name, step });
-            Ok(step.is_none_or(|step| history.steps[step].says_yes))
+            let name = step.map_or(name, |step| ledger.steps[step].name);
+            ledger.reads.push(Read { at: *now, run: self.run.number, name, step });
+            Ok(step.is_none_or(|step| ledger.steps[step].says_yes))
         })
     }
 
@@ -195,7 +222,7 @@ async fn step(
     run.world.awake(run.process).await;
     let (number, reply) = run.world.with(|state| {
         let reply = effect(state);
-        state.history.steps.push(Step {
+        state.history.ledgers[run.key].steps.push(Step {
             run: run.number,
             name,
             started: state.now,
@@ -204,7 +231,7 @@ async fn step(
             says_yes: reply == Some(true),
             provider_key,
         });
-        (state.history.steps.len() - 1, reply)
+        (state.history.ledgers[run.key].steps.len() - 1, reply)
     });
     if route.is_careless && run.chance(4) {
         pending::<()>().await;
@@ -214,10 +241,32 @@ async fn step(
     run.world.with(|State { history, dice, now, .. }| {
         let is_unlucky = *now < CALM_FROM && dice.percent(if route.is_careless { 25 } else { 12 });
         if reply.is_none() || is_unlucky {
-            history.steps[number].failed = Some(*now);
+            history.ledgers[run.key].steps[number].failed = Some(*now);
             return hides_errors.then_some(HIDDEN).ok_or(());
         }
-        history.steps[number].succeeded = Some(*now);
+        history.ledgers[run.key].steps[number].succeeded = Some(*now);
         Ok(number)
     })
+}
+
+/// Asks the bank at once, and takes its time over the reply.
+async fn check(run: &Running, route: Route, name: &'static str) -> Result<Option<()>, ()> {
+    run.world.awake(run.process).await;
+    let says_yes = run.world.ask_bank(run.key, name, route);
+    let number = run.world.with(|State { history, now, .. }| {
+        let checks = &mut history.ledgers[run.key].checks;
+        let (run, started) = (run.number, *now);
+        checks.push(Check { run, name, started, ended: NEVER, says_yes: None, is_ignored: false });
+        checks.len() - 1
+    });
+    run.work(&[0, 30, 300, 300, 300, 1_200]).await;
+    let fails = run.chance(if route.is_careless { 40 } else { 10 });
+    run.world.with(|State { history, now, .. }| {
+        let check = &mut history.ledgers[run.key].checks[number];
+        (check.ended, check.says_yes) = (*now, (!fails).then_some(says_yes));
+    });
+    match fails {
+        true => run.meets(Sabotage::TakesFailuresForNo).then_some(None).ok_or(()),
+        false => Ok(says_yes.then_some(())),
+    }
 }

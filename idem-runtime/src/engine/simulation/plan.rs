@@ -36,8 +36,9 @@ pub(super) const NEVER: Time = Time::MAX;
 pub(super) const LARGE: usize = 400;
 pub(super) const MAX_RESPONSE_BYTES: usize = 2 * LARGE;
 
-/// The one key whose handler may have steps. So the records that have no key are its own.
-pub(super) const STEPPED_KEY: usize = 0;
+pub(super) const KEYS: usize = 2;
+/// If any key's handler has steps, this one's has.
+const STEPPED_KEY: usize = 0;
 
 pub(super) const PATH: &str = "POST /pay";
 /// The process that has newer code than the others, if its route drifts.
@@ -121,6 +122,13 @@ pub(super) struct Route {
     /// Charges land late, and show in the search later still.
     pub(super) provider_lags: bool,
     pub(super) has_operator: bool,
+    /// Each of its saga's methods waits for the bank, for so long at most.
+    pub(super) wait_limit: Option<Time>,
+    /// Its saga has a subject, which webhooks wake.
+    pub(super) has_subject: bool,
+    /// The other key has this route too, and so the same subject.
+    pub(super) has_rival: bool,
+    pub(super) is_cancelled: bool,
     pub(super) deadline: Time,
 }
 
@@ -169,9 +177,14 @@ impl Plan {
             pending_writes: Load { jobs: 1 + dice.index(2), bytes: LARGE * dice.pick(&[1, 2]) },
             withdrawals: 1,
         };
-        let mut keys: Vec<_> = (0..2).map(|_| Key::new(dice)).collect();
+        let mut keys: Vec<_> = (0..KEYS).map(|_| Key::new(dice)).collect();
         if dice.percent(40) {
             keys[STEPPED_KEY].handler = Handler::Steps(Route::new(dice));
+        } else if dice.percent(35) {
+            let route = Route::checkout(dice);
+            keys[..if route.has_rival { KEYS } else { 1 }]
+                .iter_mut()
+                .for_each(|key| key.handler = Handler::Steps(route));
         }
         let mut processes = Process::all(dice);
         let places = dice.percent(20).then(|| 1 + dice.index(2));
@@ -218,6 +231,10 @@ impl Plan {
         }
     }
 
+    pub(super) fn stepped_keys(&self) -> impl Iterator<Item = usize> {
+        (0..KEYS).filter(|key| matches!(self.keys[*key].handler, Handler::Steps(_)))
+    }
+
     pub(super) fn policy(&self, key: usize, process: usize) -> Policy {
         let mut policy = Policy {
             ttl: Duration::from_millis(self.processes[process].ttl),
@@ -248,12 +265,25 @@ impl Route {
             provider_hangs: dice.percent(10),
             has_operator: dice.percent(40),
             deadline: dice.pick(&[2_000, 8_000, 15_000]),
+            wait_limit: None,
+            has_subject: false,
+            has_rival: false,
+            is_cancelled: false,
         }
     }
 
-    /// What the store lists its operations under.
-    pub(super) fn name(self) -> &'static str {
-        if self.form == Form::Simple { PATH } else { "saga sale" }
+    /// A saga that waits, or has a subject, or both.
+    fn checkout(dice: &mut Dice) -> Self {
+        let has_subject = dice.percent(85);
+        Self {
+            form: dice.pick(&[Form::Saga, Form::SagaWithThen]),
+            wait_limit: (!has_subject || dice.percent(75))
+                .then(|| dice.pick(&[1_500, 6_000, 12_000])),
+            has_subject,
+            has_rival: has_subject && dice.percent(50),
+            is_cancelled: has_subject && dice.percent(45),
+            ..Self::new(dice)
+        }
     }
 
     /// How long the provider knows a key. As in life, the deadline leaves a margin.

@@ -4,7 +4,7 @@ use uuid::Uuid;
 
 use super::{
     Time,
-    history::Charge,
+    ledger::Charge,
     plan::{CALM_FROM, PROVIDER_BACK, Route, SETTLE_TIME},
     world::State,
 };
@@ -14,9 +14,9 @@ const LATEST: Time = SETTLE_TIME / 2;
 const LONGEST_LAG: Time = SETTLE_TIME - LATEST - 100;
 
 impl State {
-    /// Says whether its caller may hear of a success.
-    pub(super) fn charge(&mut self, route: Route, key: Uuid) -> bool {
-        let (now, charges) = (self.now, &mut self.history.charges);
+    /// Charges for the payment `of` a client's key. Says whether its caller may hear of a success.
+    pub(super) fn charge(&mut self, route: Route, of: usize, key: Uuid) -> bool {
+        let (now, charges) = (self.now, &mut self.history.ledgers[of].charges);
         if !charges.iter().any(|it| it.key == key && now < it.at + route.provider_memory()) {
             let is_slow = route.provider_lags && now < CALM_FROM;
             let mut up_to = |most| if is_slow { self.dice.pick(&[0, 300, most]) } else { 0 };
@@ -24,21 +24,21 @@ impl State {
             charges.push(Charge { key, at, shows_at: at + up_to(LONGEST_LAG), is_refunded: false });
         }
         // The first call times out, and those that overtake it hear that the key is in use.
-        self.has_no_charge_on_its_way() && (!route.provider_hangs || now >= PROVIDER_BACK)
+        self.has_no_charge_on_its_way(of) && (!route.provider_hangs || now >= PROVIDER_BACK)
     }
 
-    pub(super) fn refund(&mut self, key: Uuid) {
-        let charges = self.history.charges.iter_mut();
+    pub(super) fn refund(&mut self, of: usize, key: Uuid) {
+        let charges = self.history.ledgers[of].charges.iter_mut();
         charges
             .filter(|it| it.key == key && it.at <= self.now)
             .for_each(|it| it.is_refunded = true);
     }
 
-    pub(super) fn search_shows(&self, key: Uuid) -> bool {
-        self.history.charges.iter().any(|it| it.key == key && it.shows_at <= self.now)
+    pub(super) fn search_shows(&self, of: usize, key: Uuid) -> bool {
+        self.history.ledgers[of].charges.iter().any(|it| it.key == key && it.shows_at <= self.now)
     }
 
-    pub(super) fn has_no_charge_on_its_way(&self) -> bool {
-        self.history.charges.iter().all(|it| it.at <= self.now)
+    pub(super) fn has_no_charge_on_its_way(&self, of: usize) -> bool {
+        self.history.ledgers[of].charges.iter().all(|it| it.at <= self.now)
     }
 }

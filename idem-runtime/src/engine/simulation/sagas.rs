@@ -5,27 +5,30 @@ use std::{panic::resume_unwind, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    database::Sabotage,
     handler::{Handled, Running},
     history::{End, Reply, Request},
     payment::Payment,
-    plan::{CALM_FROM, Form, PARKED_FOR, Route, SETTLE_TIME, STEPPED_KEY},
-    world::{State, World, identity_of},
+    plan::{CALM_FROM, Form, PARKED_FOR, Route, SETTLE_TIME},
+    sabotage::Sabotage,
+    world::{State, World, identity_of, key_of},
 };
 use crate::{
     engine::{
         Task,
         attempt::Start,
+        operations::setup::Setup,
         policy::Policy,
         steps::{
             handle::Steps,
             saga::{Failure, Outcome, Saga},
-            setup::Setup,
         },
     },
     identity::Fingerprint,
     record::status::Phase,
 };
+
+/// The one subject that sagas have.
+pub(super) const ORDER: &str = "order 7";
 
 tokio::task_local! {
     /// The request whose handler has called the saga's `run`.
@@ -41,8 +44,10 @@ pub(super) struct Shop {
 
 /// Each request would start the saga with another value.
 #[derive(Serialize, Deserialize)]
-struct Sale {
+pub(super) struct Sale {
     request: usize,
+    key: usize,
+    has_subject: bool,
 }
 
 impl Saga for Sale {
@@ -51,9 +56,17 @@ impl Saga for Sale {
     /// The number of the run that gave it.
     type Answer = usize;
 
+    fn subject(&self) -> Option<String> {
+        self.has_subject.then(|| ORDER.into())
+    }
+
     async fn run(&self, shop: &Shop, steps: &mut Steps) -> Result<Outcome<usize>, Failure> {
         let Handled { run, end } = self.try_once(shop, steps, Phase::Forward).await?;
-        Ok(if end.is_final_refusal() { Outcome::Refused(run) } else { Outcome::Finished(run) })
+        Ok(match end {
+            End::Waiting => Outcome::Waiting(run),
+            end if end.is_final_refusal() => Outcome::Refused(run),
+            _ => Outcome::Finished(run),
+        })
     }
 
     async fn undo(&self, shop: &Shop, steps: &mut Steps) -> Result<(), Failure> {
@@ -68,6 +81,10 @@ impl Saga for SaleWithReceipt {
     const NAME: &'static str = Sale::NAME;
     type State = Shop;
     type Answer = usize;
+
+    fn subject(&self) -> Option<String> {
+        self.0.subject()
+    }
 
     async fn run(&self, shop: &Shop, steps: &mut Steps) -> Result<Outcome<usize>, Failure> {
         self.0.run(shop, steps).await
@@ -93,7 +110,7 @@ impl Sale {
         world.awake(*process).await;
         let request = CLIENT.try_get().unwrap_or_else(|_| self.without_a_client(shop));
         // A start without a key would give the history a random downstream key.
-        let (secrets, identity) = (Default::default(), identity_of(STEPPED_KEY));
+        let (secrets, identity) = (Default::default(), identity_of(self.key));
         let task = Task::new(&secrets, identity, Fingerprint::NONE, Policy::DEFAULT);
         let run = Running::start(Arc::clone(world), request, Start::keyed(&task, true));
         world.with(|state| {
@@ -118,7 +135,7 @@ impl Sale {
     fn without_a_client(&self, shop: &Shop) -> usize {
         shop.world.with(|State { history, now, .. }| {
             history.requests.push(Request {
-                key: STEPPED_KEY,
+                key: self.key,
                 content: history.requests[self.request].content,
                 process: shop.process,
                 // Its claim was made at some time before.
@@ -135,7 +152,9 @@ impl Sale {
 impl Shop {
     /// Starts the saga, and makes a response of its answer. That may fail too.
     pub(super) async fn handle(&self, request: usize, steps: Steps) -> Handled {
-        let (sale, failed) = (Sale { request }, End::Failed { cleanly: false });
+        let key = self.world.with(|state| state.history.requests[request].key);
+        let sale = Sale { request, key, has_subject: self.route.has_subject };
+        let failed = End::Failed { cleanly: false };
         let start = async {
             match self.route.form {
                 Form::SagaWithThen => steps.start(SaleWithReceipt(sale)).await,
@@ -165,8 +184,9 @@ impl Shop {
                 Form::Saga => usual.sagas.with::<Sale>(self),
                 Form::SagaWithThen => usual.sagas.with::<SaleWithReceipt>(self),
             },
-            on_parked: Some(Arc::new(move |_, _| {
-                world.with(|state| state.history.alerts += 1);
+            on_parked: Some(Arc::new(move |_, parked| {
+                let key = key_of(parked.id.key).expect("an operation has a client's key");
+                world.with(|state| state.history.ledgers[key].alerts += 1);
                 Box::pin(async { true })
             })),
             parked_for: Some(Duration::from_millis(PARKED_FOR)),

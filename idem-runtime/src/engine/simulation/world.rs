@@ -17,27 +17,23 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Time,
-    database::{Database, Sabotage},
+    Time, customer,
+    database::Database,
     handler::{Answer, CLOSED, Handled, Job},
-    history::{End, History, Reply, Request, Rest, Written},
+    history::{End, History, Reply, Request},
     link::{Fate, Link},
     operator,
     plan::{
         Client, DETACHED_TIMEOUT, Dice, LARGE, LEASE, MAX_RESPONSE_BYTES, NEVER, Plan, QUIET_FROM,
-        STEPPED_KEY, STORE_TIMEOUT,
+        STORE_TIMEOUT,
     },
+    sabotage::Sabotage,
     sagas::Shop,
 };
 use crate::{
     engine::{self, Engine, Outcome, Task, jobs::Jobs, policy::Policy},
     identity::{Caller, Fingerprint, Identity, KeySecret, RecordId},
-    record::{
-        self, Record,
-        envelope::Codec,
-        link::{Content, Link as LogLink},
-        status::Stage,
-    },
+    record::{self, Record, envelope::Codec},
     store::Admission,
     telemetry::Observer,
 };
@@ -106,10 +102,20 @@ pub(super) async fn play(plan: Plan, sabotage: Option<Sabotage>) -> History {
         closed: Mutex::default(),
     });
     if let Some(route) = world.plan.route() {
-        world.with(|state| state.database.short_lived = Some(id_of(STEPPED_KEY)));
+        world.with(|state| {
+            state.database.short_lived = world.plan.stepped_keys().map(id_of).collect()
+        });
         tokio::spawn(Arc::clone(&world).watch_while_there_is_work());
-        if route.has_operator {
-            tokio::spawn(operator::work_a_shift(Arc::clone(&world)));
+        for key in world.plan.stepped_keys().filter(|_| route.has_operator) {
+            tokio::spawn(operator::work_a_shift(Arc::clone(&world), key));
+        }
+        if route.is_cancelled {
+            tokio::spawn(customer::change_their_mind(Arc::clone(&world)));
+        }
+        // A webhook may come before its payment has begun, or for one that never waits.
+        if route.has_subject {
+            let after = world.with(|state| state.dice.below(LEASE * 2));
+            tokio::spawn(Arc::clone(&world).send_webhook(after));
         }
     }
     for client in &world.plan.clients {
@@ -143,14 +149,12 @@ impl World {
         drop(self.with(|state| state.engines.iter_mut().map(Option::take).collect::<Vec<_>>()));
     }
 
-    /// Watching an empty index would take up most of the simulation's time.
+    /// Watching empty queues would take up most of the simulation's time.
     async fn watch_while_there_is_work(self: Arc<Self>) {
         while self.now() < QUIET_FROM {
-            let mut stages = Stage::ALL.iter().filter(|stage| self.has_entries(**stage));
-            match (stages.next(), stages.next()) {
-                (None, _) => self.stop_engines(),
-                (Some(Stage::Parked), None) if self.rest() == Rest::Parked => self.stop_engines(),
-                _ => (0..2).for_each(|process| self.engine(process).watch()),
+            match self.has_work_before(QUIET_FROM) {
+                true => (0..2).for_each(|process| self.engine(process).watch()),
+                false => self.stop_engines(),
             }
             self.sleep(LEASE).await;
         }
@@ -164,7 +168,11 @@ impl World {
         })
     }
 
-    fn now(&self) -> Time {
+    pub(super) fn meets(&self, sabotage: Sabotage) -> bool {
+        self.with(|state| state.database.has(sabotage))
+    }
+
+    pub(super) fn now(&self) -> Time {
         self.epoch.elapsed().as_millis() as Time
     }
 
@@ -237,23 +245,6 @@ impl World {
         outage.map(|it| it.fate).or_else(|| is_noisy.then(|| Fate::random(&mut state.dice)))
     }
 
-    /// What the history is to say of a record, once the database has taken it.
-    pub(super) fn describe(&self, id: RecordId, record: &[u8]) -> Option<Written> {
-        let key = key_of(id)?;
-        let has_steps = key == STEPPED_KEY && self.plan.route().is_some();
-        let open = || Record::open(&self.codec, identity_of(key), Bytes::copy_from_slice(record));
-        let stage = has_steps.then(open).and_then(|it| Some(it.ok()?.progress.status()?.stage()));
-        Some(Written { at: NEVER, key, kind: record[1].into(), stage })
-    }
-
-    /// The name of the step whose value the record holds.
-    pub(super) fn checkpoint_in(&self, id: RecordId, record: &Bytes) -> Option<String> {
-        match LogLink::open(&self.codec, id, record.clone()).ok()?.content {
-            Content::Step(step) if step.is_final() => Some(step.name),
-            _ => None,
-        }
-    }
-
     /// Keeps an eye on how long the engine holds a large answer in memory.
     pub(super) fn watch_answer(&self, id: RecordId, record: &Arc<[u8]>) {
         let watched = Arc::downgrade(record);
@@ -310,7 +301,7 @@ impl World {
         self.with(|state| {
             matches!(
                 state.history.runs[run].end,
-                End::Declined(_) | End::Refused(_) | End::Swallowed
+                End::Declined(_) | End::Refused(_) | End::Swallowed | End::Waiting
             )
         })
     }
@@ -342,12 +333,13 @@ impl World {
             let outcome = AssertUnwindSafe(engine::execute(&engine, &task, job, &observer));
             let hang_up = self.sleep_until(patience.map_or(NEVER, |time| self.now() + time));
             let reply = tokio::select! {
-                           biased;
-                           outcome = outcome.catch_unwind() => {
-            outcome.map_or(Reply::Panicked, |outcome| reply_to(self.as_rendered(request, outcome)))
-            }
-                           () = hang_up => Reply::HungUp,
-                       };
+                biased;
+                outcome = outcome.catch_unwind() => match outcome {
+                    Ok(outcome) => reply_to(self.as_rendered(request, outcome)),
+                    Err(_) => Reply::Panicked,
+                },
+                () = hang_up => Reply::HungUp,
+            };
             self.with(|state| {
                 let request = &mut state.history.requests[request];
                 (request.ended, request.reply) = (state.now, Some(reply.clone()));

@@ -4,7 +4,8 @@ use super::{Judge, Promise, require};
 use crate::{
     engine::simulation::{
         Time,
-        history::{Effect, End, Mend, Reply, Request, Rest, Run, Step},
+        history::{Effect, End, Reply, Request, Run},
+        ledger::{Check, Mend, Rest, Step},
         link::Fate,
         operator::Choice,
         plan::{DEPLOYED, Form, Handler, NEVER, QUIET_FROM, Route},
@@ -14,37 +15,38 @@ use crate::{
 
 impl Judge<'_> {
     pub(super) fn is_not_stranded(&self, route: Route) -> Result<(), Promise> {
-        let history = self.history;
         // A saga's value is recorded before its first step, so it goes on even if that rolls back.
-        let has_saga =
-            route.form != Form::Simple && history.steps.iter().any(|it| it.started < QUIET_FROM);
-        let is_at_rest = match history.rest {
+        let has_saga = route.form != Form::Simple
+            && self.ledger.steps.iter().any(|it| it.started < QUIET_FROM);
+        let is_at_rest = match self.ledger.rest {
             Rest::Answered(_) => true,
-            Rest::Parked => history.alerts > 0,
-            Rest::Unbegun | Rest::Unfinished => self.has_had_no_effect() && !has_saga,
+            Rest::Parked => self.ledger.alerts > 0,
+            Rest::Unbegun => self.has_had_no_effect() && !has_saga,
+            Rest::Unfinished => false,
         };
         require(Promise::NothingIsStranded, is_at_rest)
     }
 
     pub(super) fn books(&self, route: Route) -> Result<(), Promise> {
-        let history = self.history;
         if self.has_had_no_effect() {
             return Ok(());
         }
         // An operator who resumes is told that the provider may have forgotten its key.
         let may_charge_again = self.mends(Choice::Resume).next().is_some();
-        require(Promise::BooksBalance, history.charges.len() <= 1 || may_charge_again)?;
+        require(Promise::BooksBalance, self.ledger.charges.len() <= 1 || may_charge_again)?;
         let is_committed = |name| self.effects().any(|step| step.name == name);
-        let refunds = history.charges.iter().filter(|it| it.is_refunded).count();
-        let is_balanced = match history.rest {
+        let refunds = self.ledger.charges.iter().filter(|it| it.is_refunded).count();
+        let is_balanced = match self.ledger.rest {
             Rest::Answered(Some(Ending::Closed)) => self.mends(Choice::Close).next().is_some(),
             Rest::Answered(Some(Ending::Undone)) => {
-                refunds == history.charges.len() && is_committed("undo/order")
+                refunds == self.ledger.charges.len() && is_committed("undo/order")
             }
             Rest::Answered(Some(Ending::Finished)) => {
+                require(Promise::CancelsAreObeyed, self.cancelled_at() == NEVER)?;
+                require(Promise::TakesOneBranch, self.done_at(Choice::Undo).next().is_none())?;
                 let was_refused = route.form == Form::Simple
                     && self.runs().any(|(_, run)| run.end.is_final_refusal());
-                let is_paid = is_committed("paid") && !history.charges.is_empty();
+                let is_paid = is_committed("paid") && !self.ledger.charges.is_empty();
                 let has_receipt = self.has_value("then/receipt", NEVER);
                 self.runs_of(Phase::Undoing).next().is_none()
                     && (is_paid || was_refused)
@@ -61,21 +63,28 @@ impl Judge<'_> {
         let history = self.history;
         let is_swallowed = |run: usize| history.runs[run].end == End::Swallowed;
         require(Promise::EndsOnValues, !self.replays().any(is_swallowed))?;
-        let is_undone = match history.rest {
+        let is_undone = match self.ledger.rest {
             Rest::Answered(Some(Ending::Closed)) => return Ok(()),
             Rest::Answered(_) => self.runs_of(Phase::Undoing).next().is_some(),
             _ => return Ok(()),
         };
+        let mut checks = self.ledger.checks.iter();
+        let is_answered = |check: &Check| {
+            (history.runs[check.run].method == Phase::Undoing) != is_undone
+                || self.ledger.recorded_at(check.name).is_some()
+        };
+        require(Promise::WaitsForItsValue, checks.all(is_answered))?;
         let counts = |step: &&Step| {
             let run = &history.runs[step.run];
             // Code that lacks a step learns of its call only if that call's owner could say so.
             let is_known = step.name != "screen" || self.is_undisturbed(run);
             (run.method == Phase::Undoing) == is_undone && is_known
         };
-        let mut calls = history.steps.iter().filter(|it| it.provider_key.is_some()).filter(counts);
+        let mut calls =
+            self.ledger.steps.iter().filter(|it| it.provider_key.is_some()).filter(counts);
         require(
             Promise::EndsOnValues,
-            calls.all(|call| history.checkpoints.iter().any(|it| it == call.name)),
+            calls.all(|call| self.ledger.recorded_at(call.name).is_some()),
         )
     }
 
@@ -94,7 +103,7 @@ impl Judge<'_> {
 
     fn decided_to_undo(&self) -> Time {
         let undos = self.runs_of(Phase::Undoing).map(|run| run.started);
-        undos.chain(self.done_at(Choice::Undo)).min().unwrap_or(NEVER)
+        undos.chain(self.done_at(Choice::Undo)).fold(self.cancelled_at(), Time::min)
     }
 
     /// Its first step can only have been a `commit` that rolled back, or a call never sent.
@@ -120,6 +129,8 @@ impl Judge<'_> {
             let was_promised = self.first_reply(|run| self.may_promise(run)) < NEVER;
             let is_taken_back =
                 earlier().any(|run| run.end.is_final_refusal() && !self.is_recovery(run));
+            let was_cancelled = self.mends(Choice::Cancel).any(|mend| mend.began <= step.started);
+            require(Promise::FinishedStaysFinished, was_asked || !(was_told && was_cancelled))?;
             let may_undo = was_asked || !was_told && (!was_promised || is_taken_back);
             require(Promise::TakesOneBranch, may_undo)?;
             // A first call may have been about to start, and an operator's value stands for an effect.
@@ -130,9 +141,12 @@ impl Judge<'_> {
         }
         let has_finished = earlier().any(|run| matches!(run.end, End::Answered(_)));
         require(Promise::TakesOneBranch, method == Phase::Forward || has_finished)?;
-        let decided =
-            self.decided_to_undo().min(self.first_reply(|run| run.end.is_final_refusal()));
-        require(Promise::TakesOneBranch, step.started <= decided)
+        let undos = self.runs_of(Phase::Undoing).map(|run| run.started);
+        let decided = undos.fold(self.first_reply(|run| run.end.is_final_refusal()), Time::min);
+        require(Promise::TakesOneBranch, step.started <= decided)?;
+        let obeys = |asked| step.started <= asked || self.was_under_way(step, asked);
+        require(Promise::TakesOneBranch, self.done_at(Choice::Undo).all(obeys))?;
+        require(Promise::CancelsAreObeyed, obeys(self.cancelled_at()))
     }
 
     /// Whether the engine had a reason to stop the run between two steps.
@@ -144,6 +158,8 @@ impl Judge<'_> {
             || self.branches_on_failure(run)
             || self.may_stray(run.ended)
             || is_turned_away
+            || self.orders_to_undo().any(|mend| mend.began <= run.ended)
+            || self.may_find_subject_taken(self.request_of(run))
     }
 
     pub(super) fn may_be_overdue(&self, now: Time) -> bool {
@@ -167,33 +183,37 @@ impl Judge<'_> {
     /// that leaves a step unread too.
     pub(super) fn may_promise(&self, run: &Run) -> bool {
         let is_own = |number: usize| std::ptr::eq(&self.history.runs[number], run);
-        let has_read = |name| self.history.reads.iter().any(|it| is_own(it.run) && it.name == name);
+        let has_read = |name| self.ledger.reads.iter().any(|it| is_own(it.run) && it.name == name);
         let is_given = self.mends(Choice::Mistype).any(|mend| mend.began <= run.ended);
-        let has_skipped = is_given
-            || self.history.checkpoints.iter().any(|it| it == "screen") && !has_read("screen");
+        let has_skipped =
+            is_given || self.ledger.recorded_at("screen").is_some() && !has_read("screen");
         run.end == End::Swallowed || run.end.is_success() && has_skipped
     }
 
     pub(super) fn branches_on_failure(&self, run: &Run) -> bool {
         let is_own = |step: &&Step| std::ptr::eq(&self.history.runs[step.run], run);
-        let last = self.history.steps.iter().rfind(is_own);
+        let last = self.ledger.steps.iter().rfind(is_own);
         let has_failed = last.is_some_and(|step| step.name == "charge" && step.succeeded.is_none());
+        let ignores_a_wait =
+            |it: &Check| it.is_ignored && std::ptr::eq(&self.history.runs[it.run], run);
         // A timer may drop the step before its call, or after.
-        matches!(self.handler, Handler::Steps(it) if it.branches && (has_failed || it.is_careless))
+        self.ledger.checks.iter().any(ignores_a_wait)
+            || matches!(self.handler, Handler::Steps(it) if it.branches && (has_failed || it.is_careless))
     }
 
     /// The steps that have had an effect.
     pub(super) fn effects(&self) -> impl Iterator<Item = &Step> {
-        let steps = self.history.steps.iter().enumerate();
+        let steps = self.ledger.steps.iter().enumerate();
         let has_effect = |(number, step): &(usize, &Step)| {
-            step.provider_key.is_some() || self.history.effects.contains(&Effect::Step(*number))
+            step.provider_key.is_some()
+                || self.history.effects.contains(&Effect::Step(self.key, *number))
         };
         steps.filter(has_effect).map(|(_, step)| step)
     }
 
     /// Whether any code has got a value for the step by this time.
     pub(super) fn has_value(&self, name: &str, by: Time) -> bool {
-        self.history.reads.iter().any(|read| read.name == name && read.at <= by)
+        self.ledger.reads.iter().any(|read| read.name == name && read.at <= by)
     }
 
     /// When a client was first given the response of a run that ended in this way.
@@ -207,7 +227,12 @@ impl Judge<'_> {
 
     /// The verbs of this kind that may have taken effect.
     pub(super) fn mends(&self, choice: Choice) -> impl Iterator<Item = &Mend> {
-        self.history.mends.iter().filter(move |it| it.choice == choice && it.is_done != Some(false))
+        self.ledger.mends.iter().filter(move |it| it.choice == choice && it.is_done != Some(false))
+    }
+
+    /// The operators' undos and the cancels that may have taken effect.
+    pub(super) fn orders_to_undo(&self) -> impl Iterator<Item = &Mend> {
+        self.mends(Choice::Undo).chain(self.mends(Choice::Cancel))
     }
 
     /// When each verb of this kind was known to have taken effect.

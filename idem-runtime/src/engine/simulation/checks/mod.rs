@@ -2,13 +2,16 @@
 
 mod endings;
 mod steps;
+mod subjects;
 mod timing;
+mod waits;
 
 use std::ops::Range;
 
 use super::{
     Time,
     history::{Effect, End, History, Reply, Request, Run, Trouble},
+    ledger::Ledger,
     link::{Fate, LATENCY},
     operator::Choice,
     plan::{
@@ -70,6 +73,21 @@ pub(super) enum Promise {
     UndoneIsNoSuccess,
     /// A finished operation has one charge, and an undone one has none that is not refunded.
     BooksBalance,
+    /// A saga goes past a wait only once a check has given a value, and "not yet" is never stored as
+    /// its answer.
+    WaitsForItsValue,
+    /// A saga that waits has no owner.
+    WaitsWithoutALease,
+    /// A wait is given up only after a check at its limit has said "no". One that fails has not.
+    OnlyANoEndsAWait,
+    /// A wake causes a check, and a wake during a check causes another.
+    WakesAreHeard,
+    /// A key has no effect while another holds its subject.
+    OneHoldsASubject,
+    /// After a cancel that was accepted, nothing goes forward but the call that was under way.
+    CancelsAreObeyed,
+    /// Only an operator undoes a saga that has finished.
+    FinishedStaysFinished,
     /// A handler that has started goes on, until `detached_timeout` after its client left.
     HandlersFinish,
     /// No handler starts after its client has left, unless its operation has begun.
@@ -88,7 +106,13 @@ pub(super) fn check(plan: &Plan, history: &History) -> Vec<Violation> {
     let excess = |detail| Violation { promise: Promise::CapsHold, key: None, detail };
     let mut violations: Vec<_> = history.excesses.iter().cloned().map(excess).collect();
     for key in 0..plan.keys.len() {
-        let judge = Judge { plan, history, key, handler: plan.keys[key].handler };
+        let judge = Judge {
+            plan,
+            history,
+            ledger: &history.ledgers[key],
+            key,
+            handler: plan.keys[key].handler,
+        };
         let mut report = |what, number, broken: Option<Promise>| {
             let detail = || format!("see {what} {number}");
             let violation = |promise| Violation { promise, key: Some(key), detail: detail() };
@@ -112,13 +136,21 @@ pub(super) fn check(plan: &Plan, history: &History) -> Vec<Violation> {
             for (number, run) in judge.runs() {
                 report("run", number, judge.is_heeded(number, run).err());
             }
-            for (number, step) in history.steps.iter().enumerate() {
+            for (number, check) in judge.ledger.checks.iter().enumerate() {
+                report("check", number, judge.check(check).err());
+            }
+            for (number, wake) in history.wakes.iter().enumerate() {
+                report("wake", number, judge.hears(wake).err());
+            }
+            for (number, step) in judge.ledger.steps.iter().enumerate() {
                 report("step", number, judge.step(number, step).err());
                 report("step", number, judge.direction(step, route).err());
                 report("step", number, judge.has_settled(step).err());
                 if judge.effects().any(|it| std::ptr::eq(it, step)) {
                     report("step", number, judge.is_in_time(step, route).err());
                     report("step", number, judge.retraces(step).err());
+                    report("step", number, judge.follows_its_wait(step, route).err());
+                    report("step", number, judge.holds_the_subject(step).err());
                 }
             }
         }
@@ -138,6 +170,7 @@ fn overlaps(one: &Range<Time>, other: &Range<Time>) -> bool {
 struct Judge<'a> {
     plan: &'a Plan,
     history: &'a History,
+    ledger: &'a Ledger,
     key: usize,
     handler: Handler,
 }
@@ -219,12 +252,13 @@ impl Judge<'_> {
                 let is_stored = self.replays_agree(run) && (goes_on || self.settled().is_some());
                 let withholds = self.plan.withholds || matches!(self.handler, Handler::Steps(_));
                 let is_exempt = !withholds
-                    || matches!(own.end, End::Declined(408 | 425 | 429))
+                    || matches!(own.end, End::Declined(408 | 425 | 429) | End::Waiting)
                     || self.may_promise(own)
                     || self.may_be_unprotected(own);
                 require(Promise::ReplaysAgree, is_stored || is_exempt)?;
             }
             Reply::Replayed(run) => {
+                require(Promise::WaitsForItsValue, self.history.runs[run].end != End::Waiting)?;
                 let key = self.request_of(&self.history.runs[run]).key;
                 let is_same = (key, self.content_of(run)) == (request.key, request.content);
                 require(Promise::ReplaysAgree, is_same && self.replays_agree(run))?;
@@ -279,21 +313,28 @@ impl Judge<'_> {
                 self.may_be_overdue(now)
                     || runs().any(|run| run.end == End::Parked)
                     || is_taken_back
+                    || self.may_have_waited_in_vain(now)
+                    || self.may_stray(now) && self.mends(Choice::Cancel).next().is_some()
             }
             Refusal::Undone => {
                 self.may_be_overdue(now)
-                    || self.mends(Choice::Undo).next().is_some()
+                    || self.may_have_waited_in_vain(now)
+                    || self.orders_to_undo().next().is_some()
                     || runs().any(|run| run.end.is_final_refusal() && self.may_be_unstored(run))
             }
-            // No key is stuck once the faults are over. But if its owner died just before the first
-            // step, only a retry finds that its deadline has passed.
-            _ if process == self.plan.inspector() => {
-                matches!(refusal, Refusal::InProgress | Refusal::Overloaded)
-                    && self.may_be_overdue(now)
-                    && self.has_had_no_effect()
+            Refusal::SubjectTaken => {
+                let is_own =
+                    |run: usize| std::ptr::eq(self.request_of(&self.history.runs[run]), request);
+                self.may_find_subject_taken(request) && !self.effects().any(|it| is_own(it.run))
             }
+            // No key is stuck once the faults are over.
+            _ if process == self.plan.inspector() => false,
             Refusal::InProgress => {
-                earlier().count() > 1 || self.was_troubled(request) || self.may_be_overdue(now)
+                earlier().count() > 1
+                    || self.was_troubled(request)
+                    || self.may_be_overdue(now)
+                    || self.may_have_waited_in_vain(now)
+                    || self.orders_to_undo().any(|it| it.began <= now)
             }
             // Work that has had an effect is never refused for load.
             Refusal::Overloaded => {
@@ -437,9 +478,13 @@ impl Judge<'_> {
     fn troubles(&self, process: usize, during: &Range<Time>) -> impl Iterator<Item = &Trouble> {
         self.history.troubles.iter().filter(move |it| {
             // In a queue, the calls of one key wait for those of another.
-            let is_felt = it.key == self.key || self.plan.places.is_some();
+            let is_felt = self.concerns(it) || self.plan.places.is_some();
             it.process == process && is_felt && overlaps(&(it.from..it.until), during)
         })
+    }
+
+    fn concerns(&self, trouble: &Trouble) -> bool {
+        trouble.key.map_or(matches!(self.handler, Handler::Steps(_)), |key| key == self.key)
     }
 
     /// When the store first had the key's answer, or the note in its place.

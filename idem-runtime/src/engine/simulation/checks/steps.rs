@@ -3,30 +3,33 @@
 use super::{Judge, Promise, require};
 use crate::{
     engine::simulation::{
-        history::{Effect, Run, Step},
+        history::{Effect, Run},
+        ledger::{Saved, Step},
         link::LATENCY,
         operator::Choice,
         plan::{DETACHED_TIMEOUT, Handler, LEASE, NEVER},
     },
-    record::status::Phase,
+    record::status::{End, Phase},
 };
 
 impl Judge<'_> {
     pub(super) fn step(&self, number: usize, step: &Step) -> Result<(), Promise> {
         let (history, run) = (self.history, &self.history.runs[step.run]);
-        let is_namesake = |other: usize| other != number && history.steps[other].name == step.name;
-        let is_committed = |step| history.effects.contains(&Effect::Step(step));
-        let was_returned = |step| history.reads.iter().any(|read| read.step == Some(step));
+        let is_namesake =
+            |other: usize| other != number && self.ledger.steps[other].name == step.name;
+        let is_committed = |step| history.effects.contains(&Effect::Step(self.key, step));
+        let was_returned = |step| self.ledger.reads.iter().any(|read| read.step == Some(step));
         let is_recorded = |step| is_committed(step) || was_returned(step);
 
-        for (other, Step { name, provider_key, .. }) in history.steps.iter().enumerate() {
+        for (other, Step { name, provider_key, .. }) in self.ledger.steps.iter().enumerate() {
             let is_alike = provider_key.is_some() && *provider_key == step.provider_key;
             let should_be = step.provider_key.is_some() && *name == step.name;
             require(Promise::StepsRunOnce, is_alike == should_be)?;
             let is_second = is_namesake(other) && is_recorded(other) && is_recorded(number);
             require(Promise::StepsRunOnce, !is_second)?;
         }
-        let is_resolved = history.reads.iter().any(|it| it.step.is_none() && it.name == step.name);
+        let is_resolved =
+            self.ledger.reads.iter().any(|it| it.step.is_none() && it.name == step.name);
         require(Promise::StepsRunOnce, !(is_resolved && is_recorded(number)))?;
         let is_call = step.provider_key.is_some();
         let commits = !is_call && step.says_yes;
@@ -34,7 +37,7 @@ impl Judge<'_> {
 
         // A late owner may still start a `commit` step, which then cannot commit.
         let is_late = !is_call && self.fell_silent(run, step.started);
-        let mut earlier_reads = history.reads.iter().filter(|read| read.at < step.started);
+        let mut earlier_reads = self.ledger.reads.iter().filter(|read| read.at < step.started);
         require(Promise::StepsRunOnce, is_late || !earlier_reads.any(|it| it.name == step.name))?;
 
         for (later_number, later) in self.runs().filter(|(it, _)| *it > step.run) {
@@ -59,7 +62,10 @@ impl Judge<'_> {
     pub(super) fn stays_finished(&self) -> Result<(), Promise> {
         let writes = self.history.writes.iter().filter(|it| it.key == self.key);
         let mut later = writes.skip_while(|it| !it.is_final());
-        require(Promise::LateOwnersAreFenced, later.all(|it| it.is_final()))
+        require(Promise::LateOwnersAreFenced, later.all(|it| it.is_final()))?;
+        let has_ending = |saved: &Saved| matches!(saved.end, Some(End::Reached(_)));
+        let mut later = self.ledger.saves.iter().skip_while(|it| !has_ending(it));
+        require(Promise::LateOwnersAreFenced, later.all(has_ending))
     }
 
     /// A step has no effect while one of an earlier try, or an operator's value, lies unread.
@@ -76,13 +82,14 @@ impl Judge<'_> {
         if run.method != Phase::Forward {
             return Ok(());
         }
-        let recorded = history.reads.iter().filter(|read| read.run < step.run).map(|it| it.name);
-        let in_doubt = history.steps.iter().filter(|call| {
+        let recorded =
+            self.ledger.reads.iter().filter(|read| read.run < step.run).map(|it| it.name);
+        let in_doubt = self.ledger.steps.iter().filter(|call| {
             let is_earlier = call.run < step.run && self.is_undisturbed(&history.runs[call.run]);
             is_earlier && call.provider_key.is_some() && call.name != step.name
         });
         let is_read = |name| {
-            history
+            self.ledger
                 .reads
                 .iter()
                 .any(|it| (it.run, it.name) == (step.run, name) && it.at <= step.started)
@@ -117,9 +124,9 @@ impl Judge<'_> {
         };
         let is_slow = |run: &Run| self.is_recovery(run) && run.ended - run.started >= LEASE;
         matches!(self.handler, Handler::Steps(_))
-            && (history.troubles.iter().any(|trouble| trouble.key == self.key)
+            && (history.troubles.iter().any(|trouble| self.concerns(trouble))
                 || plan.processes.iter().any(|process| !process.freeze.is_empty())
-                || history.steps.iter().any(sat_idle)
+                || self.ledger.steps.iter().any(sat_idle)
                 || history.runs.iter().any(is_slow))
     }
 }

@@ -2,28 +2,31 @@
 
 use std::ops::Range;
 
-use super::{Judge, Promise, require};
+use super::{Judge, Promise, require, waits::wait_of};
 use crate::{
     engine::simulation::{
         Time,
-        history::{End, Run, Step},
+        history::{End, Run},
+        ledger::{Saved, Step},
         link::LATENCY,
         operator::Choice,
-        plan::{Form, NEVER, Route, SETTLE_TIME},
+        plan::{DAY, Form, NEVER, PARKED_FOR, Route, SETTLE_TIME},
     },
-    record::status::{Phase, Stage},
+    record::{stage::Stage, status::Phase},
 };
 
 /// Stored times are rounded to milliseconds, at each change of owner.
-const ROUNDING: Time = 10;
+pub(super) const ROUNDING: Time = 10;
 
 impl Judge<'_> {
     /// No step has an effect past its method's deadline.
     pub(super) fn is_in_time(&self, step: &Step, route: Route) -> Result<(), Promise> {
-        let began = match self.history.runs[step.run].method {
+        let method = self.history.runs[step.run].method;
+        let began = match method {
             Phase::Forward => self.effects().next().map(|first| first.started),
             method => self.runs_of(method).next().map(|first| first.started),
         };
+        let began = self.end_of_wait(method, step.started).or(began).unwrap_or(0);
         let is_resumed = self.mends(Choice::Resume).any(|mend| mend.began <= step.started);
         // A record that is written late makes its operation look younger by as much. A frozen
         // process sends its record when it thaws.
@@ -31,12 +34,38 @@ impl Judge<'_> {
             self.history.troubles.iter().map(|it| it.fate.delay()).max().unwrap_or(0);
         let is_thawed = |freeze: &&Range<Time>| {
             let thaw = freeze.end..=freeze.end + LATENCY;
-            self.history.writes.iter().any(|it| it.key == self.key && thaw.contains(&it.at))
+            self.ledger.saves.iter().any(|it| thaw.contains(&it.at))
         };
         let freezes = self.plan.processes.iter().map(|process| &process.freeze).filter(is_thawed);
         let slack = 2 * delays + freezes.map(|it| it.end - it.start).sum::<Time>() + 100;
-        let is_in_time = step.started <= began.unwrap_or(0) + route.deadline + slack;
+        let in_queue = self.time_in_queue(method, began..step.started);
+        let is_in_time = step.started <= began + route.deadline + in_queue + slack;
         require(Promise::KeepsItsDeadline, is_in_time || is_resumed)
+    }
+
+    /// When a method's wait got its value, if it has had to wait for that. Its deadline then starts anew.
+    fn end_of_wait(&self, method: Phase, by: Time) -> Option<Time> {
+        let has_waited = self.checks_of(method).any(|check| check.says_yes == Some(false));
+        self.ledger.recorded_at(wait_of(method).0).filter(|at| has_waited && *at <= by)
+    }
+
+    /// How long a try was due and had no turn, while none of its method's calls was in doubt.
+    fn time_in_queue(&self, method: Phase, during: Range<Time>) -> Time {
+        let is_in_doubt = |call: &Step, at| {
+            call.provider_key.is_some()
+                && self.history.runs[call.run].method == method
+                && call.started < at
+                && self.ledger.recorded_at(call.name).is_none_or(|recorded| recorded > at)
+        };
+        let is_turn = |before: &Saved, taken: &Saved| {
+            !before.has_owner
+                && taken.has_owner
+                && taken.phase == method
+                && (during.start..=during.end).contains(&taken.at)
+                && !self.ledger.steps.iter().any(|call| is_in_doubt(call, taken.at))
+        };
+        let turns = self.ledger.saves.windows(2).filter(|it| is_turn(&it[0], &it[1]));
+        turns.map(|it| it[1].at.saturating_sub(it[0].due)).sum()
     }
 
     /// No step of an undo starts within the settle time of a call that has no value.
@@ -48,7 +77,7 @@ impl Judge<'_> {
 
     /// When the calls of `run` and `then` have settled that have no value at the time `by`.
     fn settles_at(&self, by: Time) -> Time {
-        let in_doubt = self.history.steps.iter().filter_map(|call| {
+        let in_doubt = self.ledger.steps.iter().filter_map(|call| {
             let run = &self.history.runs[call.run];
             let is_in_doubt = call.provider_key.is_some()
                 && run.method != Phase::Undoing
@@ -62,9 +91,8 @@ impl Judge<'_> {
 
     /// An operation leaves its way only when asked to, or once its method has had the whole deadline.
     pub(super) fn has_its_time(&self, route: Route) -> Result<(), Promise> {
-        let writes = self.history.writes.iter().filter(|it| it.key == self.key);
-        let stages: Vec<_> = writes.filter_map(|it| Some((it.stage?, it.at))).collect();
-        for (&(from, _), &(to, at)) in stages.iter().zip(stages.iter().skip(1)) {
+        for (before, after) in self.ledger.saves.iter().zip(self.ledger.saves.iter().skip(1)) {
+            let (from, to, at, method) = (before.stage, after.stage, after.at, before.phase);
             let has_ended = |method, ended: fn(End) -> bool| {
                 self.runs_of(method).any(|run| run.ended <= at && ended(run.end))
             };
@@ -72,7 +100,13 @@ impl Judge<'_> {
             let is_promised =
                 self.runs_of(Phase::Forward).any(|run| run.ended <= at && self.may_promise(run));
             let is_overdue = |method| {
-                at + ROUNDING >= self.start_of(method, route).saturating_add(route.deadline)
+                let anew =
+                    self.checks_of(method).find(|it| it.says_yes == Some(true) && it.ended <= at);
+                let has_waited =
+                    self.ledger.saves.iter().any(|it| it.waits && it.phase == method && it.at < at);
+                let start =
+                    anew.filter(|_| has_waited).map_or(self.start_of(method, route), |it| it.ended);
+                at + ROUNDING >= start.saturating_add(route.deadline)
             };
             let may_park = |method| {
                 let is_stuck = match method {
@@ -84,17 +118,45 @@ impl Judge<'_> {
                 has_ended(method, |end| end == End::Parked) || is_stuck && is_overdue(method)
             };
             let is_ordered = self.mends(Choice::Undo).any(|mend| mend.began <= at);
+            let is_cancelled = self.mends(Choice::Cancel).any(|mend| mend.began <= at);
+            let has_value = self.ledger.recorded_at(wait_of(method).0).is_some_and(|it| it <= at);
+            let (waits, wait_is_over) =
+                (before.waits && !has_value, self.wait_is_over(method, route, at));
+            // Its checks have failed from its limit on, for as long as a deadline.
+            let has_no_answer =
+                at + ROUNDING >= self.limit_of(method, route).saturating_add(route.deadline);
             let has_cause = match (from, to) {
-                (Stage::Forward, Stage::Undoing) => {
-                    is_refused || is_ordered || is_overdue(Phase::Forward)
+                (Stage::Forward, Stage::Undoing) if is_refused || is_ordered || is_cancelled => {
+                    true
                 }
-                (Stage::Continuing, Stage::Undoing) => is_ordered,
+                (Stage::Forward, Stage::Undoing) if waits => wait_is_over.map(|()| true)?,
+                (Stage::Forward, Stage::Undoing) => is_overdue(Phase::Forward),
+                (Stage::Continuing, Stage::Undoing) => {
+                    require(Promise::FinishedStaysFinished, is_ordered).map(|()| true)?
+                }
+                (_, Stage::Parked) if from != to && waits && has_no_answer => true,
+                (Stage::Continuing | Stage::Undoing, Stage::Parked)
+                    if waits && wait_is_over.is_ok() =>
+                {
+                    true
+                }
+                (Stage::Forward, Stage::Parked)
+                    if waits && wait_is_over.is_ok() && (is_promised || self.may_stray(at)) =>
+                {
+                    true
+                }
+                (Stage::Forward, Stage::Parked) if is_cancelled && self.may_stray(at) => true,
                 (Stage::Forward, Stage::Parked) => {
                     may_park(Phase::Forward)
                         || is_refused && (is_promised || route.form == Form::Simple)
                 }
                 (Stage::Continuing, Stage::Parked) => may_park(Phase::Continuing),
                 (Stage::Undoing, Stage::Parked) => may_park(Phase::Undoing),
+                (Stage::Parked, Stage::Ended) => {
+                    let parked = self.ledger.saves.iter().find(|it| it.stage == Stage::Parked);
+                    self.mends(Choice::Close).any(|mend| mend.began <= at)
+                        || parked.is_some_and(|it| it.at + PARKED_FOR <= at + DAY)
+                }
                 (Stage::Parked, _) if to != from => {
                     is_ordered || self.mends(Choice::Resume).any(|mend| mend.began <= at)
                 }
@@ -116,10 +178,11 @@ impl Judge<'_> {
             Phase::Continuing => first_to(|end| matches!(end, End::Answered(_))),
             Phase::Undoing => {
                 let overdue = self.start_of(Phase::Forward, route).saturating_add(route.deadline);
-                let orders = self.mends(Choice::Undo).map(|mend| mend.began);
+                let overdue = overdue.min(self.limit_of(Phase::Forward, route));
+                let orders = self.orders_to_undo().map(|mend| mend.began);
                 let decided = orders.fold(first_to(End::is_final_refusal).min(overdue), Time::min);
                 // Only an undo that has run shows which calls have a value.
-                let is_known = self.history.steps.iter().any(|it| it.name.starts_with("undo/"));
+                let is_known = self.ledger.steps.iter().any(|it| it.name.starts_with("undo/"));
                 decided.max(if is_known { self.settles_at(NEVER) } else { 0 })
             }
         }

@@ -1,5 +1,7 @@
 //! One process's way to the database, which loses, delays, repeats and rejects calls and replies.
 
+mod operations;
+
 use std::{any::Any, future::pending, sync::Arc, time::Duration};
 
 use bytes::Bytes;
@@ -7,16 +9,17 @@ use futures_util::future::BoxFuture;
 
 use super::{
     Time,
-    database::Began,
-    history::{Effect, Trouble},
-    plan::{Dice, LARGE, LEASE, NEVER, STEPPED_KEY, STORE_TIMEOUT},
+    database::{Began, Database},
+    history::{Effect, Trouble, Written},
+    plan::{Dice, LARGE, LEASE, NEVER, STORE_TIMEOUT},
     world::{State, World, key_of},
 };
 use crate::{
     identity::RecordId,
     store::{
-        Admission, Begun, Commit, Condition, Entry, Hold, Index, Page, Priority, Put, RecordPage,
-        Scheduled, Source, Store, StoreError, Transaction, TransactionalStore, Window, Write,
+        Admission, Begun, Commit, Committed, Condition, Entry, Hold, Index, Operations, Page,
+        Priority, Put, RecordPage, Scheduled, Source, Store, StoreError, Transaction,
+        TransactionalStore, Window, Write,
     },
 };
 
@@ -107,6 +110,12 @@ enum Call {
     Transaction,
 }
 
+impl Call {
+    fn reading(source: Source) -> Self {
+        if source == Source::Any { Self::Read } else { Self::PrimaryRead }
+    }
+}
+
 #[derive(Clone)]
 pub(super) struct Link {
     pub(super) world: Arc<World>,
@@ -130,7 +139,7 @@ impl Link {
         call: Call,
         apply: impl Fn(&mut State) -> Result<T, StoreError> + Send + Sync + 'static,
     ) -> Result<T, StoreError> {
-        let (Self { world, process }, key) = (self, key.unwrap_or(STEPPED_KEY));
+        let Self { world, process } = self;
         world.awake(*process).await;
         let (fate, latency) = world.with(|state| {
             let fate = world.fate(state, *process).filter(|fate| fate.strikes(call));
@@ -212,16 +221,11 @@ impl Store for Link {
         let Put { id, record, lifetime, condition, priority, .. } = put;
         let call =
             Call::Write { is_new: priority == Priority::New, is_large: record.len() >= LARGE };
-        // Recovery writes again what it has read, and its turns bound that memory.
-        if priority != Priority::Recovery {
-            self.world.watch_answer(id, record);
-        }
+        self.world.watch_answer(id, record);
         // A copy, so that only the engine keeps the original alive.
         let (record, replaces) =
             (Bytes::copy_from_slice(record), condition.prefix().map(Vec::from));
         let allows_absent = condition.allows_absent();
-        let written = self.world.describe(id, &record);
-        let checkpoint = self.world.checkpoint_in(id, &record);
         let write = move |state: &mut State| {
             let condition = match (replaces.as_deref(), allows_absent) {
                 (None, _) => Condition::Absent,
@@ -230,8 +234,7 @@ impl Store for Link {
             };
             let reply = state.database.write(state.now, id, &record, lifetime, condition);
             if reply == Write::Done {
-                state.history.note_write(state.now, written);
-                state.history.checkpoints.extend(checkpoint.clone());
+                note_write(state, id, &record);
             }
             Ok(reply)
         };
@@ -239,7 +242,7 @@ impl Store for Link {
     }
 
     async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
-        let call = if source == Source::Any { Call::Read } else { Call::PrimaryRead };
+        let call = Call::reading(source);
         self.call(key_of(id), call, move |state| Ok(state.database.read(state.now, id))).await
     }
 
@@ -264,36 +267,28 @@ impl Store for Link {
     fn index(&self) -> Option<&dyn Index> {
         Some(self)
     }
+
+    fn operations(&self) -> Option<&dyn Operations> {
+        Some(self)
+    }
+}
+
+fn note_write(State { history, now, .. }: &mut State, id: RecordId, record: &[u8]) {
+    history.writes.extend(key_of(id).map(|key| Written { at: *now, key, kind: record[1].into() }));
 }
 
 impl Link {
-    fn set_entry(
+    /// Most looks find nothing to do. Those meet no faults, which would only lengthen the history.
+    async fn look<T: Send + 'static>(
         &self,
-        (list, key): (u64, u64),
-        entry: Option<(Duration, Bytes)>,
-    ) -> BoxFuture<'_, Result<(), StoreError>> {
-        // Its place is fixed now, so that a list's order does not depend on a random key.
-        self.world.with(|state| _ = state.database.index_entry(list, key));
-        Box::pin(self.call(None, Call::Write { is_new: false, is_large: false }, move |state| {
-            let due =
-                entry.clone().map(|(due_in, it)| (state.now + due_in.as_millis() as Time, it));
-            *state.database.index_entry(list, key) = due;
-            Ok(())
-        }))
-    }
-
-    /// Most looks find nothing. Those meet no faults, which would only lengthen the history.
-    async fn look(&self, list: u64, only_due: bool) -> Result<Vec<Scheduled>, StoreError> {
-        let found = move |state: &mut State| {
-            let mut entries = state.database.listed(list);
-            entries.retain(|it| !only_due || it.position.due_at <= state.now);
-            entries
-        };
+        read: impl Fn(&mut State) -> T + Send + Sync + 'static,
+        is_of_interest: fn(&T) -> bool,
+    ) -> Result<T, StoreError> {
         self.world.awake(self.process).await;
-        if self.world.with(found).is_empty() {
-            return Ok(Vec::new());
+        match self.world.with(&read) {
+            found if !is_of_interest(&found) => Ok(found),
+            _ => self.call(None, Call::Read, move |state| Ok(read(state))).await,
         }
-        self.call(None, Call::Read, move |state| Ok(found(state))).await
     }
 }
 
@@ -303,32 +298,32 @@ impl Index for Link {
         list: u64,
         key: u64,
         entry: Arc<[u8]>,
-        due_in: Duration,
+        _: Duration,
     ) -> BoxFuture<'_, Result<(), StoreError>> {
-        self.set_entry((list, key), Some((due_in, Bytes::from_owner(entry))))
+        Box::pin(self.call(None, Call::Write { is_new: false, is_large: false }, move |state| {
+            state.database.index.insert((list, key), Bytes::copy_from_slice(&entry));
+            Ok(())
+        }))
     }
 
-    fn delete(&self, list: u64, key: u64) -> BoxFuture<'_, Result<(), StoreError>> {
-        self.set_entry((list, key), None)
+    fn delete(&self, _: u64, _: u64) -> BoxFuture<'_, Result<(), StoreError>> {
+        unreachable!("no schedule erases a caller, or has what an earlier release stored")
     }
 
     fn scan(&self, list: u64, _cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>> {
-        Box::pin(async move {
-            let entries = self.look(list, false).await?;
-            Ok(Page::new(entries.into_iter().map(|it| it.entry).collect(), None))
-        })
+        let scan = move |state: &mut State| {
+            let entries = state.database.index.range((list, 0)..=(list, u64::MAX));
+            Page::new(entries.map(|(_, entry)| entry.clone()).collect(), None)
+        };
+        Box::pin(self.look(scan, |page| !page.entries.is_empty()))
     }
 
-    fn by_time(
-        &self,
-        list: u64,
-        window: Window,
-    ) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
-        Box::pin(self.look(list, window.only_due))
+    fn by_time(&self, _: u64, _: Window) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
+        unreachable!("no schedule has what an earlier release stored")
     }
 
-    fn count(&self, list: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
-        Box::pin(async move { Ok(self.look(list, false).await?.len() as u64) })
+    fn count(&self, _: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
+        unreachable!("no schedule has what an earlier release stored")
     }
 
     fn records(&self, _: Option<Bytes>) -> BoxFuture<'_, Result<RecordPage, StoreError>> {
@@ -382,13 +377,20 @@ impl Transaction for Connection {
         let (link, key) = (self.link.clone(), self.key);
         // The connection travels with the call, so a commit that arrives late still counts.
         let connection = self;
-        let written = record.as_ref().and_then(|it| match &it.what {
-            crate::store::Committed::Record { id, record, .. } => link.world.describe(*id, record),
-            crate::store::Committed::Checkpoint(_) => None,
-        });
         let commit = move |state: &mut State| {
-            state.database.commit(state.now, connection.number, record.as_ref())?;
-            state.history.note_write(state.now, written);
+            let commit = |database: &mut Database, now| {
+                database.commit(now, connection.number, record.as_ref())
+            };
+            match record.as_ref().map(|commit| &commit.what) {
+                Some(Committed::Checkpoint(it)) => {
+                    connection.link.world.noting(state, it.id, commit)?
+                }
+                Some(Committed::Record { id, record, .. }) => {
+                    commit(&mut state.database, state.now)?;
+                    note_write(state, *id, record);
+                }
+                None => commit(&mut state.database, state.now)?,
+            }
             if !record.as_ref().is_some_and(|record| record.undo_writes) {
                 state.history.effects.extend(connection.effects.iter());
             }
