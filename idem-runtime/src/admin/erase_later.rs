@@ -36,7 +36,7 @@ impl Idempotency {
     pub(super) async fn erase_later(&self, id: RecordId) -> Result<(), Refusal> {
         let (index, entry) = (self.engine.index()?, ErasureEntry(id));
         let list = ErasureEntry::list(&self.engine.namespace);
-        let put = || index.put(list, entry.key(), entry.encode(), Duration::ZERO);
+        let put = || index.put(list, entry.key(), entry.encode());
         self.calls().send("index", put).await.map_err(|error| refusal(id, error))
     }
 

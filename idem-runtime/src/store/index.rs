@@ -1,6 +1,6 @@
-//! What a store must do for unfinished operations, and one caller's records, to be found.
+//! What a store must do for the names of routes, and one caller's records, to be found.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -8,8 +8,8 @@ use futures_util::future::BoxFuture;
 use super::StoreError;
 use crate::identity::RecordId;
 
-/// Lists of small entries, each with a time at which it is due. [`Store::index`] hands it to the
-/// engine, which lists there the operations that have begun their steps and not yet finished.
+/// Lists of small entries. [`Store::index`] hands it to the engine, which keeps there the names of
+/// routes and the keys that are still to be erased. Earlier releases listed their operations there.
 ///
 /// A `list` is a hash, and a `key` is random. As with a [`Store`], a call may be dropped at any
 /// `await` or be sent twice, and a write is as durable as that of a record. A standby may answer
@@ -18,15 +18,8 @@ use crate::identity::RecordId;
 /// [`Store`]: super::Store
 /// [`Store::index`]: super::Store::index
 pub trait Index: Send + Sync {
-    /// Adds an entry, or replaces the one under `key`. It is due after `due_in` by the store's
-    /// clock, which is twenty years at most. It never expires: the engine deletes it.
-    fn put(
-        &self,
-        list: u64,
-        key: u64,
-        entry: Arc<[u8]>,
-        due_in: Duration,
-    ) -> BoxFuture<'_, Result<(), StoreError>>;
+    /// Adds an entry, or replaces the one under `key`. It never expires: the engine deletes it.
+    fn put(&self, list: u64, key: u64, entry: Arc<[u8]>) -> BoxFuture<'_, Result<(), StoreError>>;
 
     /// Removes the entry under `key`, if there is one.
     fn delete(&self, list: u64, key: u64) -> BoxFuture<'_, Result<(), StoreError>>;
@@ -35,17 +28,6 @@ pub trait Index: Send + Sync {
     /// goes on with each page's `next`. It returns every entry that is there throughout, once or
     /// more.
     fn scan(&self, list: u64, cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>>;
-
-    /// The entries in `window`, in the order of their [`Position`]. With `only_due`, its cost must
-    /// not grow with the entries that are not yet due.
-    fn by_time(
-        &self,
-        list: u64,
-        window: Window,
-    ) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>>;
-
-    /// How many entries the list has.
-    fn count(&self, list: u64) -> BoxFuture<'_, Result<u64, StoreError>>;
 
     /// Some of the store's live records, about a thousand at most. A scan starts with no `cursor`,
     /// and goes on with each page's `next`. It returns every record that is there throughout, once
@@ -67,46 +49,6 @@ impl Page {
     /// A page with these entries.
     pub fn new(entries: Vec<Bytes>, next: Option<u64>) -> Self {
         Self { entries, next }
-    }
-}
-
-/// Where an entry stands in its list: by its time, and then by its key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position {
-    /// When it is due, in milliseconds since a start of the store's choosing.
-    pub due_at: u64,
-    /// Its key.
-    pub key: u64,
-}
-
-/// Which entries [`Index::by_time`] returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Window {
-    /// Only those after this position.
-    pub after: Option<Position>,
-    /// Only those whose time has come.
-    pub only_due: bool,
-    /// The first so many.
-    pub limit: usize,
-}
-
-/// An entry with its time.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Scheduled {
-    /// Its place in the list.
-    pub position: Position,
-    /// How long until it is due, or zero if it is.
-    pub due_in: Duration,
-    /// The bytes that were put.
-    pub entry: Bytes,
-}
-
-impl Scheduled {
-    /// An entry at this position.
-    pub fn new(position: Position, due_in: Duration, entry: Bytes) -> Self {
-        Self { position, due_in, entry }
     }
 }
 

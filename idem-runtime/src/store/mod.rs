@@ -24,7 +24,7 @@ pub(crate) use self::erased::ErasedStore;
 pub use self::{
     admission::Admission,
     error::StoreError,
-    index::{Index, Page, Position, RecordPage, Scheduled, Window},
+    index::{Index, Page, RecordPage},
     operations::Operations,
     transaction::{Begun, Commit, Committed, Hold, Transaction, TransactionalStore},
     write::{Condition, Priority, Put, Write},

@@ -1,6 +1,6 @@
 //! The contract of [`Index`], as checks that run on any implementation.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -8,19 +8,18 @@ use futures_util::{StreamExt, stream};
 use super::contract::{LONG, answer};
 use crate::{
     identity::RecordId,
-    store::{Index, Position, Put, Store, Window},
+    store::{Index, Put, Store},
 };
 
 pub(super) async fn check(store: &impl Store, index: &dyn Index) {
     a_scan_returns_every_entry(index).await;
-    entries_fall_due_in_order(index).await;
     every_record_is_found(store, index).await;
 }
 
 async fn a_scan_returns_every_entry(index: &dyn Index) {
     let list: u64 = rand::random();
     let put = |list, key, entry: Vec<u8>| {
-        answer("put", move || index.put(list, key, entry.as_slice().into(), LONG))
+        answer("put", move || index.put(list, key, entry.as_slice().into()))
     };
     let delete = |list, key| answer("delete", move || index.delete(list, key));
     let entry = |key: u64| key.to_le_bytes().to_vec();
@@ -34,44 +33,12 @@ async fn a_scan_returns_every_entry(index: &dyn Index) {
     let expected = keys.iter().map(|key| Bytes::from(entry(*key))).collect();
     let rule = "a scan must return the last entry under each key of its list, and no other";
     assert!(scan(index, list).await == expected, "{rule}");
-    let count = answer("count", || index.count(list)).await;
-    assert_eq!(count, keys.len() as u64, "`count` must count each key once");
 
     stream::iter(keys).for_each_concurrent(16, |key| delete(list, key)).await;
     delete(list, 1).await;
     assert!(scan(index, list).await.is_empty(), "an entry that was deleted must be gone");
     assert_eq!(scan(index, list ^ 1).await.len(), 1, "a deletion must leave other lists alone");
     delete(list ^ 1, 1).await;
-}
-
-async fn entries_fall_due_in_order(index: &dyn Index) {
-    let (list, years) = (rand::random(), Duration::from_hours(20 * 365 * 24));
-    let put = async |key: u8, due_in| {
-        answer("put", || index.put(list, key.into(), Arc::new([key]), due_in)).await;
-        tokio::time::sleep(Duration::from_millis(5)).await;
-    };
-    let by_time = async |after: Option<Position>, only_due, limit| {
-        answer("by_time", || index.by_time(list, Window { after, only_due, limit })).await
-    };
-    let keys = async |after, only_due, limit| {
-        by_time(after, only_due, limit).await.iter().map(|it| it.entry[0]).collect::<Vec<_>>()
-    };
-    for (key, due_in) in
-        [(1, years), (2, Duration::ZERO), (4, Duration::ZERO), (3, Duration::ZERO), (2, LONG)]
-    {
-        put(key, due_in).await;
-    }
-    assert_eq!(keys(None, false, 9).await, [4, 3, 2, 1], "entries must come in the order of time");
-    assert_eq!(keys(None, true, 9).await, [4, 3], "`only_due` must leave out the later entries");
-    let all = by_time(None, false, 9).await;
-    let rule = "a window must start after its position, and end at its limit";
-    assert_eq!(keys(Some(all[0].position), false, 2).await, [3, 2], "{rule}");
-    let has_times = all[0].due_in.is_zero() && (LONG / 2..=LONG).contains(&all[2].due_in);
-    assert!(has_times && all[2].position.key == 2, "an entry must come with its key and its time");
-    for key in 1..=4 {
-        answer("delete", || index.delete(list, key)).await;
-    }
-    assert!(keys(None, false, 9).await.is_empty(), "an entry that was deleted must never be due");
 }
 
 async fn every_record_is_found(store: &impl Store, index: &dyn Index) {

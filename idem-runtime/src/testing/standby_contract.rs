@@ -85,7 +85,7 @@ pub async fn check_standby(
     }
     if let Some(index) = standby.index() {
         let (list, key) = rand::random();
-        refuses("a write to the index", || index.put(list, key, Arc::clone(&new), LONG)).await;
+        refuses("a write to the index", || index.put(list, key, Arc::clone(&new))).await;
         refuses("a removal from the index", || index.delete(list, key)).await;
     }
 }

@@ -198,7 +198,7 @@ async fn the_documented_rights_last_through_a_migration_and_a_cluster_failover()
     load.repeats().await;
 
     // The cluster client of redis-rs checks its connections with PING.
-    let index = "+hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange \
+    let index = "+hset +hget +hdel +hscan +zadd +zrem +zrange +time +scan +getrange \
                  +zscore +zcount +persist +pexpireat";
     let url = url_of_user(&cluster, &format!("{rights} +ping +cluster|nodes {index}")).await;
     let seed = format!("redis://app:hunter2@{}", url.rsplit(',').next().unwrap());

@@ -10,9 +10,12 @@ use idem_runtime::{
 use idem_tests::{Deployment, Failover, Redis, eventually};
 
 #[tokio::test]
-async fn a_list_without_due_times_is_scanned_and_emptied() {
+async fn an_earlier_releases_entry_is_deleted_with_its_due_time() {
     let redis = Redis::start().await;
     let () = redis.run("HSET idempotency:unfinished:00000000000000ff 12 entry").await.unwrap();
+    let due =
+        "ZADD idempotency:due:{idempotency:unfinished:00000000000000ff} 5 00000000000000000012";
+    let () = redis.run(due).await.unwrap();
     let store = RedisStore::connect(&redis.url()).await.unwrap();
     let index = store.index().unwrap();
     assert_eq!(index.scan(255, 0).await.unwrap().entries, ["entry"]);
@@ -31,7 +34,7 @@ async fn a_scan_finds_the_records_of_every_primary_through_a_failover() {
         eventually("the record is written", async || store.write(put).await.ok()).await
     };
     join_all(ids.iter().map(write)).await;
-    let put = async || index.put(1, 1, [1].into(), Duration::ZERO).await.ok();
+    let put = async || index.put(1, 1, [1].into()).await.ok();
     eventually("the entry is written", put).await;
 
     let mut page = index.records(None).await.unwrap();

@@ -117,7 +117,7 @@ async fn a_claim_whose_reply_was_lost_still_needs_its_replica() {
 async fn an_entry_of_the_index_needs_its_replica_and_no_free_memory() {
     let pair = Pair::start().await;
     let store = RedisStore::connect(&pair.url).await.unwrap();
-    let put = |key| store.index().unwrap().put(1, key, [1].into(), Duration::from_secs(60));
+    let put = |key| store.index().unwrap().put(1, key, [1].into());
     let () = pair.primary.run("CONFIG SET maxmemory 1").await.unwrap();
     eventually("the entry is confirmed", async || put(1).await.ok()).await;
     assert_eq!(pair.replica.run("DBSIZE").await, Ok(2));

@@ -163,7 +163,7 @@ async fn an_acl_user_needs_only_the_documented_rights() {
          user app on >hunter2/@ ~idempotency:* +get +set +del +pttl +eval +evalsha +select \
          +wait +role\n\
          user steps on >hunter2 ~idempotency:* +get +set +del +pttl +eval +evalsha +select \
-         +wait +role +hset +hget +hdel +hlen +hscan +zadd +zrem +zrange +time +scan +getrange \
+         +wait +role +hset +hget +hdel +hscan +zadd +zrem +zrange +time +scan +getrange \
          +zscore +zcount +persist +pexpireat\n\
          user reader on >hunter2 ~* +get",
     )
@@ -175,7 +175,7 @@ async fn an_acl_user_needs_only_the_documented_rights() {
     server.post("/orders").status(500).await.ran(500);
     let first = server.post("/orders").await.ran(201);
     server.post("/orders").await.replays(&first);
-    let refusal = store.index().unwrap().put(1, 1, [1].into(), Duration::from_secs(1)).await;
+    let refusal = store.index().unwrap().put(1, 1, [1].into()).await;
     assert!(refusal.unwrap_err().to_string().contains("`Steps` needs HSET, HGET, HDEL"));
     RedisStore::connect(&url("app:hunter2/@@")).await.unwrap();
     RedisStore::connect(&url(":hunter2@")).await.unwrap();

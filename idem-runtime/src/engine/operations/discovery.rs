@@ -42,8 +42,7 @@ impl Calls<'_> {
             let index = self.engine.index().map_err(|lack| StoreError::Rejected(lack.into()))?;
             let (list, entry) =
                 (RouteEntry::list(&self.engine.namespace), RouteEntry(route.into()));
-            self.send("index", || index.put(list, entry.key(), entry.encode(), Duration::ZERO))
-                .await?;
+            self.send("index", || index.put(list, entry.key(), entry.encode())).await?;
             known.is_registered.store(true, Relaxed);
         }
         Ok(())

@@ -1,10 +1,9 @@
 mod operations;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fmt,
     future::ready,
-    ops::Bound,
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -22,8 +21,7 @@ use tokio::{
 };
 
 use super::{
-    Entry, Index, Page, Position, Priority, Put, RecordId, RecordPage, Scheduled, Source, Store,
-    StoreError, Window, Write,
+    Entry, Index, Page, Priority, Put, RecordId, RecordPage, Source, Store, StoreError, Write,
     index::{HEAD_BYTES, PAGE_SIZE},
     operations::Operations,
 };
@@ -253,20 +251,8 @@ impl Store for MemoryStore {
     }
 }
 
-/// Each entry stands for a record, so the store's capacity bounds these too.
-#[derive(Default)]
-struct List {
-    entries: BTreeMap<u64, (Tick, Bytes)>,
-    by_time: BTreeSet<Position>,
-}
-
-impl List {
-    fn remove(&mut self, key: u64) {
-        if let Some((due_at, _)) = self.entries.remove(&key) {
-            self.by_time.remove(&Position { due_at, key });
-        }
-    }
-}
+/// Each entry stands for a route or a record, so these need no cap of their own.
+type List = BTreeMap<u64, Bytes>;
 
 impl Memory {
     fn with_list<T: Send + 'static>(
@@ -279,53 +265,20 @@ impl Memory {
 }
 
 impl Index for Memory {
-    fn put(
-        &self,
-        list: u64,
-        key: u64,
-        entry: Arc<[u8]>,
-        due_in: Duration,
-    ) -> BoxFuture<'_, Result<(), StoreError>> {
-        let due_at = self.now().saturating_add(due_in.as_millis() as Tick);
-        self.with_list(list, |list| {
-            list.remove(key);
-            list.entries.insert(key, (due_at, Bytes::from_owner(entry)));
-            list.by_time.insert(Position { due_at, key });
-        })
+    fn put(&self, list: u64, key: u64, entry: Arc<[u8]>) -> BoxFuture<'_, Result<(), StoreError>> {
+        self.with_list(list, |list| drop(list.insert(key, Bytes::from_owner(entry))))
     }
 
     fn delete(&self, list: u64, key: u64) -> BoxFuture<'_, Result<(), StoreError>> {
-        self.with_list(list, |list| list.remove(key))
+        self.with_list(list, |list| drop(list.remove(&key)))
     }
 
     fn scan(&self, list: u64, cursor: u64) -> BoxFuture<'_, Result<Page, StoreError>> {
         self.with_list(list, |list| {
-            let mut rest = list.entries.range(cursor..);
-            let entries = rest.by_ref().take(PAGE_SIZE).map(|(_, (_, entry))| entry.clone());
+            let mut rest = list.range(cursor..);
+            let entries = rest.by_ref().take(PAGE_SIZE).map(|(_, entry)| entry.clone());
             Page::new(entries.collect(), rest.next().map(|(key, _)| *key))
         })
-    }
-
-    fn by_time(
-        &self,
-        list: u64,
-        window: Window,
-    ) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
-        let now = self.now();
-        self.with_list(list, |list| {
-            let start = window.after.map_or(Bound::Unbounded, Bound::Excluded);
-            let positions = list.by_time.range((start, Bound::Unbounded));
-            let positions = positions.take_while(|at| !window.only_due || at.due_at <= now);
-            let scheduled = positions.take(window.limit).map(|at| {
-                let due_in = Duration::from_millis(at.due_at.saturating_sub(now));
-                Scheduled::new(*at, due_in, list.entries[&at.key].1.clone())
-            });
-            scheduled.collect()
-        })
-    }
-
-    fn count(&self, list: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
-        self.with_list(list, |list| list.entries.len() as u64)
     }
 
     /// A page is one shard, and the cursor is its number.

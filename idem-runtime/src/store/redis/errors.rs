@@ -49,7 +49,7 @@ impl Failure {
 
     /// The error of a call whose commands the checks at start-up have not tried.
     pub(super) fn of_steps(self) -> StoreError {
-        const NEEDS: &str = "`Steps` needs HSET, HGET, HDEL, HLEN, HSCAN, ZADD, ZREM, ZRANGE, \
+        const NEEDS: &str = "`Steps` needs HSET, HGET, HDEL, HSCAN, ZADD, ZREM, ZRANGE, \
                              ZSCORE, ZCOUNT, PERSIST, PEXPIREAT and TIME";
         // Within a script, a missing right is a plain `ERR`.
         let may_lack_rights = matches!(self.code(), Some("NOPERM" | "ERR"));

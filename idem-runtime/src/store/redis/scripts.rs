@@ -79,46 +79,16 @@ pub(super) static REWRITE: LazyLock<Lua> = LazyLock::new(|| {
     )
 });
 
-/// Takes a list's hash and its sorted set, and then a field, a member, an entry and a delay.
-pub(super) static PUT_ENTRY: LazyLock<Lua> = LazyLock::new(|| {
-    Lua::new(
-        "allow-oom",
-        "local time = redis.call('TIME')
-        redis.call('ZADD', KEYS[2], time[1] * 1000 + math.floor(time[2] / 1000) + ARGV[4], ARGV[2])
-        return redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])",
-    )
-});
+/// Takes a list's hash, and then a field and an entry. As a script, it runs on a full server too.
+pub(super) static PUT_ENTRY: LazyLock<Lua> =
+    LazyLock::new(|| Lua::new("allow-oom", "return redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])"));
 
-/// Takes the same keys, and then a field and a member.
+/// Takes a list's hash and its sorted set, and then a field and a member.
 pub(super) static DELETE_ENTRY: LazyLock<Lua> = LazyLock::new(|| {
     Lua::new(
         "allow-oom",
         "redis.call('ZREM', KEYS[2], ARGV[2])
         return redis.call('HDEL', KEYS[1], ARGV[1])",
-    )
-});
-
-/// Takes the same keys, and then the time and the member to start after, 1 for due entries only,
-/// and a limit. Replies with the time now, and with the time, the field and the bytes of each entry.
-pub(super) static ENTRIES_BY_TIME: LazyLock<Lua> = LazyLock::new(|| {
-    Lua::new(
-        "no-writes",
-        "local time = redis.call('TIME')
-        local now = time[1] * 1000 + math.floor(time[2] / 1000)
-        local first, last = tonumber(ARGV[1]), ARGV[3] == '1' and now or '+inf'
-        local limit, found, seen = tonumber(ARGV[4]), {}, 0
-        while #found < limit do
-            local page = redis.call(
-                'ZRANGE', KEYS[2], first, last, 'BYSCORE', 'LIMIT', seen, limit - #found, 'WITHSCORES')
-            if #page == 0 then break end
-            seen = seen + #page / 2
-            for i = 1, #page, 2 do
-                local due, field = tonumber(page[i + 1]), page[i]:match('^0*(%d+)$')
-                local entry = (due > first or page[i] > ARGV[2]) and redis.call('HGET', KEYS[1], field)
-                if entry then found[#found + 1] = {due, field, entry} end
-            end
-        end
-        return {now, found}",
     )
 });
 

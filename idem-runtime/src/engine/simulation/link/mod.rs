@@ -18,8 +18,8 @@ use crate::{
     identity::RecordId,
     store::{
         Admission, Begun, Commit, Committed, Condition, Entry, Hold, Index, Operations, Page,
-        Priority, Put, RecordPage, Scheduled, Source, Store, StoreError, Transaction,
-        TransactionalStore, Window, Write,
+        Priority, Put, RecordPage, Source, Store, StoreError, Transaction, TransactionalStore,
+        Write,
     },
 };
 
@@ -293,13 +293,7 @@ impl Link {
 }
 
 impl Index for Link {
-    fn put(
-        &self,
-        list: u64,
-        key: u64,
-        entry: Arc<[u8]>,
-        _: Duration,
-    ) -> BoxFuture<'_, Result<(), StoreError>> {
+    fn put(&self, list: u64, key: u64, entry: Arc<[u8]>) -> BoxFuture<'_, Result<(), StoreError>> {
         Box::pin(self.call(None, Call::Write { is_new: false, is_large: false }, move |state| {
             state.database.index.insert((list, key), Bytes::copy_from_slice(&entry));
             Ok(())
@@ -316,14 +310,6 @@ impl Index for Link {
             Page::new(entries.map(|(_, entry)| entry.clone()).collect(), None)
         };
         Box::pin(self.look(scan, |page| !page.entries.is_empty()))
-    }
-
-    fn by_time(&self, _: u64, _: Window) -> BoxFuture<'_, Result<Vec<Scheduled>, StoreError>> {
-        unreachable!("no schedule has what an earlier release stored")
-    }
-
-    fn count(&self, _: u64) -> BoxFuture<'_, Result<u64, StoreError>> {
-        unreachable!("no schedule has what an earlier release stored")
     }
 
     fn records(&self, _: Option<Bytes>) -> BoxFuture<'_, Result<RecordPage, StoreError>> {

@@ -150,30 +150,12 @@ impl MySql {
 
 impl Sql for MySql {
     const INDEX: &IndexSql = &IndexSql {
-        now: "
-            SELECT CAST(NULL AS BINARY) AS bytes,
-                   TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) DIV 1000 AS number",
         scan: "
             SELECT record AS bytes, CAST(0 AS SIGNED) AS number
             FROM idempotency_records FORCE INDEX (PRIMARY)
             WHERE id BETWEEN CAST(? AS BINARY) AND CAST(? AS BINARY)
               AND expires_at > UTC_TIMESTAMP(6)
             ORDER BY id LIMIT ?",
-        count: "
-            SELECT CAST(NULL AS BINARY) AS bytes, CAST(COUNT(*) AS SIGNED) AS number
-            FROM idempotency_records FORCE INDEX (PRIMARY)
-            WHERE id BETWEEN CAST(? AS BINARY) AND CAST(? AS BINARY)
-              AND expires_at > UTC_TIMESTAMP(6)",
-        by_time: "
-            SELECT record AS bytes,
-                   TIMESTAMPDIFF(MICROSECOND, '1970-01-01', expires_at) DIV 1000 AS number
-            FROM idempotency_records
-            WHERE expires_at BETWEEN TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? * 1000 MICROSECOND
-                                 AND TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? * 1000 MICROSECOND
-              AND LEFT(id, 8) = CAST(? AS BINARY)
-              AND (expires_at > TIMESTAMP '1970-01-01 00:00:00' + INTERVAL ? * 1000 MICROSECOND
-                   OR CONCAT(id) >= CAST(? AS BINARY))
-            ORDER BY expires_at, id LIMIT ?",
         heads: "
             SELECT CONCAT(id, LEFT(record, ?)) AS bytes, CAST(0 AS SIGNED) AS number
             FROM idempotency_records FORCE INDEX (PRIMARY)

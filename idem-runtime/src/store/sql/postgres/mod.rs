@@ -117,27 +117,11 @@ impl Postgres {
 
 impl Sql for Postgres {
     const INDEX: &IndexSql = &IndexSql {
-        now: "
-            SELECT NULL::bytea AS bytes,
-                   floor(1000 * extract(epoch FROM clock_timestamp()))::bigint AS number",
         scan: "
             SELECT record AS bytes, NULL::bigint AS number FROM idempotency_records
             WHERE id BETWEEN encode($1, 'hex')::uuid AND encode($2, 'hex')::uuid
               AND expires_at > clock_timestamp()
             ORDER BY id LIMIT $3::bigint",
-        count: "
-            SELECT NULL::bytea AS bytes, count(*) AS number FROM idempotency_records
-            WHERE id BETWEEN encode($1, 'hex')::uuid AND encode($2, 'hex')::uuid
-              AND expires_at > clock_timestamp()",
-        by_time: "
-            SELECT record AS bytes, (1000 * extract(epoch FROM expires_at))::bigint AS number
-            FROM idempotency_records
-            WHERE expires_at BETWEEN to_timestamp(0) + $1::bigint * interval '1 ms'
-                                 AND to_timestamp(0) + $2::bigint * interval '1 ms'
-              AND substr(uuid_send(id), 1, 8) = $3
-              AND (expires_at > to_timestamp(0) + $4::bigint * interval '1 ms'
-                   OR uuid_send(id) >= $5)
-            ORDER BY expires_at, id LIMIT $6::bigint",
         heads: "
             SELECT uuid_send(id) || substr(record, 1, $1::bigint::int) AS bytes,
                    NULL::bigint AS number

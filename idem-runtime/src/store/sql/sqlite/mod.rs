@@ -120,21 +120,10 @@ impl Sqlite {
 
 impl Sql for Sqlite {
     const INDEX: &IndexSql = &IndexSql {
-        now: "
-            SELECT CAST(NULL AS BLOB) AS bytes,
-                   CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER) AS number",
         scan: "
             SELECT record AS bytes, expires_at AS number FROM main.idempotency_records
             WHERE id BETWEEN ?1 AND ?2 AND +expires_at > (julianday('now') - 2440587.5) * 86400000
             ORDER BY id LIMIT ?3",
-        count: "
-            SELECT CAST(NULL AS BLOB) AS bytes, count(*) AS number FROM main.idempotency_records
-            WHERE id BETWEEN ?1 AND ?2 AND +expires_at > (julianday('now') - 2440587.5) * 86400000",
-        by_time: "
-            SELECT record AS bytes, expires_at AS number FROM main.idempotency_records
-            WHERE expires_at BETWEEN ?1 AND ?2 AND substr(id, 1, 8) = ?3
-              AND (expires_at > ?4 OR +id >= ?5)
-            ORDER BY expires_at, id LIMIT ?6",
         heads: "
             SELECT CAST(id || coalesce(substr(record, 1, ?1), x'') AS BLOB) AS bytes,
                    expires_at AS number
