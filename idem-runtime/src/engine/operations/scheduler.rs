@@ -77,6 +77,7 @@ enum Role {
     /// It looks this often.
     Claims(Duration),
     StepsIn,
+    /// This follows from the setup and the route's name, so it never changes.
     Ignores,
 }
 
@@ -153,7 +154,8 @@ async fn keep_watching(engine: Weak<Engine>, new_route: Arc<Notify>) {
                 if !watched.contains(&route.name) {
                     watched.push(Arc::clone(&route.name));
                     let run = |line| Arc::clone(&route).keep_claiming(line, Weak::clone(&engine));
-                    loops.extend(Line::ALL.map(run));
+                    let is_looked_at = |line: &Line| route.role(&strong, *line) != Role::Ignores;
+                    loops.extend(Line::ALL.into_iter().filter(is_looked_at).map(run));
                 }
             }
             drop(strong);
