@@ -52,7 +52,7 @@ use self::{
 /// Milliseconds since a schedule began, or a span of them.
 type Time = u64;
 
-const SEEDS: Range<u64> = 0..8_000;
+const SEEDS: Range<u64> = 0..12_000;
 
 thread_local!(static PANICKED: Cell<bool> = const { Cell::new(false) });
 

@@ -11,7 +11,7 @@ use super::{
     Time,
     database::{Began, Database},
     history::{Effect, Trouble, Written},
-    plan::{Dice, LARGE, LEASE, NEVER, STORE_TIMEOUT},
+    plan::{Dice, LARGE, LEASE, NEVER, QUIET_FROM, STORE_TIMEOUT},
     world::{State, World, key_of},
 };
 use crate::{
@@ -268,8 +268,10 @@ impl Store for Link {
         Some(self)
     }
 
+    /// The looks of a dead process would time out in turns, and so keep its engine alive for good.
     fn operations(&self) -> Option<&dyn Operations> {
-        Some(self)
+        let is_dead = self.world.plan.processes[self.process].life.end != NEVER;
+        if is_dead && self.world.now() >= QUIET_FROM { None } else { Some(self) }
     }
 }
 
