@@ -149,7 +149,7 @@ pub mod operations {
             Intervention, LastFailure, Listed, Many, Operator, Overview, ParseError, RecordedStep,
             Seen, Summary, Wait,
         },
-        engine::operations::verbs::MendError,
+        engine::{operations::verbs::MendError, steps::dry_run::NextStep},
         record::{
             ending::{Cause, Ending},
             stage::Stage,

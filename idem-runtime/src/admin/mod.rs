@@ -8,6 +8,7 @@ mod hooks;
 mod listing;
 mod many;
 mod operator;
+mod resolving;
 pub(crate) mod subject;
 pub(crate) mod summary;
 

@@ -79,16 +79,14 @@ impl Operator {
     ///
     /// No other step starts until the code has read the value, so a slip in the name repeats nothing.
     /// Until then, it can be given again or [withdrawn](Self::withdraw). A value that a step has
-    /// recorded cannot be changed.
+    /// recorded cannot be changed. For what a person has typed, use [`resolve_checked`](Self::resolve_checked).
     pub async fn resolve(
         &self,
         seen: Seen,
         step: &str,
         value: &(impl Serialize + Sync + ?Sized),
     ) -> Result<(), MendError> {
-        let value = serde_json::to_vec(value)
-            .or(Err(MendError::Invalid("The value cannot be written as JSON.")))?;
-        self.act(seen, Verb::Resolve { step: step.to_owned(), value: Some(value.into()) }).await
+        self.act(seen, Verb::Resolve { step: step.to_owned(), value: Some(json_of(value)?) }).await
     }
 
     /// Takes back a value that was [given](Self::resolve) to `step`, and that no code has read.
@@ -112,7 +110,7 @@ impl Operator {
             .await
     }
 
-    async fn act(&self, seen: Seen, verb: Verb) -> Result<(), MendError> {
+    pub(super) async fn act(&self, seen: Seen, verb: Verb) -> Result<(), MendError> {
         let note = self.note(&verb)?;
         verbs::apply(&self.engine, (seen.id, seen.revision), verb, note).await
     }
@@ -132,6 +130,11 @@ impl Operator {
             reason: self.reason.clone(),
         })
     }
+}
+
+pub(super) fn json_of(value: &(impl Serialize + ?Sized)) -> Result<Bytes, MendError> {
+    let json = serde_json::to_vec(value).map(Bytes::from);
+    json.or(Err(MendError::Invalid("The value cannot be written as JSON.")))
 }
 
 impl fmt::Debug for Operator {

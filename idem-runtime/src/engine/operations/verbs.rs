@@ -1,6 +1,6 @@
 //! What an operator can do to an unfinished operation. A verb and its note are one write.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
@@ -27,6 +27,8 @@ use crate::{
     },
 };
 
+/// Many parsers stop at 128 levels, and an operator's value is shown within other JSON.
+const MAX_DEPTH: usize = 100;
 const NAME_LIMIT: &str = "A step's name has 1 to 255 bytes.";
 
 #[derive(Clone)]
@@ -57,6 +59,10 @@ pub enum MendError {
     /// The verb does not apply to the operation, or its arguments break a rule.
     #[error("{0}")]
     Invalid(&'static str),
+    /// A dry run of the saga has shown that the step is not the one at which it stands, or that the
+    /// value does not read as that step's type.
+    #[error("{0}")]
+    DoesNotFit(String),
     /// The store gave no usable answer. The verb may or may not have taken effect.
     #[error("The store gave no usable answer. Look again to see whether this took effect.")]
     Store(#[from] Refusal),
@@ -89,8 +95,7 @@ pub(crate) async fn apply_unless(
         }
         verb.check(engine, state, seen)?;
         objection(state).map_or(Ok(()), Err)?;
-        (note.age, is_sent) =
-            (std::time::Duration::from_millis(state.age().as_millis() as u64), true);
+        (note.age, is_sent) = (Duration::from_millis(state.age().as_millis() as u64), true);
         verb.change(engine, state, note.clone()).map(Some)
     });
     amended.await?.ok_or(MendError::Changed)?;
@@ -121,7 +126,7 @@ impl Verb {
         }
     }
 
-    fn check(
+    pub(crate) fn check(
         &self,
         engine: &Engine,
         state: &OperationState,
@@ -149,6 +154,9 @@ impl Verb {
             Self::Resolve { value: Some(value), .. } if value.len() > MAX_VALUE_BYTES => {
                 "A step's value has 4 MiB of JSON at most."
             }
+            Self::Resolve { value: Some(value), .. } if is_too_deep(value) => {
+                "A step's value is nested 100 levels deep at most."
+            }
             Self::Close(answer) if answer.status.is_informational() => {
                 "A response has a status of 200 or more."
             }
@@ -171,9 +179,7 @@ impl Verb {
             Self::Resume => state.status.resume(now),
             Self::Undo => state.status.request_undo(Cause::Operator, now),
             Self::Resolve { step, value } => {
-                let name = stored_name(state, step, value.is_none()).map_err(MendError::Invalid)?;
-                let source = ValueSource::Given;
-                given = Some(Entry::Step(Step { name, at: now, value: value.clone(), source }));
+                given = Some(Entry::Step(given_step(state, step, value.clone(), now)?));
             }
             Self::Close(answer) => return Ok(close(engine, state, answer, note)),
         }
@@ -193,6 +199,31 @@ fn close(engine: &Engine, state: &mut OperationState, answer: &Answer, note: Not
         change.status.iter_mut().for_each(Status::free_subject);
     }
     change
+}
+
+fn is_too_deep(json: &[u8]) -> bool {
+    let (mut depth, mut is_in_text, mut bytes) = (0_usize, false, json.iter());
+    while let Some(byte) = bytes.next().filter(|_| depth <= MAX_DEPTH) {
+        match (byte, is_in_text) {
+            (b'"', _) => is_in_text = !is_in_text,
+            (b'\\', true) => _ = bytes.next(),
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    depth > MAX_DEPTH
+}
+
+/// The checkpoint that gives `step` an operator's value, or withdraws that.
+pub(crate) fn given_step(
+    state: &OperationState,
+    step: &str,
+    value: Option<Bytes>,
+    at: Duration,
+) -> Result<Step, MendError> {
+    let name = stored_name(state, step, value.is_none()).map_err(MendError::Invalid)?;
+    Ok(Step { name, at, value, source: ValueSource::Given })
 }
 
 /// The name under which an operator's value for `step` is stored or withdrawn. A name that is

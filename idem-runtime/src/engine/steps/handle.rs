@@ -65,6 +65,7 @@ impl Steps {
                 rendering.is_read.store(true, SeqCst);
                 return Ok(answer);
             }
+            Context::DryRun(_) => return Err(Refusal::Misconfigured),
         };
         let checked = async {
             let name = std::any::type_name::<S>();
@@ -97,6 +98,9 @@ impl Steps {
     where
         T: Serialize + DeserializeOwned,
     {
+        if let Context::DryRun(run) = self.0.context() {
+            return Ok(self.0.or_stop(async { run.step(name) }).await);
+        }
         let (slot, span) = (&*self.0, step_span(name));
         let session = slot.or_stop(owner(slot)).await;
         if !slot.or_stop(reach(session, name, &span)).await {
@@ -137,6 +141,9 @@ impl Steps {
     where
         T: Serialize + DeserializeOwned,
     {
+        if let Context::DryRun(run) = self.0.context() {
+            return Ok(Some(self.0.or_stop(async { run.step(name) }).await));
+        }
         let (slot, span) = (&*self.0, step_span(name));
         let session = slot.or_stop(owner(slot)).await;
         let in_saga = async {
@@ -215,6 +222,9 @@ impl Steps {
         X: AnyTx,
         T: Serialize + DeserializeOwned,
     {
+        if let Context::DryRun(run) = self.0.context() {
+            return Ok(self.0.or_stop(async { run.step(name) }).await);
+        }
         let (slot, span) = (&*self.0, step_span(name));
         let session = slot.or_stop(owner(slot)).await;
         if !slot.or_stop(reach(session, name, &span)).await {
@@ -257,6 +267,9 @@ impl Steps {
     ///
     /// Like a step, it stops the try with 500 if the value does not read as a `T`.
     pub async fn recorded<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        if let Context::DryRun(run) = self.0.context() {
+            return self.0.or_stop(async { run.recorded(name) }).await;
+        }
         let (slot, session) = (&*self.0, self.0.session()?);
         let read = async {
             let step =
@@ -275,6 +288,9 @@ impl Steps {
     /// An undo uses it to look up the effect of a step that has no value. Take it before the step that
     /// makes the lookup, whose closure cannot borrow `self`.
     pub fn key(&self, name: &str) -> Uuid {
+        if let Context::DryRun(run) = self.0.context() {
+            return attempt::downstream_key(run.seed, &run.names.lock().key_label(name));
+        }
         let label = self.0.session().map(|session| {
             let this_try = &mut *session.this_try.lock();
             if this_try.earlier_use == EarlierUse::Unknown {
@@ -289,6 +305,7 @@ impl Steps {
         match self.0.context() {
             Context::Owner(session) => session.seed().expect("it is checked before any try starts"),
             Context::Rendering(rendering) => rendering.seed,
+            Context::DryRun(run) => run.seed,
         }
     }
 
@@ -300,6 +317,9 @@ impl Steps {
     /// [`key`](Self::key). After a further rename, add a call and keep this one. Removing a call
     /// changes that key, so do that only while no operation of the route is unfinished.
     pub fn renamed(&mut self, former: &str, name: &str) {
+        if let Context::DryRun(run) = self.0.context() {
+            run.names.lock().former.insert(name.to_owned(), former.to_owned());
+        }
         let Some(session) = self.0.session() else { return };
         session.with(|this_try, state| {
             this_try.names.former.insert(name.to_owned(), former.to_owned());

@@ -9,6 +9,7 @@
 mod beginning;
 mod client;
 pub(crate) mod conclusion;
+pub(crate) mod dry_run;
 pub(crate) mod handle;
 pub(crate) mod injector;
 mod method;
@@ -18,6 +19,7 @@ pub(crate) mod saga;
 pub(crate) mod sagas;
 mod session;
 mod shape;
+mod sketch;
 pub(crate) mod slot;
 mod step;
 pub(crate) mod values;

@@ -8,7 +8,7 @@ use std::sync::{
 use bytes::Bytes;
 use tokio::sync::SetOnce;
 
-use super::{handle::Steps, injector::CrashInjector, session::Session};
+use super::{dry_run::DryRun, handle::Steps, injector::CrashInjector, session::Session};
 use crate::{refusal::Refusal, telemetry};
 
 pub(crate) struct StepsSlot {
@@ -27,6 +27,8 @@ pub(super) enum Context {
     Owner(Arc<Session>),
     /// Its saga has an answer, and the handler only makes a response of that.
     Rendering(Arc<Rendering>),
+    /// An operator wants to know where its saga stands.
+    DryRun(Arc<DryRun>),
 }
 
 pub(super) struct Rendering {
@@ -92,11 +94,11 @@ impl StepsSlot {
         self.context.get().expect("`Steps` was used before the handler started; use it in the body")
     }
 
-    /// `None` if the handler only renders an answer.
+    /// `None` if the handler only renders an answer, and in a dry run.
     pub(super) fn session(&self) -> Option<&Session> {
         match self.context() {
             Context::Owner(session) => Some(session),
-            Context::Rendering(_) => None,
+            Context::Rendering(_) | Context::DryRun(_) => None,
         }
     }
 
