@@ -123,7 +123,8 @@ impl Filter {
     }
 
     /// Only those whose subject is `text`, or that have a label whose value is `text` or whose name and
-    /// value are `name=value` or `name value`. Letter case and surrounding spaces do not count.
+    /// value are `name=value` or `name value`. Letter case and surrounding spaces do not count, nor
+    /// does a `#` before the value.
     pub fn label(self, text: &str) -> Self {
         Self { label: Some(normalized(text)), ..self }
     }
@@ -163,13 +164,14 @@ impl Filter {
 }
 
 fn has_label(text: &str, status: &Status) -> bool {
+    let is = |typed: &str, value: &str| typed == value || typed.strip_prefix('#') == Some(value);
     let is_named = |(name, value): (&String, &String)| {
         let after_name = text.strip_prefix(&normalized(name)).and_then(|rest| {
             rest.trim_start().strip_prefix('=').or_else(|| rest.strip_prefix(' '))
         });
-        after_name.is_some_and(|rest| rest.trim() == normalized(value))
+        after_name.is_some_and(|rest| is(rest.trim(), &normalized(value)))
     };
-    search_terms(status).any(|term| term == text) || status.labels.iter().any(is_named)
+    search_terms(status).any(|term| is(text, &term)) || status.labels.iter().any(is_named)
 }
 
 /// What a label's value may be in `text`: all of it, or what follows a name.
@@ -178,6 +180,7 @@ fn possible_values(text: &str) -> Vec<&str> {
     let mut values: Vec<_> = ends_of_names.map(|(at, _)| text[at + 1..].trim()).collect();
     values.push(text);
     values.dedup();
+    values.extend(values.clone().into_iter().filter_map(|value| value.strip_prefix('#')));
     values.retain(|value| value.len() <= 2 * MAX_SEARCH_BYTES);
     values
 }
