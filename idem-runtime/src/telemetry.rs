@@ -1,10 +1,13 @@
 //! What operators see: the span, the log and the metrics. None holds a key, a user id or a body.
 
-use std::fmt::Display;
+use std::{fmt::Display, sync::Arc};
 
 use tracing::{Span, field::Empty};
 
 use crate::refusal::Refusal;
+
+/// Links a span to the trace that a `traceparent` names.
+pub(crate) type LinkFn = Arc<dyn Fn(&Span, &str) + Send + Sync>;
 
 /// Follows one request, or one call of `once`, to its outcome.
 pub(crate) struct Observer {
@@ -17,7 +20,13 @@ impl Observer {
     /// `route` is a pattern or a fixed name, never a path that a client chose.
     pub(crate) fn new<'a>(route: impl Fn() -> &'a str) -> Self {
         Self {
-            span: tracing::info_span!("idempotency", route = route(), id = Empty, outcome = Empty),
+            span: tracing::info_span!(
+                "idempotency",
+                route = route(),
+                id = Empty,
+                outcome = Empty,
+                traceparent = Empty
+            ),
             #[cfg(feature = "metrics")]
             route: route().to_owned(),
         }
@@ -31,6 +40,14 @@ impl Observer {
     pub(crate) fn identified(&self, id: impl Display) {
         if !self.span.is_disabled() {
             self.span.record("id", tracing::field::display(id));
+        }
+    }
+
+    /// Ties work that has no client to the trace of the request that began it.
+    pub(crate) fn follows(&self, traceparent: &str, link: Option<&LinkFn>) {
+        self.span.record("traceparent", traceparent);
+        if let Some(link) = link {
+            link(&self.span, traceparent);
         }
     }
 

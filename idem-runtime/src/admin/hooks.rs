@@ -102,6 +102,16 @@ impl Idempotency {
         self.with(|engine| engine.setup.on_ended = Some(hook(History::of, function)))
     }
 
+    /// Calls `link` with the span of each try that has no client, before that is entered, and with the W3C
+    /// `traceparent` header of the request that began the operation. It is not called if that had none.
+    ///
+    /// The span has the header as its field `traceparent` in any case. Use this to add a link that your
+    /// tracing backend can follow, as with `add_link` of `tracing-opentelemetry`.
+    #[must_use]
+    pub fn link_traces(self, link: impl Fn(&tracing::Span, &str) + Send + Sync + 'static) -> Self {
+        self.with(|engine| engine.setup.link_traces = Some(Arc::new(link)))
+    }
+
     /// How long an operation that has ended can be found, counted from the end of its `ttl`: seven days
     /// by default. Its labels and its subject are kept for that long, and a finished saga holds that
     /// subject. It applies to the operations that begin from now on.

@@ -106,6 +106,8 @@ pub struct Summary {
     pub labels: BTreeMap<String, String>,
     /// Its saga's [subject](crate::Saga::subject), or the first 1,024 bytes of that.
     pub subject: Option<String>,
+    /// The W3C `traceparent` header of the request that began it, if that had a valid one.
+    pub traceparent: Option<String>,
     /// When its first step began, by that instance's clock.
     pub began_at: SystemTime,
     /// The time since then, by the store's clock.
@@ -304,6 +306,7 @@ impl Summary {
             route: status.route,
             labels: status.labels,
             subject: status.origin.subject,
+            traceparent: status.origin.traceparent,
             began_at: time(status.origin.began_at),
             age,
             deadline: status.in_phase.deadline,

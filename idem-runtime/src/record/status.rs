@@ -90,6 +90,9 @@ pub(crate) struct Origin {
     /// The start of its saga's subject, for an operator.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) subject: Option<String>,
+    /// The request's W3C trace context.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) traceparent: Option<String>,
 }
 
 /// The settings as the operation's owners knew them, for an instance that does not.

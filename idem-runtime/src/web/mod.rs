@@ -11,6 +11,7 @@ pub(crate) mod response;
 pub(crate) mod router_layer;
 mod serve;
 pub(crate) mod steps;
+mod trace;
 
 use http::{HeaderName, Method};
 

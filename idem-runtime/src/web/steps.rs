@@ -8,7 +8,7 @@ use axum::{
 };
 use http::{Method, request::Parts};
 
-use super::exchange::Exchange;
+use super::{exchange::Exchange, trace::traceparent};
 use crate::{
     engine::steps::{handle::Steps, slot::StepsSlot},
     telemetry,
@@ -28,8 +28,12 @@ impl<S: Sync> FromRequestParts<S> for Steps {
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Response> {
         let steps = Exchange::for_extractor(parts, "Steps").and_then(|exchange| {
             let pattern = parts.extensions.get().map_or("", MatchedPath::as_str);
-            let slot =
-                || StepsSlot::new(route(&parts.method, pattern), parts.extensions.get().cloned());
+            let slot = || {
+                let slot =
+                    StepsSlot::new(route(&parts.method, pattern), parts.extensions.get().cloned());
+                *slot.traceparent.lock() = traceparent(&parts.headers);
+                slot
+            };
             exchange.steps.get_or_init(slot).lend().ok_or_else(|| {
                 telemetry::misconfigured("`Steps` was extracted twice: take one, and lend it out")
             })

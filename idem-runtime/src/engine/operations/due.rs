@@ -71,6 +71,9 @@ pub(super) async fn run_due(
     let name = state.status.route.clone();
     let observer = Observer::new(|| name.split_once(' ').map_or("", |(_, name)| name));
     observer.identified(id.key);
+    if let Some(traceparent) = &state.status.origin.traceparent {
+        observer.follows(traceparent, setup.link_traces.as_ref());
+    }
     let own = async {
         if let Some(owner) = Hold::take(engine, state.task(), state, line.priority()).await? {
             act(owner, action.filter(|_| !is_empty)).await;

@@ -8,6 +8,7 @@ use super::state::OperationState;
 use crate::{
     engine::{Engine, Task, policy::Policy, steps::sagas::Sagas},
     record::status::Options,
+    telemetry::LinkFn,
 };
 
 /// Tells the app of an operation, and says whether that worked.
@@ -19,6 +20,7 @@ pub(crate) struct Setup {
     pub(crate) sagas: Sagas,
     pub(crate) on_parked: Option<HookFn>,
     pub(crate) on_ended: Option<HookFn>,
+    pub(crate) link_traces: Option<LinkFn>,
     /// How long a parked operation is kept, if the app has set a limit.
     pub(crate) parked_for: Option<Duration>,
     pub(crate) history: Duration,
@@ -35,6 +37,7 @@ impl Default for Setup {
             sagas: Sagas::default(),
             on_parked: None,
             on_ended: None,
+            link_traces: None,
             parked_for: None,
             history: Duration::from_hours(7 * 24),
             settle_time: Duration::from_mins(2),

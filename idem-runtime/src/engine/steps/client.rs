@@ -101,6 +101,9 @@ async fn try_handler<O: Output>(
     slot: &StepsSlot,
     handler: Handler<O>,
 ) -> Result<(Exit, Reply<O>), Stop> {
+    if !session.has_begun() {
+        session.hold.change(|status, _| status.origin.traceparent = slot.traceparent.lock().take());
+    }
     beginning::prepare(session, handler.takes_attempt).await?;
     session.check_may_go_on()?;
     session.check_readable()?;

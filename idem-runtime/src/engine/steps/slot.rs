@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::{dry_run::DryRun, handle::Steps, injector::CrashInjector, session::Session};
@@ -14,6 +15,8 @@ use crate::{refusal::Refusal, telemetry};
 pub(crate) struct StepsSlot {
     /// The method and the route's pattern, or `once` and a name.
     pub(crate) route: Arc<str>,
+    /// Its request's trace, until the operation takes that.
+    pub(crate) traceparent: Mutex<Option<String>>,
     context: OnceLock<Context>,
     /// Once this is set, no step goes on, and the owner drops the handler.
     stop: SetOnce<Stop>,
@@ -61,6 +64,7 @@ impl StepsSlot {
     pub(crate) fn new(route: Arc<str>, injector: Option<CrashInjector>) -> Arc<Self> {
         Arc::new(Self {
             route,
+            traceparent: None.into(),
             context: OnceLock::new(),
             stop: SetOnce::new(),
             is_lent: false.into(),

@@ -298,6 +298,7 @@ impl Status {
         if let Standing::Ended(history) = &mut self.standing {
             history.events = None;
             (self.origin.subject, self.failure, self.failure_before_undo) = (None, None, None);
+            self.origin.traceparent = None;
             self.labels.clear();
         }
     }
