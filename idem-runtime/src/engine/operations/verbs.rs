@@ -75,33 +75,54 @@ pub(crate) async fn apply(
     verb: Verb,
     note: Note,
 ) -> Result<(), MendError> {
-    apply_unless(|_| None, engine, seen, verb, note).await
+    Mend::new(seen, verb, note).apply_unless(engine, |_| None).await
 }
 
-/// The same, unless there is an `objection` to the operation as it is at the write.
-pub(crate) async fn apply_unless(
-    objection: impl Fn(&OperationState) -> Option<MendError>,
-    engine: &Arc<Engine>,
-    (id, seen): (OperationId, Revision),
+/// One use of a verb. After an error of the store it can be applied again, and knows its own write.
+pub(crate) struct Mend {
+    seen: (OperationId, Revision),
     verb: Verb,
-    mut note: Note,
-) -> Result<(), MendError> {
-    engine.watch();
-    let (calls, mut is_sent) = (engine.calls(Priority::Begun, Caller::NOBODY), false);
-    let amended = amend(calls, Which::Id(id), |state| {
-        // An earlier send may have landed, and the operation gone on since.
-        if is_sent && state.log.notes().any(|it| *it == note) {
-            return Ok(None);
-        }
-        verb.check(engine, state, seen)?;
-        objection(state).map_or(Ok(()), Err)?;
-        (note.age, is_sent) = (Duration::from_millis(state.age().as_millis() as u64), true);
-        verb.change(engine, state, note.clone()).map(Some)
-    });
-    amended.await?.ok_or(MendError::Changed)?;
-    let Note { verb, operator, reason, .. } = note;
-    tracing::warn!(id = %id.key, verb, operator, reason, "an operator is mending an operation");
-    Ok(())
+    note: Note,
+    is_sent: bool,
+}
+
+impl Mend {
+    pub(crate) fn new(seen: (OperationId, Revision), verb: Verb, note: Note) -> Self {
+        Self { seen, verb, note, is_sent: false }
+    }
+
+    /// It does nothing if there is an `objection` to the operation as that is at the write.
+    pub(crate) async fn apply_unless(
+        &mut self,
+        engine: &Arc<Engine>,
+        objection: impl Fn(&OperationState) -> Option<MendError>,
+    ) -> Result<(), MendError> {
+        engine.watch();
+        let ((id, seen), calls) = (self.seen, engine.calls(Priority::Begun, Caller::NOBODY));
+        let amended = amend(calls, Which::Id(id), |state| {
+            // An earlier send may have landed, and the operation gone on since.
+            if self.is_sent && self.is_noted(state) {
+                return Ok(None);
+            }
+            self.verb.check(engine, state, seen)?;
+            objection(state).map_or(Ok(()), Err)?;
+            self.is_sent = true;
+            let age = Duration::from_millis(state.age().as_millis() as u64);
+            self.verb.change(engine, state, Note { age, ..self.note.clone() }).map(Some)
+        });
+        amended.await?.ok_or(MendError::Changed)?;
+        let Note { verb, operator, reason, .. } = &self.note;
+        tracing::warn!(id = %id.key, verb, operator, reason, "an operator is mending an operation");
+        Ok(())
+    }
+
+    fn is_noted(&self, state: &OperationState) -> bool {
+        // Each send has the age of its own time.
+        let is_own = |it: &Note| Note { age: self.note.age, ..it.clone() } == self.note;
+        let mut ended =
+            state.status.history().into_iter().flat_map(|it| it.events.iter().flatten());
+        state.log.notes().any(is_own) || ended.any(|it| matches!(it, Event::Note(it) if is_own(it)))
+    }
 }
 
 /// Whether a call may have had an effect, and is past the time for which its provider keeps its key.
