@@ -12,12 +12,13 @@ pub struct Access {
     pub(crate) reads: bool,
     pub(crate) sees_values: bool,
     pub(crate) acts: bool,
+    pub(crate) sign_out: Option<String>,
 }
 
 impl Access {
     /// An operator who may do nothing yet. The name goes on record with each of their actions.
     pub fn named(name: impl Into<String>) -> Self {
-        Self { name: name.into(), reads: false, sees_values: false, acts: false }
+        Self { name: name.into(), reads: false, sees_values: false, acts: false, sign_out: None }
     }
 
     /// Whether they may see operations, with their labels, failure messages and the names of their
@@ -34,6 +35,15 @@ impl Access {
     /// Whether they may resume, undo, resolve, withdraw and close.
     pub fn act(self, acts: bool) -> Self {
         Self { acts, ..self }
+    }
+
+    /// Gives every page a "Sign out" button, which posts to this path of your app.
+    pub fn sign_out_at(self, path: impl Into<String>) -> Self {
+        Self { sign_out: Some(path.into()), ..self }
+    }
+
+    pub(crate) fn check_acts(&self) -> Result<(), Problem> {
+        self.acts.then_some(()).ok_or_else(|| Problem::forbidden(&self.name, "act on operations"))
     }
 }
 

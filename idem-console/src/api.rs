@@ -12,8 +12,8 @@ use axum::{
     routing::{get, post},
 };
 use idem_runtime::{
-    Idempotency, KeyState,
-    operations::{Cause, Ending, Intervention, RecordedStep, Summary},
+    Idempotency, Inspection, KeyState, Operation,
+    operations::{Cause, Ending, Event, Intervention, LastFailure, RecordedStep, Summary},
     store::RecordId,
 };
 use serde::{Deserialize, Deserializer, Serialize};
@@ -22,6 +22,7 @@ use serde_json::{Value, json, value::RawValue};
 use crate::{
     guard::Visit,
     lookup::{Found, Id, KeyUse, Search},
+    many::Plan,
     problem::Problem,
     verb::{Arguments, Verb},
 };
@@ -33,11 +34,14 @@ pub(crate) fn routes() -> Router<Idempotency> {
         .route("/api/operations", get(list))
         .route("/api/operations/{idem_id}", get(operation))
         .route("/api/operations/{idem_id}/{idem_verb}", post(act))
+        .route("/api/operations/{idem_id}/next_step", get(next_step))
+        .route("/api/many/{idem_verb}", post(act_on_many))
 }
 
 async fn overview(State(idempotency): State<Idempotency>) -> Result<Json<Value>, Problem> {
-    let (readiness, overview) = tokio::join!(idempotency.check_ready(), idempotency.overview());
-    let overview = overview?;
+    let (readiness, overview, groups) =
+        tokio::join!(idempotency.check_ready(), idempotency.overview(), idempotency.groups());
+    let (overview, groups) = (overview?, groups?);
     let counts = overview.counts.iter();
     let counts = counts
         .map(|it| json!({ "route": it.route, "stage": it.stage.as_str(), "count": it.count }));
@@ -45,6 +49,14 @@ async fn overview(State(idempotency): State<Idempotency>) -> Result<Json<Value>,
         "is_ready": readiness.is_ok(),
         "store_error": readiness.err().map(|error| error.to_string()),
         "counts": counts.collect::<Value>(),
+        "groups": groups.groups.iter().map(|it| json!({
+            "id": it.id.to_string(),
+            "count": it.count,
+            "parked": it.parked,
+            "stale_calls": it.stale_calls,
+            "example": summary(&it.example, &[]),
+        })).collect::<Value>(),
+        "has_all_groups": groups.is_complete,
         "oldest": overview.oldest.as_ref().map(|it| summary(it, &[])),
     })))
 }
@@ -60,12 +72,35 @@ async fn list(
     })))
 }
 
+#[derive(Deserialize)]
+struct Which {
+    seen: Option<String>,
+}
+
 async fn operation(
     State(idempotency): State<Idempotency>,
     Extension(visit): Extension<Visit>,
     Id(id): Id,
+    which: Result<Query<Which>, QueryRejection>,
 ) -> Result<Json<Details>, Problem> {
-    Ok(Json(Details::of(id, Found::load(&idempotency, &visit.access, id).await?)))
+    let seen = which?.0.seen;
+    let found = Found::load_as_seen(&idempotency, &visit.access, id, seen.as_deref()).await?;
+    Ok(Json(Details::of(id, found)))
+}
+
+async fn next_step(
+    State(idempotency): State<Idempotency>,
+    Extension(visit): Extension<Visit>,
+    Id(id): Id,
+) -> Result<Json<Value>, Problem> {
+    visit.access.check_acts()?;
+    let operation = idempotency.examine(&Operation::with_id(id)).await?;
+    let operation =
+        operation.ok_or_else(|| Problem::not_found("No unfinished operation has this id."))?;
+    let step = idempotency.next_step(operation.seen).await?;
+    Ok(Json(json!(
+        step.map(|it| json!({ "name": it.name, "type": it.type_name, "shape": it.shape }))
+    )))
 }
 
 async fn find(
@@ -74,7 +109,7 @@ async fn find(
     key: Result<Json<KeyUse>, JsonRejection>,
 ) -> Result<Json<Details>, Problem> {
     let id = key?.find(&idempotency).await?;
-    operation(idempotency, visit, Id(id)).await
+    Ok(Json(Details::of(id, Found::load(&idempotency, &visit.access, id).await?)))
 }
 
 #[derive(Default, Deserialize)]
@@ -109,6 +144,32 @@ async fn act(
     Ok(StatusCode::NO_CONTENT)
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ActionOnMany {
+    seen: Vec<String>,
+    reason: String,
+    #[serde(default)]
+    include_stale_calls: bool,
+}
+
+async fn act_on_many(
+    State(idempotency): State<Idempotency>,
+    Extension(visit): Extension<Visit>,
+    verb: Verb,
+    action: Result<Json<ActionOnMany>, JsonRejection>,
+) -> Result<Json<Value>, Problem> {
+    let Json(ActionOnMany { seen, reason, include_stale_calls: includes_stale_calls }) = action?;
+    let plan = Plan { verb, operator: visit.access.name, reason, includes_stale_calls, seen };
+    let outcomes = plan.carry_out(&idempotency, &plan.seen).await?;
+    let done = outcomes.iter().filter(|(_, outcome)| outcome.is_ok()).count();
+    let skipped = outcomes.into_iter().filter_map(|(seen, outcome)| {
+        let Problem { code, detail, .. } = outcome.err()?.into();
+        Some(json!({ "id": seen.id(), "error": code, "detail": detail }))
+    });
+    Ok(Json(json!({ "done": done, "skipped": skipped.collect::<Value>() })))
+}
+
 /// The value of a saga or a step goes out as it was recorded, which a `Value` could not promise.
 #[derive(Serialize)]
 struct Details {
@@ -132,7 +193,7 @@ struct Step {
 
 impl Details {
     fn of(id: RecordId, found: Found) -> Self {
-        let interventions = found.interventions().iter().map(intervention).collect();
+        let interventions = found.interventions().into_iter().map(intervention).collect();
         match found {
             Found::Unfinished(unfinished) => {
                 let summary = summary(&unfinished.summary, &unfinished.steps);
@@ -150,24 +211,38 @@ impl Details {
                     interventions,
                 }
             }
-            Found::Key(key) => {
-                let status = match key.state {
-                    KeyState::Done(status) | KeyState::NotStored(status) => Some(status.as_u16()),
+            Found::Ended(history, key) => {
+                let mut summary = summary(&history.summary, &[]);
+                key.iter().for_each(|key| add_key(&mut summary, key));
+                let steps = history.events.into_iter().filter_map(|event| match event {
+                    Event::Step { name, at, .. } => {
+                        Some(Step { name, at_ms: Some(millis(at)), ..Step::default() })
+                    }
                     _ => None,
-                };
-                let summary = json!({
-                    "id": id,
-                    "state": state(key.state),
-                    "status": status,
-                    "ending": key.ending.map(ending),
-                    "cause": key.cause.map(cause),
-                    "expires_in_ms": millis(key.expires_in),
                 });
+                Self { summary, value: None, steps: steps.collect(), interventions }
+            }
+            Found::Key(key) => {
+                let mut summary = json!({
+                    "id": id,
+                    "ending": key.ending.map(Ending::as_str),
+                    "cause": key.cause.map(cause),
+                });
+                add_key(&mut summary, &key);
                 let steps = key.steps.into_iter().map(|name| Step { name, ..Step::default() });
                 Self { summary, value: None, steps: steps.collect(), interventions }
             }
         }
     }
+}
+
+fn add_key(summary: &mut Value, key: &Inspection) {
+    summary["state"] = state(key.state).into();
+    summary["status"] = match key.state {
+        KeyState::Done(status) | KeyState::NotStored(status) => status.as_u16().into(),
+        _ => Value::Null,
+    };
+    summary["expires_in_ms"] = millis(key.expires_in).into();
 }
 
 /// A list does not read the steps, so it never offers `withdraw`.
@@ -180,19 +255,28 @@ fn summary(operation: &Summary, steps: &[RecordedStep]) -> Value {
         "stage": operation.stage.as_str(),
         "resumes_as": operation.resumes_as.as_str(),
         "labels": operation.labels,
+        "subject": operation.subject,
+        "traceparent": operation.traceparent,
         "began_at": time(operation.began_at),
         "age_ms": millis(operation.age),
         "deadline_ms": millis(operation.deadline),
         "next_try_in_ms": operation.next_try_in.map(millis),
         "recoveries": operation.recoveries,
-        "last_failure": operation.last_failure.as_ref().map(|failure| json!({
-            "step": failure.step,
-            "status": failure.status.map(|status| status.as_u16()),
-            "at_ms": millis(failure.at),
-            "message": failure.message,
+        "last_failure": operation.last_failure.as_ref().map(failure),
+        "failure_before_undo": operation.failure_before_undo.as_ref().map(failure),
+        "group": operation.group.map(|group| group.to_string()),
+        "wait": operation.wait.as_ref().map(|wait| json!({
+            "step": wait.step,
+            "since_ms": millis(wait.since),
+            "asked_at_ms": millis(wait.asked_at),
+            "gives_up_at_ms": millis(wait.gives_up_at),
         })),
+        "ending": operation.ending.map(Ending::as_str),
+        "ended_at_ms": operation.ended_at.map(millis),
         "cause": operation.cause.map(cause),
         "has_call_in_doubt": operation.has_call_in_doubt,
+        "has_stale_call": operation.has_stale_call,
+        "is_undo_requested": operation.is_undo_requested,
         "is_answered": operation.is_answered,
         "has_saga": operation.has_saga,
         "verbs": verbs.map(Verb::name).collect::<Value>(),
@@ -200,8 +284,23 @@ fn summary(operation: &Summary, steps: &[RecordedStep]) -> Value {
     })
 }
 
+fn failure(it: &LastFailure) -> Value {
+    json!({
+        "step": it.step,
+        "status": it.status.map(|status| status.as_u16()),
+        "at_ms": millis(it.at),
+        "message": it.message,
+    })
+}
+
 fn intervention(it: &Intervention) -> Value {
-    json!({ "operator": it.operator, "at": time(it.at), "verb": it.verb, "reason": it.reason })
+    json!({
+        "operator": it.operator,
+        "at": time(it.at),
+        "at_ms": millis(it.age),
+        "verb": it.verb,
+        "reason": it.reason,
+    })
 }
 
 fn state(state: KeyState) -> &'static str {
@@ -211,19 +310,12 @@ fn state(state: KeyState) -> &'static str {
         KeyState::Crashed => "crashed",
         KeyState::Undoing => "undoing",
         KeyState::Continuing => "continuing",
+        KeyState::Waiting => "waiting",
+        KeyState::Ended => "ended",
         KeyState::Parked => "parked",
         KeyState::Done(_) => "done",
         KeyState::NotStored(_) => "not_stored",
         KeyState::Sealed => "sealed",
-        _ => "unknown",
-    }
-}
-
-fn ending(ending: Ending) -> &'static str {
-    match ending {
-        Ending::Finished => "finished",
-        Ending::Undone => "undone",
-        Ending::Closed => "closed",
         _ => "unknown",
     }
 }
@@ -235,6 +327,8 @@ fn cause(cause: Cause) -> &'static str {
         Cause::Operator => "operator",
         Cause::Failure => "failure",
         Cause::LostKey => "lost_key",
+        Cause::WaitLimit => "wait_limit",
+        Cause::Cancelled => "cancelled",
         _ => "unknown",
     }
 }

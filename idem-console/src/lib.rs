@@ -18,7 +18,7 @@
 //! }
 //!
 //! let idempotency = Idempotency::default();
-//! let app: Router = Router::new().nest("/console", idem_console::router(idempotency, authorize));
+//! let app: Router = Router::new().nest_service("/console", idem_console::router(idempotency, authorize));
 //! ```
 //!
 //! The pages need no JavaScript and load nothing from elsewhere. Scripts get the same data and
@@ -26,17 +26,20 @@
 //!
 //! | Request | Gives |
 //! |---|---|
-//! | `GET api/overview` | The store's readiness, counts by route and stage, and the oldest operation |
-//! | `GET api/operations?q=&route=&stage=&limit=&after=` | One page of operations |
+//! | `GET api/overview` | The store's readiness, counts by route and stage, and groups of what is stuck |
+//! | `GET api/operations?q=&route=&stage=&group=&limit=&after=` | One page of operations |
 //! | `GET api/operations/{id}` | One operation, with its steps |
-//! | `POST api/find` | The same, for a `scope`, `caller`, `route` and `key` |
+//! | `GET api/operations/{id}/next_step` | The step at which its saga stands |
+//! | `POST api/find` | One operation, for a `scope`, `caller`, `route` and `key` |
 //! | `POST api/operations/{id}/{verb}` | 204, once it has done `resume`, `undo`, `resolve`, `withdraw` or `close` |
+//! | `POST api/many/{verb}` | The outcome of `resume` or `undo` for each of a list |
 
 mod access;
 mod api;
 mod guard;
 mod links;
 mod lookup;
+mod many;
 mod pages;
 mod problem;
 mod verb;
@@ -56,7 +59,8 @@ use tower_http::csrf::CsrfLayer;
 pub use crate::access::{Access, NotSignedIn};
 use crate::problem::Problem;
 
-/// The console of one namespace, to nest under any path.
+/// The console of one namespace, to nest under any path. With `nest_service`, unlike `nest`, that
+/// path also works with a slash at its end.
 ///
 /// Give it a clone of the app's [`Idempotency`], once that has all its settings and sagas.
 ///

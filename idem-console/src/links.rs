@@ -2,7 +2,10 @@
 //! strips.
 
 use axum::extract::{OriginalUri, Request};
-use idem_runtime::{operations::Stage, store::RecordId};
+use idem_runtime::{
+    operations::{Stage, Summary},
+    store::RecordId,
+};
 
 use crate::{lookup::Search, verb::Verb};
 
@@ -55,6 +58,23 @@ impl Links {
 
     pub(crate) fn operation(&self, id: RecordId) -> String {
         format!("{}/{id}", self.list())
+    }
+
+    /// Once an operation has ended, its key may have another.
+    pub(crate) fn of(&self, operation: &Summary) -> String {
+        match operation.stage {
+            Stage::Ended => format!("{}?seen={}", self.operation(operation.id), operation.seen),
+            _ => self.operation(operation.id),
+        }
+    }
+
+    pub(crate) fn many(&self, verb: Verb, search: &Search) -> String {
+        let query = serde_urlencoded::to_string(search.whole()).unwrap_or_default();
+        format!("{}many/{}?{query}", self.root, verb.name())
+    }
+
+    pub(crate) fn job(&self, id: &str) -> String {
+        format!("{}jobs/{id}", self.root)
     }
 
     pub(crate) fn verb(&self, id: RecordId, verb: Verb) -> String {

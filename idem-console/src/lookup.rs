@@ -6,7 +6,7 @@ use axum::{
 };
 use idem_runtime::{
     Idempotency, Inspection, Operation, Scope, Unfinished,
-    operations::{Filter, Intervention, Stage},
+    operations::{Ending, Event, Filter, History, Intervention, Seen, Stage},
     store::RecordId,
 };
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Id {
 
 pub(crate) enum Found {
     Unfinished(Box<Unfinished>),
-    /// It has ended, or has begun no step.
+    /// With its key, until that expires.
+    Ended(Box<History>, Option<Inspection>),
+    /// It has begun no step, or its history is gone.
     Key(Inspection),
 }
 
@@ -54,21 +56,52 @@ impl Found {
             }
             return Ok(Self::Unfinished(Box::new(unfinished)));
         }
-        match (idempotency.inspect(&operation).await?, examined) {
-            (Some(key), Err(refusal)) if key.state != idem_runtime::KeyState::Sealed => {
-                Err(refusal.into())
+        match (
+            idempotency.inspect(&operation).await?,
+            examined,
+            idempotency.history(&operation).await,
+        ) {
+            (Some(key), ..) if key.state == idem_runtime::KeyState::Sealed => Ok(Self::Key(key)),
+            (_, Err(refusal), _) | (None, _, Err(refusal)) => Err(refusal.into()),
+            (key, _, Ok(Some(history))) if key.as_ref().is_none_or(|it| it.ending.is_some()) => {
+                Ok(Self::Ended(Box::new(history), key))
             }
-            (Some(key), _) => Ok(Self::Key(key)),
-            (None, _) => Err(Problem::not_found(
+            (Some(key), ..) => Ok(Self::Key(key)),
+            (None, ..) => Err(Problem::not_found(
                 "The store has no record with this id. It may have expired.",
             )),
         }
     }
 
-    pub(crate) fn interventions(&self) -> &[Intervention] {
+    /// The same, unless `seen` names an operation that its key had earlier.
+    pub(crate) async fn load_as_seen(
+        idempotency: &Idempotency,
+        access: &Access,
+        id: RecordId,
+        seen: Option<&str>,
+    ) -> Result<Self, Problem> {
+        let found = Self::load(idempotency, access, id).await;
+        let seen = seen.and_then(|it| it.parse().ok()).filter(|it: &Seen| it.id() == id);
+        let Some(seen) = seen else { return found };
+        match (idempotency.history(&seen.into()).await?, &found) {
+            (Some(it), Ok(Self::Ended(latest, _))) if it.summary.seen == latest.summary.seen => {
+                found
+            }
+            (Some(earlier), _) => Ok(Self::Ended(Box::new(earlier), None)),
+            (None, _) => found,
+        }
+    }
+
+    pub(crate) fn interventions(&self) -> Vec<&Intervention> {
         match self {
-            Self::Unfinished(unfinished) => &unfinished.interventions,
-            Self::Key(key) => &key.interventions,
+            Self::Unfinished(unfinished) => unfinished.interventions.iter().collect(),
+            Self::Ended(history, _) => (history.events.iter())
+                .filter_map(|event| match event {
+                    Event::Intervention(it) => Some(it),
+                    _ => None,
+                })
+                .collect(),
+            Self::Key(key) => key.interventions.iter().collect(),
         }
     }
 }
@@ -83,12 +116,15 @@ pub(crate) struct Search {
     pub(crate) route: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub(crate) stage: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) group: String,
     pub(crate) limit: Option<usize>,
     pub(crate) after: Option<String>,
 }
 
 impl Search {
     pub(crate) fn filter(&self) -> Result<Filter, Problem> {
+        let damaged = || Problem::invalid("The link to this page is damaged. Start again.");
         let mut filter = Filter::default();
         if !self.q.trim().is_empty() {
             filter = filter.label(&self.q);
@@ -96,24 +132,39 @@ impl Search {
         if !self.route.trim().is_empty() {
             filter = filter.route(&self.route);
         }
-        if !self.stage.trim().is_empty() {
-            let stage =
-                Stage::ALL.iter().find(|it| it.as_str().eq_ignore_ascii_case(self.stage.trim()));
-            let unknown = || Problem::invalid("A stage is parked, undoing, continuing or forward.");
-            filter = filter.stage(*stage.ok_or_else(unknown)?);
+        let stage = self.stage.trim().to_ascii_lowercase();
+        let at_stage = Stage::ALL.iter().chain([&Stage::Ended]).find(|it| it.as_str() == stage);
+        filter = match (at_stage, Ending::ALL.iter().find(|it| it.as_str() == stage)) {
+            (Some(stage), _) => filter.stage(*stage),
+            (_, Some(ending)) => filter.ending(*ending),
+            _ if stage == "any" => filter.including_ended(),
+            _ if stage.is_empty() => filter,
+            _ => {
+                return Err(Problem::invalid(
+                    "A stage is parked, undoing, continuing, forward, waiting, ended, finished, undone, \
+                 closed or any.",
+                ));
+            }
+        };
+        if !self.group.is_empty() {
+            filter = filter.group(self.group.parse().map_err(|_| damaged())?);
         }
         if let Some(limit) = self.limit {
             filter = filter.limit(limit);
         }
         if let Some(after) = self.after.as_ref().filter(|after| !after.is_empty()) {
-            let damaged = |_| Problem::invalid("The link to this page is damaged. Start again.");
-            filter = filter.after(after.parse().map_err(damaged)?);
+            filter = filter.after(after.parse().map_err(|_| damaged())?);
         }
         Ok(filter)
     }
 
+    /// The same list, from its start.
+    pub(crate) fn whole(&self) -> Self {
+        Self { limit: None, after: None, ..self.clone() }
+    }
+
     pub(crate) fn is_narrowed(&self) -> bool {
-        [&self.q, &self.route, &self.stage].iter().any(|text| !text.trim().is_empty())
+        [&self.q, &self.route, &self.stage, &self.group].iter().any(|text| !text.trim().is_empty())
     }
 }
 
@@ -140,7 +191,7 @@ impl KeyUse {
                     Err(_) if !(caller.is_string() && key.is_string()) => continue,
                     id => id?,
                 };
-                if idempotency.inspect(&operation).await?.is_some() {
+                if exists(idempotency, &operation).await? {
                     return Ok(id);
                 }
             }
@@ -171,6 +222,15 @@ impl KeyUse {
             }
         }
     }
+}
+
+/// Whether the store has the key, or the history of its last operation.
+pub(crate) async fn exists(
+    idempotency: &Idempotency,
+    operation: &Operation,
+) -> Result<bool, Problem> {
+    Ok(idempotency.inspect(operation).await?.is_some()
+        || idempotency.history(operation).await?.is_some())
 }
 
 /// `42` and `"42"` are different ids, and an operator cannot know which one the app uses.

@@ -8,14 +8,14 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
-use idem_runtime::{Refusal, operations::MendError};
+use idem_runtime::{OnceError, Refusal, operations::MendError};
 use serde_json::json;
 
 /// As a response it is an RFC 9457 problem. The guard turns that into a page, except in the API.
 #[derive(Clone, Debug)]
 pub(crate) struct Problem {
     pub(crate) status: StatusCode,
-    code: &'static str,
+    pub(crate) code: &'static str,
     pub(crate) title: &'static str,
     pub(crate) detail: String,
 }
@@ -79,10 +79,24 @@ impl From<MendError> for Problem {
         let (status, code, title) = match error {
             MendError::Changed => (StatusCode::CONFLICT, "changed", "Nothing was done"),
             MendError::Running => (StatusCode::CONFLICT, "running", "Nothing was done"),
+            MendError::StaleCall => (StatusCode::CONFLICT, "stale_call", "Nothing was done"),
+            MendError::DoesNotFit(_) => {
+                (StatusCode::BAD_REQUEST, "does_not_fit", "Nothing was done")
+            }
             MendError::Invalid(_) => return Self::invalid(error),
             _ => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", "The outcome is unknown"),
         };
         Self::new(status, code, title, error)
+    }
+}
+
+impl From<OnceError<Self>> for Problem {
+    fn from(error: OnceError<Self>) -> Self {
+        match error {
+            OnceError::Failed(problem) => problem,
+            OnceError::Refused(refusal) => refusal.into(),
+            _ => Refusal::StoreUnavailable.into(),
+        }
     }
 }
 

@@ -9,14 +9,14 @@ use idem_runtime::{
     operations::{RecordedStep, Seen, Stage, Summary},
     store::RecordId,
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{access::Access, guard::Visit, problem::Problem};
 
 pub(crate) const JSON: &str = "application/json";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Verb {
     Resume,
     Undo,
@@ -38,10 +38,22 @@ impl Verb {
         }
     }
 
+    pub(crate) fn for_many(self) -> Result<Self, Problem> {
+        let is_for_many = matches!(self, Self::Resume | Self::Undo);
+        is_for_many
+            .then_some(self)
+            .ok_or_else(|| Problem::not_found("The verbs for many are resume and undo."))
+    }
+
     /// The verbs that apply to an operation with these steps.
     pub(crate) fn offered(operation: &Summary, steps: &[RecordedStep]) -> Vec<Self> {
         let applies = |verb: &Self| match verb {
-            Self::Undo => operation.has_saga && operation.resumes_as != Stage::Undoing,
+            _ if operation.stage == Stage::Ended => false,
+            Self::Undo => {
+                operation.has_saga
+                    && operation.resumes_as != Stage::Undoing
+                    && !operation.is_undo_requested
+            }
             Self::Withdraw => steps.iter().any(|step| step.is_resolved),
             Self::Resume | Self::Resolve | Self::Close => true,
         };
@@ -59,9 +71,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Verb {
             idem_verb: String,
         }
         let Visit { access, .. } = parts.extensions.get().ok_or_else(Problem::not_signed_in)?;
-        if !access.acts {
-            return Err(Problem::forbidden(&access.name, "act on operations"));
-        }
+        access.check_acts()?;
         let Path(Parameters { idem_verb }) = Path::from_request_parts(parts, state).await?;
         let verb = Self::ALL.into_iter().find(|verb| verb.name() == idem_verb);
         verb.ok_or_else(|| {
@@ -100,7 +110,9 @@ impl Arguments {
         Ok(match verb {
             Verb::Resume => operator.resume(seen).await,
             Verb::Undo => operator.undo(seen).await,
-            Verb::Resolve => operator.resolve(seen, &self.step, json("value", &self.value)?).await,
+            Verb::Resolve => {
+                operator.resolve_checked(seen, &self.step, json("value", &self.value)?).await
+            }
             Verb::Withdraw => operator.withdraw(seen, &self.step).await,
             Verb::Close => operator.close(seen, self.response()?).await,
         }?)

@@ -13,9 +13,7 @@ async fn act(shop: &Shop, operation: &Unfinished, verb: &str, mut body: Value) -
     shop.post_json(&format!("{}/{verb}", json_of(operation)), body).send().await
 }
 
-#[tokio::test(start_paused = true)]
-async fn it_has_the_data_of_the_pages() {
-    let shop = Shop::new();
+async fn it_has_the_data_of_the_pages(shop: Shop) {
     let (stuck, parked) = (shop.stuck("1041").await, shop.parked("1042").await);
     let get = async |path: &str| shop.get(path).send().await.shows(200, &[]).json();
 
@@ -28,11 +26,11 @@ async fn it_has_the_data_of_the_pages() {
     assert_eq!(overview["counts"], counts);
 
     let first = get("/console/api/operations?limit=1").await;
-    assert_eq!(first["operations"][0]["id"], json!(parked.id));
-    assert_eq!(first["operations"][0]["verbs"], json!(["resume", "resolve", "close"]));
+    assert_eq!(first["operations"][0]["labels"], json!({ "order": "1041" }));
     let after = first["next"].as_str().unwrap();
     let second = get(&format!("/console/api/operations?limit=1&after={after}")).await;
-    assert_eq!(second["operations"][0]["labels"], json!({ "order": "1041" }));
+    assert_eq!(second["operations"][0]["id"], json!(parked.id));
+    assert_eq!(second["operations"][0]["verbs"], json!(["resume", "resolve", "close"]));
     assert_eq!(second["next"], Value::Null);
 
     let one = get(&json_of(&stuck)).await;
@@ -40,19 +38,18 @@ async fn it_has_the_data_of_the_pages() {
     assert_eq!(one["value"], json!({ "order": "1041", "card": CARD }));
     assert_eq!([&one["has_saga"], &one["has_call_in_doubt"]], [true, true]);
     assert_eq!(
-        [&one["cause"], &first["operations"][0]["cause"]],
+        [&one["cause"], &second["operations"][0]["cause"]],
         [&Value::Null, &json!("deadline")]
     );
     assert_eq!(one["steps"][0]["value"], json!(["1041", CARD]));
     assert_eq!(one["last_failure"]["step"], "charge");
     assert_eq!(one["last_failure"]["message"], "No answer on 1041");
     let key = json!({ "scope": "global", "route": "POST /pay", "key": "1041" });
-    assert_eq!(shop.post_json("/console/api/find", key).send().await.json(), one);
+    let found = shop.post_json("/console/api/find", key).send().await.json();
+    assert_eq!([&found["seen"], &found["steps"]], [&one["seen"], &one["steps"]]);
 }
 
-#[tokio::test(start_paused = true)]
-async fn it_has_every_verb() {
-    let shop = Shop::new();
+async fn it_has_every_verb(shop: Shop) {
     let (resumed, undone, closed) =
         (shop.parked("1").await, shop.stuck("2").await, shop.stuck("3").await);
     let verbs = async || shop.get(&json_of(&resumed)).send().await.json()["verbs"].take();
@@ -84,9 +81,7 @@ async fn it_has_every_verb() {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_value_keeps_every_digit_and_may_be_null() {
-    let shop = Shop::new();
+async fn a_value_keeps_every_digit_and_may_be_null(shop: Shop) {
     let stuck = shop.parked("1042").await;
     for value in ["123456789012345678901234567890", "null"] {
         let seen = shop.examine("/rent", "1042").await.unwrap().seen;
@@ -96,11 +91,10 @@ async fn a_value_keeps_every_digit_and_may_be_null() {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_refusal_is_a_problem_with_a_code() {
-    let shop = Shop::new();
+async fn a_refusal_is_a_problem_with_a_code(shop: Shop) {
     let stale = shop.stuck("1042").await;
-    shop.stuck("1042").await;
+    shop.idempotency.operator("grace", "why").resolve(stale.seen, "charge", "ch_0").await.unwrap();
+    act(&shop, &stale, "withdraw", json!({ "step": "charge" })).await.shows(204, &[]);
     let undo = |body: String| shop.post_json(&format!("{}/undo", json_of(&stale)), body).send();
     let seen = stale.seen.to_string();
     let cases = [
@@ -115,5 +109,12 @@ async fn a_refusal_is_a_problem_with_a_code() {
     for (reply, status, code) in cases {
         assert_eq!(reply.shows(status, &[]).json()["error"], code);
     }
-    assert_eq!(shop.examine("/pay", "1042").await.unwrap().interventions, []);
+    assert_eq!(shop.examine("/pay", "1042").await.unwrap().interventions.len(), 2);
 }
+
+on_every_store!(
+    it_has_the_data_of_the_pages,
+    it_has_every_verb,
+    a_value_keeps_every_digit_and_may_be_null,
+    a_refusal_is_a_problem_with_a_code,
+);

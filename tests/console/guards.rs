@@ -27,16 +27,25 @@ fn actions(shop: &Shop, stuck: &Unfinished) -> Vec<Call> {
             shop.post_json(&format!("{}/{verb}", json_of(stuck)), &body),
         ]
     };
-    ["resume", "undo", "resolve", "withdraw", "close"].into_iter().flat_map(both).collect()
+    let for_many = |verb| {
+        [
+            shop.post(&format!("/console/many/{verb}"), FORM, &form),
+            shop.post_json(
+                &format!("/console/api/many/{verb}"),
+                json!({ "seen": [seen], "reason": "why" }),
+            ),
+        ]
+    };
+    let calls = ["resume", "undo", "resolve", "withdraw", "close"].into_iter().flat_map(both);
+    let go_on = shop.post("/console/jobs/7", FORM, "");
+    calls.chain(["resume", "undo"].into_iter().flat_map(for_many)).chain([go_on]).collect()
 }
 
 async fn assert_untouched(shop: &Shop, stuck: &Unfinished) {
     assert_eq!(shop.examine("/pay", "1042").await.unwrap().seen, stuck.seen);
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_visitor_who_is_not_signed_in_gets_nothing() {
-    let shop = Shop::new();
+async fn a_visitor_who_is_not_signed_in_gets_nothing(shop: Shop) {
     let stuck = shop.stuck("1042").await;
     for call in reads(&shop, &stuck).into_iter().chain(actions(&shop, &stuck)) {
         call.by_nobody().send().await.shows(401, &["You are not signed in"]).lacks("1042");
@@ -44,9 +53,7 @@ async fn a_visitor_who_is_not_signed_in_gets_nothing() {
     assert_untouched(&shop, &stuck).await;
 }
 
-#[tokio::test(start_paused = true)]
-async fn nothing_is_allowed_without_the_right_to_read() {
-    let shop = Shop::new();
+async fn nothing_is_allowed_without_the_right_to_read(shop: Shop) {
     let stuck = shop.stuck("1042").await;
     for staff in ["bob", "bob values act"] {
         for call in reads(&shop, &stuck).into_iter().chain(actions(&shop, &stuck)) {
@@ -56,22 +63,21 @@ async fn nothing_is_allowed_without_the_right_to_read() {
     assert_untouched(&shop, &stuck).await;
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_reader_is_offered_no_verb_and_can_use_none() {
-    let shop = Shop::new();
+async fn a_reader_is_offered_no_verb_and_can_use_none(shop: Shop) {
     let stuck = shop.stuck("1042").await;
     let page = shop.get(&page_of(&stuck)).by("bob read values").send().await;
     page.shows(200, &["read only", CARD]).lacks("/resume");
+    shop.get("/console").by("bob read").send().await.lacks("Resume all");
     let form = shop.get(&format!("{}/close", page_of(&stuck)));
-    for call in actions(&shop, &stuck).into_iter().chain([form]) {
+    let for_all = shop.get("/console/many/resume");
+    let next_step = shop.get(&format!("{}/next_step", json_of(&stuck)));
+    for call in actions(&shop, &stuck).into_iter().chain([form, for_all, next_step]) {
         call.by("bob read values").send().await.shows(403, &["bob, who may not act"]);
     }
     assert_untouched(&shop, &stuck).await;
 }
 
-#[tokio::test(start_paused = true)]
-async fn values_are_hidden_from_whoever_lacks_that_right() {
-    let shop = Shop::new();
+async fn values_are_hidden_from_whoever_lacks_that_right(shop: Shop) {
     let stuck = shop.stuck("1042").await;
     let form = format!("{}/close", page_of(&stuck));
     for call in reads(&shop, &stuck).into_iter().chain([shop.get(&form)]) {
@@ -84,9 +90,7 @@ async fn values_are_hidden_from_whoever_lacks_that_right() {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_post_from_another_site_does_nothing() {
-    let shop = Shop::new();
+async fn a_post_from_another_site_does_nothing(shop: Shop) {
     let stuck = shop.stuck("1042").await;
     let marks = [
         ("sec-fetch-site", "cross-site"),
@@ -106,9 +110,7 @@ async fn a_post_from_another_site_does_nothing() {
     own.with("origin", "https://shop.example").send().await.shows(303, &[]);
 }
 
-#[tokio::test(start_paused = true)]
-async fn no_response_may_be_framed_or_cached() {
-    let shop = Shop::new();
+async fn no_response_may_be_framed_or_cached(shop: Shop) {
     let stuck = shop.stuck("1042").await;
     let refused = [
         shop.get("/console").by_nobody(),
@@ -133,9 +135,7 @@ async fn no_response_may_be_framed_or_cached() {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn an_authorizers_own_response_is_sent() {
-    let mut shop = Shop::new();
+async fn an_authorizers_own_response_is_sent(mut shop: Shop) {
     let redirect = async |_| Err::<Access, _>(Redirect::to("/sign-in"));
     let challenge = async |_| Err::<Access, _>(([("www-authenticate", "Basic")], NotSignedIn));
     shop.router = Router::new()
@@ -146,10 +146,9 @@ async fn an_authorizers_own_response_is_sent() {
     assert_eq!(reply.headers["www-authenticate"], "Basic");
 }
 
-#[tokio::test(start_paused = true)]
-async fn what_an_app_or_an_operator_wrote_stays_text() {
-    let (shop, markup) = (Shop::new(), r#""></title></textarea><u>&"#);
-    let stuck = shop.stuck(&format!("1{markup}")).await;
+async fn what_an_app_or_an_operator_wrote_stays_text(shop: Shop) {
+    let markup = r#""></title></textarea><u>&"#;
+    let stuck = shop.parked(&format!("1{markup}")).await;
     let (value, staff) = (json!(markup).to_string(), format!("{markup} read values act"));
     let fields = [("step", markup), ("value", &value), ("reason", markup)];
     let form = shop.get(&format!("{}/resolve", page_of(&stuck))).send().await;
@@ -157,7 +156,12 @@ async fn what_an_app_or_an_operator_wrote_stays_text() {
 
     let find = shop.get("/console/find").send().await;
     let query = serde_urlencoded::to_string([("q", markup), ("route", markup)]).unwrap();
+    let for_all = shop.get("/console/many/resume").send().await;
+    let job = shop.submit(&for_all, &[("reason", markup)]).send().await;
+    let job = shop.follow(job).await.path;
     let calls = [
+        shop.get(&job),
+        shop.get("/console/many/resume"),
         shop.get("/console"),
         shop.get("/console").by(markup),
         shop.get("/console/operations"),
@@ -172,3 +176,14 @@ async fn what_an_app_or_an_operator_wrote_stays_text() {
         assert!(reply.text.contains("&lt;u&gt;&amp;"), "{}", reply.main());
     }
 }
+
+on_every_store!(
+    a_visitor_who_is_not_signed_in_gets_nothing,
+    nothing_is_allowed_without_the_right_to_read,
+    a_reader_is_offered_no_verb_and_can_use_none,
+    values_are_hidden_from_whoever_lacks_that_right,
+    a_post_from_another_site_does_nothing,
+    no_response_may_be_framed_or_cached,
+    an_authorizers_own_response_is_sent,
+    what_an_app_or_an_operator_wrote_stays_text,
+);

@@ -17,23 +17,36 @@ use axum::{
 };
 use idem_console::{Access, NotSignedIn};
 use idem_runtime::{
-    Failure, FailureMessage, Idempotency, Operation, Outcome, Refusal, Saga, Scope, Steps,
-    Unfinished, idempotent, testing::pass_deadline,
+    Failure, FailureMessage, Idempotency, KeyState, Operation, Outcome, Refusal, Saga, Scope,
+    Steps, Unfinished, idempotent, testing::pass_deadline,
 };
+use idem_tests::eventually;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::sync::watch;
 use tower::ServiceExt;
+
+use crate::stores::{Kind, Store};
 
 pub const CARD: &str = "card-4242";
 /// The saga parks this order before its charge.
 pub const OUT_OF_STOCK: &str = "999";
+/// The saga of this order waits for the bank before its charge.
+pub const BY_TRANSFER: &str = "998";
 pub const FORM: &str = "application/x-www-form-urlencoded";
 
 #[derive(Default)]
 pub struct Provider {
     pub is_up: AtomicBool,
-    /// A charge that fails is not tried again for an hour.
-    pub throttles: AtomicBool,
+    /// A charge that fails is tried again soon. Otherwise that takes an hour, and the operation stays
+    /// as a test has left it.
+    pub allows_retries: AtomicBool,
+    /// The first step waits for as long as this is true.
+    pub hangs: watch::Sender<bool>,
+    /// How often a charge or the bank has been asked for.
+    pub calls: AtomicU32,
+    /// A refund fails.
+    pub fails_refunds: AtomicBool,
     /// A refund asks for a person.
     pub disputes: AtomicBool,
     pub charges: AtomicU32,
@@ -42,6 +55,7 @@ pub struct Provider {
 
 impl Provider {
     fn charge(&self, order: &str) -> Result<String, String> {
+        self.calls.fetch_add(1, SeqCst);
         match self.is_up.load(SeqCst) {
             true => Ok(format!("ch_{}", self.charges.fetch_add(1, SeqCst) + 1)),
             false => Err(format!("No answer on {order}")),
@@ -60,27 +74,46 @@ impl Saga for Sale {
     type State = Arc<Provider>;
     type Answer = String;
 
+    fn subject(&self) -> Option<String> {
+        Some(format!("cart-{}", self.order))
+    }
+
     async fn run(
         &self,
         provider: &Self::State,
         steps: &mut Steps,
     ) -> Result<Outcome<String>, Failure> {
         steps.label("order", &self.order);
-        steps
-            .run("order", async move |_| Ok::<_, Failure>((self.order.clone(), CARD.to_owned())))
-            .await?;
+        let order = async move |_| {
+            provider.hangs.subscribe().wait_for(|hangs| !hangs).await?;
+            Ok::<_, Failure>((self.order.clone(), CARD.to_owned()))
+        };
+        steps.run("order", order).await?;
+        let ask = async move || {
+            provider.calls.fetch_add(1, SeqCst);
+            Ok::<_, Failure>(provider.is_up.load(SeqCst).then_some(true))
+        };
+        if self.order == BY_TRANSFER
+            && steps.wait("transfer", Duration::from_hours(72), ask).await?.is_none()
+        {
+            return Ok(Outcome::Waiting("pending".into()));
+        }
         if self.order == OUT_OF_STOCK {
             return Err(Failure::park("The stock is wrong"));
         }
         let charge = steps.run("charge", async move |_| provider.charge(&self.order)).await;
-        charge.map(Outcome::Finished).map_err(|cause| match provider.throttles.load(SeqCst) {
-            true => Failure::retry_after(Duration::from_hours(1), cause),
-            false => cause.into(),
+        charge.map(Outcome::Finished).map_err(|cause| match provider.allows_retries.load(SeqCst) {
+            false => Failure::retry_after(Duration::from_hours(1), cause),
+            true => cause.into(),
         })
     }
 
     async fn undo(&self, provider: &Self::State, steps: &mut Steps) -> Result<(), Failure> {
+        let (_, _key) = (steps.recorded::<String>("charge").await, steps.key("charge"));
         let refund = async move |_| match provider.disputes.load(SeqCst) {
+            _ if provider.fails_refunds.load(SeqCst) => {
+                Err(Failure::retry_after(Duration::from_hours(1), "No answer on the refund"))
+            }
             true => Err(Failure::park("The charge is disputed")),
             false => Ok(provider.refunds.fetch_add(1, SeqCst)),
         };
@@ -116,22 +149,35 @@ pub struct Shop {
     pub idempotency: Idempotency,
     pub provider: Arc<Provider>,
     pub router: Router,
+    pub store: Arc<Store>,
 }
 
 impl Shop {
     /// `/pay` starts a saga, and `/rent` calls its step itself.
-    pub fn new() -> Self {
-        let provider = Arc::<Provider>::default();
-        let idempotency = Idempotency::default()
-            .settle_time(Duration::from_secs(1))
-            .saga::<Sale>(Arc::clone(&provider));
+    pub async fn on(kind: Kind) -> Self {
+        let store = Store::start(kind).await;
+        Self::of(store.connect().await, store.into(), Arc::default())
+    }
+
+    /// Another instance, with these settings.
+    pub async fn another(&self, set: impl FnOnce(Idempotency) -> Idempotency) -> Self {
+        Self::of(
+            set(self.store.connect().await),
+            Arc::clone(&self.store),
+            Arc::clone(&self.provider),
+        )
+    }
+
+    fn of(idempotency: Idempotency, store: Arc<Store>, provider: Arc<Provider>) -> Self {
+        let idempotency =
+            idempotency.settle_time(Duration::ZERO).saga::<Sale>(Arc::clone(&provider));
         let router = Router::new()
             .route("/pay", post(pay))
             .route("/rent", post(rent))
             .layer(idempotency.clone())
-            .nest("/console", idem_console::router(idempotency.clone(), authorize))
+            .nest_service("/console", idem_console::router(idempotency.clone(), authorize))
             .with_state(Arc::clone(&provider));
-        Self { idempotency, provider, router }
+        Self { idempotency, provider, router, store }
     }
 
     /// The order's number is its key too.
@@ -141,15 +187,37 @@ impl Shop {
 
     pub async fn stuck(&self, order: &str) -> Unfinished {
         assert_eq!(self.order("/pay", order).await.status, 503);
-        self.examine("/pay", order).await.unwrap()
+        // The next one is younger by the store's clock.
+        tokio::time::sleep(Duration::from_millis(2)).await;
+        self.until("/pay", order, |it| it.state != KeyState::Running).await
     }
 
     pub async fn parked(&self, order: &str) -> Unfinished {
         assert_eq!(self.order("/rent", order).await.status, 502);
         pass_deadline(&self.idempotency, &operation("/rent", order)).await;
-        // On a paused clock, this returns once the background work has nothing left to do.
-        tokio::time::sleep(Duration::from_millis(10)).await;
-        self.examine("/rent", order).await.unwrap()
+        self.until("/rent", order, |it| it.state == KeyState::Parked).await
+    }
+
+    pub async fn until(
+        &self,
+        path: &str,
+        order: &str,
+        is_so: impl Fn(&Unfinished) -> bool,
+    ) -> Unfinished {
+        eventually("it is so", async || self.examine(path, order).await.filter(&is_so)).await
+    }
+
+    /// Mends the provider, and has grace resume a stuck operation of `/pay` until it ends.
+    pub async fn finish(&self, order: &str) {
+        self.provider.is_up.store(true, SeqCst);
+        let seen = self.examine("/pay", order).await.unwrap().seen;
+        self.idempotency.operator("grace", "It is back").resume(seen).await.unwrap();
+        self.ended("/pay", order).await;
+    }
+
+    pub async fn ended(&self, path: &str, order: &str) {
+        eventually("it ends", async || self.examine(path, order).await.is_none().then_some(()))
+            .await;
     }
 
     /// Lets the deadline of an operation of `/pay` pass, and its undo have a try.
@@ -163,14 +231,9 @@ impl Shop {
 
     /// What the client's retry gets once the operation has ended.
     pub async fn outcome(&self, path: &str, order: &str) -> (u16, String) {
-        for _ in 0..1000 {
-            if self.examine(path, order).await.is_none() {
-                let reply = self.order(path, order).await;
-                return (reply.status, reply.text);
-            }
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-        panic!("the operation has not ended: {:?}", self.examine(path, order).await);
+        self.ended(path, order).await;
+        let reply = self.order(path, order).await;
+        (reply.status, reply.text)
     }
 
     pub fn get(&self, path: &str) -> Call {
@@ -189,11 +252,11 @@ impl Shop {
         self.post(path, "application/json", body)
     }
 
-    /// Sends the form on `page` as a browser would, with its hidden field if it has one.
+    /// Sends the form on `page` as a browser would, with its hidden fields.
     pub fn submit(&self, page: &Reply, fields: &[(&str, &str)]) -> Call {
-        let seen = between(&page.text, r#"name="seen" value=""#, "\"").next();
-        let fields: Vec<_> =
-            fields.iter().copied().chain(seen.map(|seen| ("seen", seen))).collect();
+        let hidden = between(&page.text, r#"type="hidden" name=""#, "\">");
+        let hidden = hidden.map(|field| field.split_once(r#"" value=""#).unwrap());
+        let fields: Vec<_> = fields.iter().copied().chain(hidden).collect();
         let target = between(&page.text, r#"method="post" action=""#, "\"").next().unwrap();
         self.post(&page.resolve(target), FORM, serde_urlencoded::to_string(fields).unwrap())
     }
@@ -210,7 +273,7 @@ impl Shop {
     }
 }
 
-fn operation(path: &str, order: &str) -> Operation {
+pub fn operation(path: &str, order: &str) -> Operation {
     Operation::request(Scope::global(), Method::POST, path, order)
 }
 

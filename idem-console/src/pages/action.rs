@@ -10,7 +10,11 @@ use axum::{
     },
     response::{Html, IntoResponse, Redirect, Response},
 };
-use idem_runtime::{Idempotency, KeyState, Unfinished, operations::Stage, store::RecordId};
+use idem_runtime::{
+    Idempotency, KeyState, Operation, Unfinished,
+    operations::{NextStep, Stage},
+    store::RecordId,
+};
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -28,8 +32,8 @@ use crate::{
     verb::{Arguments, JSON, Verb},
 };
 
-/// A double click's second request waits this often, and this long, for the first to finish.
-const LOOKS: u32 = 10;
+/// After a verb, its page waits this often, and this long, for the try that follows.
+const LOOKS: u32 = 25;
 const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Deserialize)]
@@ -48,9 +52,11 @@ pub(super) async fn show(
         Found::Unfinished(operation)
             if Verb::offered(&operation, &operation.steps).contains(&verb) =>
         {
-            let step = step_in_doubt(&operation).or(resolved_step(&operation)).unwrap_or_default();
-            let typed = Arguments { step: step.into(), ..Arguments::default() };
-            page(&visit, verb, &operation, &typed, None).into_response()
+            let next = next_step(&idempotency, verb, &operation).await?;
+            let step = next.as_ref().map(|it| it.name.as_str());
+            let step = step.or(step_in_doubt(&operation)).or(resolved_step(&operation));
+            let typed = Arguments { step: step.unwrap_or_default().into(), ..Arguments::default() };
+            page(&visit, verb, &operation, next, &typed, None).into_response()
         }
         _ => Redirect::to(&visit.links.operation(id)).into_response(),
     })
@@ -66,37 +72,51 @@ pub(super) async fn submit(
 ) -> Result<Response, Problem> {
     let (Query(shown), Form(typed)) = (shown?, typed?);
     let Err(problem) = typed.carry_out(&idempotency, &visit.access, id, verb).await else {
+        if matches!(verb, Verb::Resume | Verb::Undo) {
+            wait_for_try(&idempotency, id).await;
+        }
         return Ok(back(&visit, id, Arrival::Acted));
     };
     let is_repeat = |found: &Found| {
-        let next = shown.interventions.and_then(|count| found.interventions().get(count));
+        let next = shown.interventions.and_then(|count| found.interventions().get(count).copied());
         next.is_some_and(|it| {
             it.operator == visit.access.name.trim()
                 && it.verb.split(' ').next() == Some(verb.name())
                 && it.reason == typed.reason.trim()
         })
     };
-    let mut looks = 1;
-    loop {
-        let Ok(found) = Found::load(&idempotency, &visit.access, id).await else {
-            return Err(problem);
-        };
-        match found {
-            _ if problem.is_conflict() && is_repeat(&found) => {
-                return Ok(back(&visit, id, Arrival::Repeated));
-            }
-            Found::Unfinished(it)
-                if problem.is_conflict() && it.state == KeyState::Running && looks < LOOKS => {}
-            Found::Unfinished(operation) => {
-                let page = page(&visit, verb, &operation, &typed, Some(&problem));
-                return Ok((problem.status, page).into_response());
-            }
-            Found::Key(_) if problem.is_conflict() => {
-                return Ok(back(&visit, id, Arrival::TooLate));
-            }
-            Found::Key(_) => return Err(problem),
+    match Found::load(&idempotency, &visit.access, id).await {
+        Ok(found) if problem.is_conflict() && is_repeat(&found) => {
+            Ok(back(&visit, id, Arrival::Repeated))
         }
-        looks += 1;
+        Ok(Found::Unfinished(operation)) => {
+            let next = next_step(&idempotency, verb, &operation).await?;
+            let page = page(&visit, verb, &operation, next, &typed, Some(&problem));
+            Ok((problem.status, page).into_response())
+        }
+        Ok(_) if problem.is_conflict() => Ok(back(&visit, id, Arrival::TooLate)),
+        _ => Err(problem),
+    }
+}
+
+/// Only the forms that name the step have a dry run made.
+async fn next_step(
+    idempotency: &Idempotency,
+    verb: Verb,
+    operation: &Unfinished,
+) -> Result<Option<NextStep>, Problem> {
+    let is_named = verb == Verb::Resolve || verb == Verb::Resume && operation.has_stale_call;
+    Ok(if is_named { idempotency.next_step(operation.seen).await? } else { None })
+}
+
+/// Waits a little, so that the next page most often shows what the verb has come to.
+async fn wait_for_try(idempotency: &Idempotency, id: RecordId) {
+    for _ in 0..LOOKS {
+        let Ok(Some(it)) = idempotency.examine(&Operation::with_id(id)).await else { return };
+        let is_due = it.recoveries == 0 && it.next_try_in.is_some_and(|wait| wait < PAUSE);
+        if it.state != KeyState::Running && !is_due {
+            return;
+        }
         tokio::time::sleep(PAUSE).await;
     }
 }
@@ -111,13 +131,6 @@ fn step_in_doubt(operation: &Unfinished) -> Option<&str> {
     operation.steps.iter().all(|step| step.name != failed).then_some(failed)
 }
 
-/// Whether going on could repeat a call that has taken effect.
-fn may_repeat_a_call(operation: &Unfinished) -> bool {
-    let failed = operation.last_failure.as_ref().and_then(|failure| failure.step.as_deref());
-    let is_given = operation.steps.iter().any(|it| it.is_resolved && Some(&*it.name) == failed);
-    operation.has_call_in_doubt && !is_given
-}
-
 fn resolved_step(operation: &Unfinished) -> Option<&str> {
     operation.steps.iter().rfind(|step| step.is_resolved).map(|step| step.name.as_str())
 }
@@ -127,11 +140,13 @@ fn page(
     visit: &Visit,
     verb: Verb,
     operation: &Unfinished,
+    next: Option<NextStep>,
     typed: &Arguments,
     problem: Option<&Problem>,
 ) -> Html<String> {
     let (links, id) = (&visit.links, operation.id);
     let (heading, button) = match verb {
+        Verb::Resume if operation.stage == Stage::Waiting => ("Ask now for", "Ask now"),
         Verb::Resume => ("Resume", "Resume now"),
         Verb::Undo => ("Undo", "Undo it"),
         Verb::Resolve => ("Resolve a step of", "Record the value"),
@@ -142,28 +157,27 @@ fn page(
     let target =
         format!("{}?interventions={}", links.verb(id, verb), operation.interventions.len());
     let content = html! {
-        div.heading { h1 { (title) } (parts::badge(operation.state)) }
+        div.heading { h1 { (title) } (parts::badge(operation)) }
         p.lead { (wording::situation(operation)) }
         @if let Some(problem) = problem {
             (notice(Tone::Bad, problem.title, &problem.detail))
         } @else if operation.state == KeyState::Running {
-            (notice(Tone::Warning, "It is running", "Nothing can be done to it until this try has stopped."))
+            (notice(Tone::Warning, "It is running", match verb {
+                Verb::Undo => "The step that is running may still take effect. No further one goes forward.",
+                _ => "Until this try has stopped, it can only be undone.",
+            }))
         }
         div.columns.even {
             form.card.fields method="post" action=(target) {
                 input type="hidden" name="seen" value=(operation.seen);
                 @match verb {
-                    Verb::Resume => (resume(visit, operation)),
+                    Verb::Resume => (resume(visit, operation, next.as_ref())),
                     Verb::Undo => (undo(operation)),
-                    Verb::Resolve => (resolve(operation, typed)),
+                    Verb::Resolve => (resolve(operation, next.as_ref(), typed)),
                     Verb::Withdraw => (withdraw(operation, typed)),
                     Verb::Close => (close(operation, typed)),
                 }
-                label {
-                    span { "Reason" }
-                    input name="reason" value=(typed.reason) required maxlength="2000" autocomplete="off";
-                    small { "It goes on record with your name, " (visit.access.name) ", and the time." }
-                }
+                (parts::reason_field(visit, &typed.reason))
                 div.buttons {
                     button.primary.danger[matches!(verb, Verb::Undo | Verb::Close)] { (button) }
                     a.button href=(links.operation(id)) { "Cancel" }
@@ -175,16 +189,16 @@ fn page(
     Page::new(&title, Section::Operations).render(visit, content)
 }
 
-fn resume(visit: &Visit, operation: &Unfinished) -> Markup {
+fn resume(visit: &Visit, operation: &Unfinished, next: Option<&NextStep>) -> Markup {
     let is_late = operation.age >= operation.deadline;
     let warning = html! {
         p {
             "The provider may have forgotten this operation's key by now. If "
-            @match step_in_doubt(operation) {
+            @match next.map(|it| it.name.as_str()).or(step_in_doubt(operation)) {
                 Some(step) => code { (step) },
                 None => "a step with no value",
             }
-            " took effect after all, running it again would repeat that, as in a second charge. "
+            " took effect after all, running it again would repeat that. "
             "Check the provider's records."
         }
         a href=(visit.links.verb(operation.id, Verb::Resolve)) { "It took effect: resolve the step first" }
@@ -192,6 +206,7 @@ fn resume(visit: &Visit, operation: &Unfinished) -> Markup {
     html! {
         p {
             @match operation.resumes_as {
+                _ if operation.stage == Stage::Waiting => "Its saga checks now, and waits on if nothing has happened.",
                 Stage::Forward if !operation.has_saga => "It is no saga, so nothing runs until its client retries.",
                 _ if !operation.has_saga => "It is no saga, so nothing runs until one takes its route over.",
                 Stage::Undoing => "Its saga goes on with the undo.",
@@ -208,7 +223,7 @@ fn resume(visit: &Visit, operation: &Unfinished) -> Markup {
                 a href=(visit.links.verb(operation.id, Verb::Withdraw)) { "Withdraw the value" }
             }))
         }
-        @if is_late && may_repeat_a_call(operation) {
+        @if operation.has_stale_call {
             (notice(Tone::Warning, "Its deadline has passed", warning))
         }
     }
@@ -228,7 +243,7 @@ fn undo(operation: &Unfinished) -> Markup {
     }
 }
 
-fn resolve(operation: &Unfinished, typed: &Arguments) -> Markup {
+fn resolve(operation: &Unfinished, next: Option<&NextStep>, typed: &Arguments) -> Markup {
     html! {
         p {
             "The step gets this value and " b { "does not run" } ". Do this only if its effect has "
@@ -236,17 +251,31 @@ fn resolve(operation: &Unfinished, typed: &Arguments) -> Markup {
             @if operation.next_try_in.is_some() { "The operation goes on at its next try." }
             @else { "Then resume the operation, since no try is due." }
         }
+        @if next.is_none() {
+            (notice(Tone::Warning, "The name and the value may go unchecked", html! {
+                @if operation.has_saga { "A dry run of its saga on this instance came to no step without a value. " }
+                @else { "It is no saga, so only its client's retry can tell which step is next. " }
+                "No other step starts until the code has read your value, and until then you can withdraw it."
+            }))
+        }
         label {
             span { "Step" }
             input name="step" value=(typed.step) required autocomplete="off" spellcheck="false";
-            small { "Its name, exactly as the code has it." }
+            small {
+                @match next {
+                    Some(next) => { "The operation stands at " code { (next.name) } "." }
+                    None => "Its name, exactly as the code has it.",
+                }
+            }
         }
         label {
             span { "Value" }
             textarea name="value" rows="3" required spellcheck="false" { (typed.value) }
             small {
-                "What the step would have returned, as JSON. A text needs its quotes, as in "
-                code { "\"ch_1\"" } ". If the code cannot read it, you can give it again or withdraw it."
+                "What the step would have returned, as JSON. A text needs its quotes."
+                @if let Some(next) = next {
+                    " It is checked against this shape: " code.shape title=(next.type_name) { (next.shape) }
+                }
             }
         }
     }
@@ -273,7 +302,7 @@ fn close(operation: &Unfinished, typed: &Arguments) -> Markup {
     html! {
         p {
             "The operation ends now. " b { "No step runs and nothing is undone" } ", so settle it by "
-            "hand first. Its values and labels are dropped, and a late retry gets this response"
+            "hand first. Its values are dropped, and a late retry gets this response"
             @if operation.is_answered { ", in place of the one that its client has had" } "."
         }
         label {

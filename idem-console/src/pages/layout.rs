@@ -21,7 +21,7 @@ pub(super) enum Section {
 pub(super) struct Page<'a> {
     pub(super) title: &'a str,
     pub(super) section: Option<Section>,
-    /// It shows work that is about to end, so the browser loads it again.
+    /// The browser loads it again each second. That takes the focus, so such a page has no form.
     pub(super) reloads: bool,
 }
 
@@ -73,7 +73,12 @@ impl<'a> Page<'a> {
                     }
                 }
             }
-            span.who { (access.name) @if !access.acts { " · read only" } }
+            div.who {
+                span { (access.name) @if !access.acts { " · read only" } }
+                @if let Some(path) = &access.sign_out {
+                    form method="post" action=(path) { button { "Sign out" } }
+                }
+            }
         }
     }
 }

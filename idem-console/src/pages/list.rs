@@ -1,4 +1,4 @@
-//! The list of unfinished operations, and its search.
+//! The list of operations, and its search.
 
 use std::collections::BTreeSet;
 
@@ -8,8 +8,8 @@ use axum::{
     response::{IntoResponse, Redirect, Response},
 };
 use idem_runtime::{
-    Idempotency, Operation,
-    operations::{Listed, Stage},
+    Idempotency, KeyState, Operation,
+    operations::{Ending, Listed, Stage},
 };
 use maud::{Markup, html};
 
@@ -17,7 +17,12 @@ use super::{
     layout::{Page, Section},
     parts, wording,
 };
-use crate::{guard::Visit, links::Links, lookup::Search, problem::Problem};
+use crate::{
+    guard::Visit,
+    links::Links,
+    lookup::{Search, exists},
+    problem::Problem,
+};
 
 pub(super) async fn show(
     State(idempotency): State<Idempotency>,
@@ -26,15 +31,23 @@ pub(super) async fn show(
 ) -> Result<Response, Problem> {
     let (Query(search), links) = (search?, &visit.links);
     // A label may be a UUID too, so a text that only looks like an id is searched for.
-    if let Ok(id) = search.q.parse()
-        && idempotency.inspect(&Operation::with_id(id)).await?.is_some()
+    if let Ok(id) = search.q.trim().trim_start_matches("Operation ").parse()
+        && exists(&idempotency, &Operation::with_id(id)).await?
     {
         return Ok(Redirect::to(&links.operation(id)).into_response());
     }
-    let filter = search.filter()?;
+    let (filter, is_for_label) = (search.filter()?, !search.q.trim().is_empty());
+    // Whoever has an order's number does not know whether it has ended.
+    let filter =
+        if is_for_label && search.stage.is_empty() { filter.including_ended() } else { filter };
+    let heading = match (search.is_narrowed(), search.group.is_empty()) {
+        (_, false) => "Operations with one cause",
+        (true, _) => "Operations",
+        (false, _) => "Unfinished operations",
+    };
     let (page, routes) = tokio::try_join!(idempotency.list(&filter), idempotency.routes())?;
     let content = html! {
-        div.heading { h1 { "Unfinished operations" } }
+        div.heading.spread { h1 { (heading) } @if search.is_narrowed() { (parts::verbs_for_all(&visit, &search, &page.operations)) } }
         (filters(links, &search, &routes))
         (results(links, &search, &page))
     };
@@ -59,10 +72,16 @@ fn filters(links: &Links, search: &Search, routes: &[String]) -> Markup {
             label {
                 span { "Stage" }
                 select name="stage" {
-                    option value="" { "All stages" }
+                    option value="" { "Any stage" }
                     @for &stage in Stage::ALL {
                         option value=(stage.as_str()) selected[stage.as_str() == search.stage] {
                             (wording::stage(stage).0)
+                        }
+                    }
+                    option value="ended" selected[search.stage == "ended"] { "Ended" }
+                    @for &ending in Ending::ALL {
+                        option value=(ending.as_str()) selected[ending.as_str() == search.stage] {
+                            "Ended: " (wording::standing(Some(ending), KeyState::Ended).0)
                         }
                     }
                 }
@@ -81,10 +100,10 @@ fn results(links: &Links, search: &Search, page: &Listed) -> Markup {
             section.card.empty { h2 { "Those on this page have ended or moved" } }
         } @else if search.is_narrowed() {
             section.card.empty {
-                h2 { "No unfinished operation matches" }
+                h2 { "No operation matches" }
                 p {
-                    "A search matches a label's whole value, such as " code { "1042" } " or "
-                    code { "order=1042" } ". An operation that has ended has no labels, but you can "
+                    "A search matches a whole subject or a label's whole value, such as " code { "1042" }
+                    " or " code { "order=1042" } ". If its history is gone, or it began no step, try to "
                     a href=(links.find()) { "find it by its key" } "."
                 }
                 a.button href=(links.list()) { "Show all" }

@@ -2,8 +2,10 @@
 
 mod action;
 mod find;
+mod job;
 mod layout;
 mod list;
+mod many;
 mod operation;
 mod overview;
 mod parts;
@@ -23,4 +25,6 @@ pub(crate) fn routes() -> Router<Idempotency> {
         .route("/operations", get(list::show))
         .route("/operations/{idem_id}", get(operation::show))
         .route("/operations/{idem_id}/{idem_verb}", get(action::show).post(action::submit))
+        .route("/many/{idem_verb}", get(many::show).post(many::submit))
+        .route("/jobs/{idem_job}", get(job::show).post(job::go_on))
 }

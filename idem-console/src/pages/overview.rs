@@ -10,7 +10,7 @@ use axum::{
 };
 use idem_runtime::{
     Idempotency, StoreError,
-    operations::{Filter, Overview, Stage, Summary},
+    operations::{Groups, Overview, Stage},
 };
 use maud::{Markup, html};
 
@@ -19,20 +19,19 @@ use super::{
     parts::{self, notice},
     wording::{self, Tone},
 };
-use crate::{guard::Visit, links::Links, problem::Problem};
+use crate::{guard::Visit, links::Links, lookup::Search, problem::Problem};
 
-const PARKED_SHOWN: usize = 10;
+const GROUPS_SHOWN: usize = 20;
 
 pub(super) async fn show(
     State(idempotency): State<Idempotency>,
     Extension(visit): Extension<Visit>,
 ) -> impl IntoResponse {
-    let parked = Filter::default().stage(Stage::Parked).limit(PARKED_SHOWN);
-    let (readiness, overview, parked) =
-        tokio::join!(idempotency.check_ready(), idempotency.overview(), idempotency.list(&parked));
-    let (status, content) = match overview.and_then(|overview| Ok((overview, parked?))) {
-        Ok((overview, parked)) => {
-            (StatusCode::OK, body(&visit.links, &overview, &parked.operations, readiness.is_ok()))
+    let (readiness, overview, groups) =
+        tokio::join!(idempotency.check_ready(), idempotency.overview(), idempotency.groups());
+    let (status, content) = match overview.and_then(|overview| Ok((overview, groups?))) {
+        Ok((overview, groups)) => {
+            (StatusCode::OK, body(&visit, &overview, &groups, readiness.is_ok()))
         }
         Err(refusal) => {
             let problem = Problem::from(refusal);
@@ -64,8 +63,8 @@ fn count(overview: &Overview, stage: Stage, route: Option<&str>) -> u64 {
     counts.filter(|it| route.is_none_or(|route| it.route == route)).map(|it| it.count).sum()
 }
 
-fn body(links: &Links, overview: &Overview, parked: &[Summary], is_ready: bool) -> Markup {
-    let all_parked = count(overview, Stage::Parked, None);
+fn body(visit: &Visit, overview: &Overview, groups: &Groups, is_ready: bool) -> Markup {
+    let links = &visit.links;
     html! {
         (verdict(overview, is_ready))
         div.tiles {
@@ -81,17 +80,7 @@ fn body(links: &Links, overview: &Overview, parked: &[Summary], is_ready: bool) 
             (parts::search_field(""))
             button.primary { "Search" }
         }
-        @if !parked.is_empty() {
-            section.card {
-                header {
-                    h2 { "Parked" }
-                    @if all_parked > PARKED_SHOWN as u64 {
-                        a href=(links.stage(Stage::Parked, "")) { "See all " (wording::number(all_parked)) }
-                    }
-                }
-                (parts::table(links, parked))
-            }
-        }
+        @if !groups.groups.is_empty() { (by_cause(visit, groups)) }
         @if !overview.counts.is_empty() { (by_route(links, overview)) }
         @if let Some(oldest) = &overview.oldest {
             section.card {
@@ -103,9 +92,15 @@ fn body(links: &Links, overview: &Overview, parked: &[Summary], is_ready: bool) 
 }
 
 fn verdict(overview: &Overview, is_ready: bool) -> Markup {
-    let all = overview.counts.iter().map(|it| it.count).sum();
+    let waiting = count(overview, Stage::Waiting, None);
+    let all = overview.counts.iter().map(|it| it.count).sum::<u64>() - waiting;
     match (count(overview, Stage::Parked, None), all) {
         (0, _) if !is_ready => html! {},
+        (0, 0) if waiting > 0 => notice(
+            Tone::Good,
+            "Nothing is stuck",
+            format!("{} waiting for something outside.", wording::operations(waiting)),
+        ),
         (0, 0) => notice(
             Tone::Good,
             "Nothing is unfinished",
@@ -119,8 +114,42 @@ fn verdict(overview: &Overview, is_ready: bool) -> Markup {
         (parked, _) => notice(
             Tone::Bad,
             &format!("{} parked", wording::operations(parked)),
-            "A parked operation has run out of time with its work half done, and needs a person.",
+            "A parked operation has its work half done, and cannot go on without a person.",
         ),
+    }
+}
+
+fn by_cause(visit: &Visit, Groups { groups, is_complete, .. }: &Groups) -> Markup {
+    html! {
+        section.card {
+            header {
+                h2 { "Stuck, by cause" }
+                span.muted {
+                    @if groups.len() > GROUPS_SHOWN { "The first " (GROUPS_SHOWN) " of " (groups.len()) " causes. " }
+                    @if !is_complete { "Only 10,000 operations were read." }
+                }
+            }
+            ul.groups {
+                @for group in groups.iter().take(GROUPS_SHOWN) {
+                    @let it = &group.example;
+                    @let search = Search { route: it.route.clone(), group: group.id.to_string(), ..Search::default() };
+                    li {
+                        div {
+                            a href=(visit.links.search(&search)) { (wording::count(group.count as usize)) }
+                            @if group.parked > 0 { " " span.badge.bad { (wording::number(group.parked)) " parked" } }
+                            small { code { (it.route) } }
+                        }
+                        div {
+                            @match &it.last_failure {
+                                Some(last) => { (parts::failure(it, last)) small.brief { (last.message.as_deref().unwrap_or_default()) } }
+                                None => { (it.cause.map_or("", wording::cause)) }
+                            }
+                        }
+                        (parts::verbs_for_all(visit, &search, std::slice::from_ref(it)))
+                    }
+                }
+            }
+        }
     }
 }
 

@@ -1,18 +1,15 @@
 //! Pieces that several pages share.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use idem_runtime::{
-    KeyState,
-    operations::{LastFailure, Summary},
-};
+use idem_runtime::operations::{LastFailure, Summary};
 use maud::{Markup, Render, html};
 
 use super::wording::{self, Tone};
-use crate::links::Links;
+use crate::{guard::Visit, links::Links, lookup::Search, verb::Verb};
 
-pub(super) fn badge(state: KeyState) -> Markup {
-    named_badge(wording::state(state))
+pub(super) fn badge(operation: &Summary) -> Markup {
+    named_badge(wording::standing(operation.ending, operation.state))
 }
 
 pub(super) fn named_badge((name, tone): (&str, Tone)) -> Markup {
@@ -29,12 +26,23 @@ pub(super) fn time(time: SystemTime) -> Markup {
     html! { time datetime=(exact) { (exact.replace('T', " ").replace('Z', " UTC")) } }
 }
 
-/// Its labels, or else the start of its id.
+/// The time at which the operation had or will have this `age`, and how far off that is.
+pub(super) fn moment(operation: &Summary, age: Duration) -> Markup {
+    html! {
+        @match age.checked_sub(operation.age).filter(|left| !left.is_zero()) {
+            Some(left) => { "In " (wording::duration(left)) }
+            None => { (wording::duration(operation.age - age)) " ago" }
+        }
+        ", at " (time(operation.began_at + age))
+    }
+}
+
+/// Its labels, or else its subject, or else its id.
 pub(super) fn name(operation: &Summary) -> String {
     let labels: Vec<_> =
         operation.labels.iter().map(|(name, value)| format!("{name} {value}")).collect();
     if labels.is_empty() {
-        format!("Operation {:.8}", operation.id.to_string())
+        operation.subject.clone().unwrap_or_else(|| format!("Operation {}", operation.id))
     } else {
         labels.join(" · ")
     }
@@ -70,16 +78,24 @@ pub(super) fn table(links: &Links, operations: &[Summary]) -> Markup {
                 @for operation in operations {
                     tr {
                         th scope="row" {
-                            a href=(links.operation(operation.id)) { (name(operation)) }
+                            a href=(links.of(operation)) { (name(operation)) }
                             small { code { (operation.route) } }
                         }
-                        td data-name="State" { (badge(operation.state)) }
+                        td data-name="State" {
+                            div {
+                                (badge(operation))
+                                @if let Some(at) = operation.ended_at {
+                                    small.tight { (wording::duration(operation.age.saturating_sub(at))) " ago" }
+                                }
+                            }
+                        }
                         td data-name="Last failure" {
                             div {
                                 @if let Some(last) = &operation.last_failure {
                                     (failure(operation, last))
                                     @if let Some(message) = &last.message { small.brief { (message) } }
                                 } @else { span.muted { "None" } }
+                                @if operation.has_stale_call { small { "Its call may have taken effect." } }
                                 @if let Some(cause) = operation.cause {
                                     small { "First cause: " (wording::cause(cause)) }
                                 }
@@ -102,9 +118,33 @@ pub(super) fn table(links: &Links, operations: &[Summary]) -> Markup {
 pub(super) fn search_field(text: &str) -> Markup {
     html! {
         label.grow {
-            span { "Label or id" }
+            span { "Subject, label or id" }
             input type="search" name="q" value=(text) spellcheck="false"
                 placeholder="An order number, or an id from the log";
+        }
+    }
+}
+
+pub(super) fn reason_field(visit: &Visit, typed: &str) -> Markup {
+    html! {
+        label {
+            span { "Reason" }
+            input name="reason" value=(typed) required pattern=r".*\S.*" maxlength="2000" autocomplete="off";
+            small { "It goes on record with your name, " (visit.access.name) ", and the time." }
+        }
+    }
+}
+
+/// Leads to the forms for all of a list, of which `some` are at hand.
+pub(super) fn verbs_for_all(visit: &Visit, search: &Search, some: &[Summary]) -> Markup {
+    let applies = |verb: &Verb| {
+        visit.access.acts && some.iter().any(|it| Verb::offered(it, &[]).contains(verb))
+    };
+    html! {
+        div.buttons {
+            @for verb in [Verb::Resume, Verb::Undo].into_iter().filter(applies) {
+                a.button href=(visit.links.many(verb, search)) { (wording::verb(verb)) " all" }
+            }
         }
     }
 }

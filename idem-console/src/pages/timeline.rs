@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use idem_runtime::{
     Inspection, Unfinished,
-    operations::{Intervention, LastFailure, RecordedStep, Stage},
+    operations::{Event, History, Intervention, LastFailure, RecordedStep, Stage, Summary},
 };
 use maud::{Markup, html};
 
@@ -21,14 +21,17 @@ pub(super) fn of_unfinished(visit: &Visit, operation: &Unfinished) -> Markup {
     let mut events: Vec<(Duration, Markup)> = Vec::new();
     let when = |age| html! { (parts::time(operation.began_at + age)) };
     for it in &operation.interventions {
-        events
-            .push((it.at.duration_since(operation.began_at).unwrap_or_default(), intervention(it)));
+        // An earlier release noted no age.
+        let by_clock = || it.at.duration_since(operation.began_at).unwrap_or_default();
+        events.push((if it.age.is_zero() { by_clock() } else { it.age }, intervention(it)));
     }
     for it in &operation.steps {
         events.push((it.at, step(visit, operation, it, when(it.at))));
     }
-    if let Some(it) = &operation.last_failure {
-        events.push((it.at, failure(operation, it, when(it.at))));
+    events.extend(failures(operation));
+    if let Some(wait) = &operation.wait {
+        let what = html! { code { (wait.step) } " began to wait" };
+        events.push((wait.since, event(Tone::Neutral, what, when(wait.since), html! {})));
     }
     if operation.deadline <= operation.age {
         let passed = html! {
@@ -49,7 +52,34 @@ pub(super) fn of_unfinished(visit: &Visit, operation: &Unfinished) -> Markup {
     })
 }
 
-/// Once an operation has ended, its steps have lost their values and their times.
+pub(super) fn of_history(History { summary, events, .. }: &History) -> Markup {
+    let when = |age| parts::time(summary.began_at + age);
+    let (mut all, mut age) = (Vec::new(), Duration::ZERO);
+    for it in events {
+        let (at, markup) = match it {
+            Event::Step { name, at, .. } => (
+                *at,
+                event(Tone::Good, html! { code { (name) } " was recorded" }, when(*at), html! {}),
+            ),
+            Event::Intervention(it) => (it.age, intervention(it)),
+            _ => continue,
+        };
+        // These are in order, whatever their times say.
+        age = age.max(at);
+        all.push((age, markup));
+    }
+    all.extend(failures(summary));
+    all.sort_by_key(|(age, _)| *age);
+    let (_, tone) = wording::standing(summary.ending, summary.state);
+    let ended = html! { (wording::ended(summary.ending).trim_end_matches('.')) };
+    card(html! {
+        (event(Tone::Busy, html! { "It began" }, when(Duration::ZERO), html! {}))
+        @for (_, event) in all { (event) }
+        (event(tone, ended, when(summary.ended_at.unwrap_or(age)), html! {}))
+    })
+}
+
+/// Without its history, an operation's steps have no times.
 pub(super) fn of_key(key: &Inspection) -> Markup {
     if key.steps.is_empty() && key.interventions.is_empty() {
         return html! {};
@@ -102,9 +132,17 @@ fn value(visit: &Visit, operation: &Unfinished, json: &str) -> Markup {
     }
 }
 
-fn failure(operation: &Unfinished, failure: &LastFailure, when: Markup) -> Markup {
-    let message = html! { @if let Some(message) = &failure.message { p.quote { (message) } } };
-    event(Tone::Bad, parts::failure(operation, failure), when, message)
+/// The failure that led to an undo, and the last one.
+fn failures(operation: &Summary) -> Vec<(Duration, Markup)> {
+    let mut failures: Vec<_> =
+        operation.failure_before_undo.iter().chain(&operation.last_failure).collect();
+    failures.dedup();
+    let failed = |it: &LastFailure| {
+        let message = html! { @if let Some(message) = &it.message { p.quote { (message) } } };
+        let when = parts::time(operation.began_at + it.at);
+        (it.at, event(Tone::Bad, parts::failure(operation, it), when, message))
+    };
+    failures.into_iter().map(failed).collect()
 }
 
 fn intervention(it: &Intervention) -> Markup {

@@ -8,6 +8,8 @@ use idem_runtime::{
     operations::{Cause, Ending, Stage, Summary},
 };
 
+use crate::verb::Verb;
+
 /// How much attention something needs.
 #[derive(Clone, Copy)]
 pub(super) enum Tone {
@@ -30,26 +32,48 @@ impl Tone {
     }
 }
 
-pub(super) fn state(state: KeyState) -> (&'static str, Tone) {
+fn state(state: KeyState) -> (&'static str, Tone) {
     match state {
         KeyState::Running => ("Running", Tone::Busy),
-        KeyState::Released => ("Waiting", Tone::Warning),
+        KeyState::Released => ("To be retried", Tone::Warning),
+        KeyState::Waiting => ("Waiting", Tone::Neutral),
         KeyState::Crashed => ("Crashed", Tone::Warning),
         KeyState::Undoing => ("Undoing", Tone::Warning),
         KeyState::Continuing => ("Continuing", Tone::Busy),
         KeyState::Parked => ("Parked", Tone::Bad),
-        KeyState::Done(_) | KeyState::NotStored(_) | KeyState::Sealed => ("Ended", Tone::Neutral),
+        KeyState::Done(_) | KeyState::NotStored(_) | KeyState::Sealed | KeyState::Ended => {
+            ("Ended", Tone::Neutral)
+        }
         _ => ("Unknown", Tone::Warning),
     }
 }
 
 /// How it has ended, if that is on record, and otherwise its state.
-pub(super) fn ending(key: &Inspection) -> (&'static str, Tone) {
-    match key.ending {
+pub(super) fn standing(ending: Option<Ending>, otherwise: KeyState) -> (&'static str, Tone) {
+    match ending {
         Some(Ending::Finished) => ("Finished", Tone::Good),
         Some(Ending::Undone) => ("Undone", Tone::Warning),
         Some(Ending::Closed) => ("Closed", Tone::Neutral),
-        _ => state(key.state),
+        _ => state(otherwise),
+    }
+}
+
+pub(super) fn ended(ending: Option<Ending>) -> &'static str {
+    match ending {
+        Some(Ending::Finished) => "It has finished.",
+        Some(Ending::Undone) => "It was undone.",
+        Some(Ending::Closed) => "An operator has closed it.",
+        _ => "It has ended.",
+    }
+}
+
+pub(super) fn verb(verb: Verb) -> &'static str {
+    match verb {
+        Verb::Resume => "Resume",
+        Verb::Undo => "Undo",
+        Verb::Resolve => "Resolve",
+        Verb::Withdraw => "Withdraw",
+        Verb::Close => "Close",
     }
 }
 
@@ -60,6 +84,8 @@ pub(super) fn cause(cause: Cause) -> &'static str {
         Cause::Operator => "An operator stepped in",
         Cause::Failure => "Its saga asked for a person",
         Cause::LostKey => "The store lost its key",
+        Cause::WaitLimit => "Its wait reached its limit",
+        Cause::Cancelled => "The app cancelled it",
         _ => "Unknown",
     }
 }
@@ -67,10 +93,11 @@ pub(super) fn cause(cause: Cause) -> &'static str {
 /// Its name, what it means, and its tone when there are any.
 pub(super) fn stage(stage: Stage) -> (&'static str, &'static str, Tone) {
     match stage {
-        Stage::Parked => ("Parked", "Waiting for a person", Tone::Bad),
+        Stage::Parked => ("Parked", "In need of a person", Tone::Bad),
         Stage::Undoing => ("Undoing", "Being reversed", Tone::Warning),
         Stage::Continuing => ("Continuing", "Answered, with work left", Tone::Busy),
         Stage::Forward => ("Forward", "Running, or to be retried", Tone::Busy),
+        Stage::Waiting => ("Waiting", "For something outside", Tone::Neutral),
         _ => (stage.as_str(), "", Tone::Busy),
     }
 }
@@ -81,6 +108,13 @@ pub(super) fn situation(operation: &Summary) -> String {
         return format!("{} Nothing more happens until someone acts.", why_parked(operation));
     }
     let is_running = operation.state == KeyState::Running;
+    if operation.is_undo_requested {
+        return "Its undo has been asked for, and starts once the running try has stopped. No \
+                further step goes forward."
+            .into();
+    } else if let Some(wait) = &operation.wait {
+        return format!("It waits for “{}”, and asks again by itself.", wait.step);
+    }
     let present = match operation.resumes_as {
         Stage::Undoing if is_running => return "Its undo is running.".into(),
         _ if is_running => return "It is running on one of the app's instances.".into(),
@@ -93,8 +127,10 @@ pub(super) fn situation(operation: &Summary) -> String {
         Some(wait) if operation.age + wait < operation.deadline => {
             format!("{present} The next try is {}.", soon(wait))
         }
-        Some(_) => format!("{present} At its deadline it is undone."),
-        None => format!("{present} At its deadline it is parked."),
+        Some(_) if operation.resumes_as == Stage::Forward => {
+            format!("{present} At its deadline it is undone.")
+        }
+        _ => format!("{present} At its deadline it is parked."),
     }
 }
 
@@ -109,12 +145,7 @@ fn why_parked(operation: &Summary) -> &'static str {
 
 /// How a key that has no unfinished steps stands, and what a retry gets.
 pub(super) fn outcome(key: &Inspection) -> String {
-    let ended = match key.ending {
-        Some(Ending::Finished) => "It has finished.",
-        Some(Ending::Undone) => "It was undone.",
-        Some(Ending::Closed) => "An operator has closed it.",
-        _ => "It has ended.",
-    };
+    let ended = ended(key.ending);
     match (key.state, key.ending) {
         // These statuses also stand for a saga's answer that its handler has yet to give a status.
         (KeyState::Done(StatusCode::OK), Some(Ending::Finished))
@@ -174,9 +205,13 @@ pub(super) fn number(number: u64) -> String {
     }
 }
 
-pub(super) fn operations(count: u64) -> String {
+pub(super) fn count(count: usize) -> String {
     match count {
-        1 => "1 operation is".into(),
-        _ => format!("{} operations are", number(count)),
+        1 => "1 operation".into(),
+        _ => format!("{} operations", number(count as u64)),
     }
+}
+
+pub(super) fn operations(count: u64) -> String {
+    format!("{} {}", self::count(count as usize), if count == 1 { "is" } else { "are" })
 }
