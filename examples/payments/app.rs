@@ -47,7 +47,7 @@ impl App {
             .route("/payments", post(pay))
             .route("/books", get(books).with_state((pool, provider.clone())))
             .layer(idempotency.clone())
-            .nest("/console", idem_console::router(idempotency.clone(), authorize))
+            .nest_service("/console", idem_console::router(idempotency.clone(), authorize))
             .nest("/staff", staff::sign_in())
             .nest("/provider", stand_in.controls());
         Ok(Self { router, idempotency, provider })
