@@ -1,76 +1,14 @@
 import assert from "node:assert/strict";
-import { after, test } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
-import { launchChromium, setting } from "./support.js";
-
-const url = setting("SERVER_URL");
-const authorization = "Bearer alice";
-
-const receipts = (mood) => fetch(`${url}/provider/receipts`, { method: "POST", body: mood });
-
-const pay = (key) =>
-  fetch(`${url}/payments`, {
-    method: "POST",
-    headers: { authorization, "idempotency-key": key, "content-type": "application/json" },
-    body: JSON.stringify({ item: "tea", card: "tok_visa" }),
-  });
-
-// The order's state, and how often the provider has done each thing for it.
-async function books(order) {
-  const all = await (await fetch(`${url}/books`, { headers: { authorization } })).json();
-  const count = (kind) => all[kind].filter((entry) => entry.order === order).length;
-  const { state } = all.orders.find(({ id }) => id === order);
-  return { state, charges: count("charges"), refunds: count("refunds"), receipts: count("receipts") };
-}
+import { test } from "node:test";
+import {
+  books, confirm, find, follow, link, pay, press, receipts, search, text, until, url, visit,
+} from "./console-page.js";
 
 // One stuck payment for each test.
 await receipts("fail");
 const orders = {};
-for (const key of ["read", "undo", "close", "resolve", "resume"]) {
+for (const key of ["read", "undo", "close", "resolve", "resume", "keyboard"]) {
   orders[key] = (await (await pay(key)).json()).order;
-}
-
-const browser = await launchChromium();
-after(() => browser.close());
-
-async function visit(role, options = {}) {
-  const page = await (await browser.newContext({ javaScriptEnabled: false, ...options })).newPage();
-  page.setDefaultTimeout(60_000);
-  await page.goto(`${url}/console`);
-  if (role) await follow(page, page.getByRole("button", { name: role }));
-  return page;
-}
-
-const follow = (page, control) => Promise.all([page.waitForEvent("load"), control.click()]);
-const link = (page, name) => page.getByRole("link", { name, exact: true });
-const text = (page) => page.getByRole("main").innerText();
-
-// Loads the page again until its badge shows `state`.
-async function until(page, state) {
-  const address = page.url().split("?")[0];
-  for (let tries = 0; tries < 240; tries++) {
-    await page.goto(address);
-    if ((await page.locator(".heading .badge").textContent()) === state) return;
-    await sleep(250);
-  }
-  assert.fail(`it is not ${state}: ${await text(page)}`);
-}
-
-async function find(role, order, options) {
-  const page = await visit(role, options);
-  await page.getByLabel("Label or id").fill(String(order));
-  await follow(page, page.getByRole("button", { name: "Search" }));
-  assert.equal(await page.locator("table.operations tbody tr").count(), 1);
-  await follow(page, link(page, `order ${order}`));
-  await until(page, "Parked");
-  return page;
-}
-
-// Fills in the verb's form, and sends it from the keyboard.
-async function confirm(page, fields = {}) {
-  for (const [name, value] of Object.entries(fields)) await page.locator(`[name=${name}]`).fill(value);
-  await page.getByLabel("Reason").fill("Ticket <b>7</b>");
-  await Promise.all([page.waitForEvent("load"), page.keyboard.press("Enter")]);
 }
 
 test("a visitor who is not signed in sees nothing", async () => {
@@ -78,7 +16,25 @@ test("a visitor who is not signed in sees nothing", async () => {
   const page = await visit();
   for (const target of [`${url}/console`, address, `${url}/console/api/operations`]) {
     await page.goto(target);
-    assert.equal(page.url(), `${url}/staff`);
+    assert.equal(page.url().split("?")[0], `${url}/staff`);
+  }
+});
+
+test("the sign-in keeps the link, leads to no other site, and can be left", async () => {
+  const address = `${url}/console/operations?q=${orders.read}&stage=any`;
+  const page = await visit();
+  const links = [
+    [address, address],
+    [`${url}/console/`, `${url}/console/`],
+    [`${url}/staff?next=//127.0.0.1:${new URL(url).port}/books`, `${url}/console`],
+  ];
+  for (const [wanted, reached] of links) {
+    await page.goto(wanted);
+    await follow(page, page.getByRole("button", { name: "On call" }));
+    assert.equal(page.url(), reached);
+    await follow(page, page.getByRole("button", { name: "Sign out" }));
+    await page.goto(address);
+    assert.match(await text(page), /Sign in to the console/);
   }
 });
 
@@ -110,6 +66,14 @@ test("undo refunds the charge and cancels the order", async () => {
   assert.equal((await pay("undo")).status, 410);
 });
 
+test("support finds that order after its end, with who undid it", async () => {
+  const page = await visit("Support");
+  await search(page, `#${orders.undo}`);
+  assert.match(await page.locator("table.operations").innerText(), /Undone/);
+  await follow(page, link(page, `order ${orders.undo}`));
+  assert.match(await text(page), /charge was recorded[^]*on-call had it undone[^]*undo\/refund was recorded[^]*It was undone/);
+});
+
 test("close runs nothing, and gives a late retry the operator's response", async () => {
   const page = await find("On call", orders.close);
   await follow(page, link(page, "Close"));
@@ -122,13 +86,15 @@ test("close runs nothing, and gives a late retry the operator's response", async
 test("a late resume offers to resolve the step, which then does not run", async () => {
   const page = await find("On call", orders.resolve);
   await follow(page, link(page, "Resume"));
-  assert.match(await text(page), /provider may have forgotten/);
+  assert.match(await text(page), /provider may have forgotten[^]*If then\/receipt took effect/);
+  assert.doesNotMatch(await text(page), /second charge/);
   await follow(page, link(page, "It took effect: resolve the step first"));
   assert.equal(await page.locator("[name=step]").inputValue(), "then/receipt");
   await confirm(page, { step: "reciept", value: "null" });
+  assert.match(await text(page), /stands at the step "then\/receipt"/);
+  await confirm(page, { step: "receipt" });
   await until(page, "Parked");
 
-  // That name had a slip in it.
   await follow(page, link(page, "Withdraw"));
   await confirm(page);
   await until(page, "Parked");
@@ -150,4 +116,19 @@ test("resume sends the receipt once the provider is back", async () => {
   await confirm(page);
   await until(page, "Finished");
   assert.deepEqual(await books(orders.resume), { state: "paid", charges: 1, refunds: 0, receipts: 1 });
+});
+
+test("a payment is found and resumed by keyboard alone", async () => {
+  await find("Support", orders.keyboard);
+  const page = await visit();
+  await press(page, page.getByRole("button", { name: "On call" }));
+  await press(page, page.getByRole("searchbox"), String(orders.keyboard));
+  await press(page, link(page, `order ${orders.keyboard}`));
+  await press(page, link(page, "Resume"));
+  await press(page, page.getByLabel("Reason"), "The provider is back.");
+  for (let tries = 0; tries < 240 && (await link(page, "Refresh").count()); tries++) {
+    await press(page, link(page, "Refresh"));
+  }
+  assert.equal(await page.locator(".heading .badge").textContent(), "Finished");
+  assert.equal((await books(orders.keyboard)).receipts, 1);
 });
