@@ -45,8 +45,12 @@ impl Idempotency {
 
     /// All of the namespace's operations that have begun their [`Steps`](crate::Steps) and not
     /// ended, oldest first. It reads every step of each, so for more than a few use
-    /// [`list`](Self::list).
+    /// [`list`](Self::list). Unlike that, it also has those that an instance of an earlier release
+    /// is running.
     pub async fn unfinished(&self) -> Result<Vec<Unfinished>, Refusal> {
+        self.upgrade_earlier_releases().await?;
+        // These come first, so that one which is moved meanwhile is not missed.
+        let held = Box::pin(legacy::held(self.calls())).await?;
         let (mut filter, mut unfinished) = (Filter::default().limit(usize::MAX), Vec::new());
         loop {
             let page = self.list(&filter).await?;
@@ -55,9 +59,15 @@ impl Idempotency {
             let examined: Vec<_> =
                 stream::iter(seen).map(examine).buffered(AT_ONCE).try_collect().await?;
             unfinished.extend(examined.into_iter().flatten());
-            let Some(next) = page.next else { return Ok(unfinished) };
+            let Some(next) = page.next else { break };
             filter = filter.after(next);
         }
+        for held in held.iter().filter_map(|state| Unfinished::of(&self.engine, state)) {
+            if unfinished.iter().all(|it: &Unfinished| it.id != held.id) {
+                unfinished.insert(unfinished.partition_point(|it| it.age >= held.age), held);
+            }
+        }
+        Ok(unfinished)
     }
 
     /// `None` too where the namespace has had no operation, since such an app may lack their tables.
@@ -82,6 +92,10 @@ impl Idempotency {
             }
         } else if legacy::has_steps(calls, found).await? {
             self.upgrade_earlier_releases().await?;
+            if found.is_leased() {
+                let held = Box::pin(legacy::held(calls)).await?;
+                return Ok(held.into_iter().find(|held| held.id.key == key));
+            }
         } else if found.record.ended.is_some() {
             // An earlier release may have ended it, and its history may be sealed with a retired key.
             let latest = load_unopened(calls, Which::Key(key), Source::Any).await?;

@@ -14,7 +14,6 @@ use crate::released::{
 };
 
 async fn they_are_finished_undone_or_parked(kind: Kind) {
-    let site = Site::new(RELEASE, kind).await;
     let cases: [(Duration, _, _); 4] = [
         (2 * HOUR, WITH_SAGAS, 200),
         (3 * HOUR + MINUTE, WITH_SAGAS, 410),
@@ -22,6 +21,7 @@ async fn they_are_finished_undone_or_parked(kind: Kind) {
         (23 * HOUR + MINUTE, WITH_SAGAS, 410),
     ];
     for (age, build, status) in cases {
+        let site = Site::new(RELEASE, kind).await;
         site.plant(age).await;
         let idempotency = site.connect().await.settle_time(Duration::ZERO);
         let shops = Setup::ALL.map(|it| (it, Shop::new(idempotency.clone(), kind, it, build)));
@@ -62,7 +62,6 @@ async fn they_are_finished_undone_or_parked(kind: Kind) {
                 }
             }
         }
-        // No instance may write while the next case is planted.
         idempotency.drain().await;
     }
 }

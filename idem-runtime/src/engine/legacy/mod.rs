@@ -24,7 +24,7 @@ use std::{
 
 pub(crate) use self::{
     pointer::{erase, events, forget, next_epoch},
-    upgrade::{has_steps, inherit, upgrade, upgrade_all},
+    upgrade::{has_steps, held, inherit, upgrade, upgrade_all},
 };
 use crate::{
     engine::calls::{Calls, refusal},

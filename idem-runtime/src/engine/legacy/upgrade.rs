@@ -1,6 +1,6 @@
 //! Moves unfinished operations into today's format.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -30,7 +30,7 @@ use crate::{
         Generation, Progress, State, Unreadable, Vacancy,
         checkpoint::Entry,
         ending::Cause,
-        status::{FailedTry, Owner, Status},
+        status::{FailedTry, Owner, Phase, Status},
     },
     refusal::Refusal,
     store::{
@@ -75,10 +75,7 @@ pub(crate) async fn upgrade(
     status.origin.fingerprint = u128::from_be_bytes(found.record.fingerprint.0);
     let mut state = unstored(OperationId { key, number }, status, Some(found.bytes.clone()), age);
     match found.vacancy() {
-        None => {
-            state.status.owner = Owner::Holding(0);
-            return Ok(Some(OperationState { log, ..state }));
-        }
+        None => return Ok(Some(as_held(state, log))),
         Some(Vacancy::Crashed) => note_crash(&mut state.status, crashed_at, age, &log),
         Some(_) => {}
     }
@@ -118,6 +115,47 @@ pub(crate) async fn upgrade_all(calls: Calls<'_>) -> Result<bool, StoreError> {
     };
     stream::iter(first).for_each_concurrent(AT_ONCE, follow).await;
     Ok(has_any)
+}
+
+/// Copies of the operations that earlier releases hold, which cannot be moved yet.
+pub(crate) async fn held(calls: Calls<'_>) -> Result<Vec<OperationState>, Refusal> {
+    let (engine, mut held) = (calls.engine, Vec::new());
+    let scan = |list| async move { calls.scan_all(list).await.map_err(|it| refusal("index", it)) };
+    let mut keys = BTreeSet::new();
+    for route in entries::routes(calls).await.map_err(|error| refusal("index", error))? {
+        for list in entries::lists(&engine.namespace, &route) {
+            let listed = scan(list).await?.into_iter();
+            keys.extend(listed.filter_map(|it| Some(entries::open(&engine.codec, it)?.0)));
+        }
+    }
+    // One that cannot be read has been logged, and must not hide the others.
+    for key in keys {
+        held.extend(upgrade(calls, key).await.ok().flatten());
+    }
+    for entry in scan(FirstEntry::list(&engine.namespace)).await? {
+        if let Some(entry) = FirstEntry::decode(entry) {
+            held.extend(held_first(calls, &entry).await.ok().flatten());
+        }
+    }
+    Ok(held)
+}
+
+async fn held_first(
+    calls: Calls<'_>,
+    entry: &FirstEntry,
+) -> Result<Option<OperationState>, Refusal> {
+    let Some(found) = key_of(calls, entry).await?.filter(LiveKey::is_leased) else {
+        return Ok(None);
+    };
+    let (mut state, _) = first_state(calls, entry, found).await?;
+    let first = first_link(entry.id, entry.generation);
+    let links = LinkedLog::read(calls, entry.id, first, Source::Primary).await?;
+    Ok(take_in_first(&mut state, &links, None).map(|entries| as_held(state, log_of(&entries))))
+}
+
+fn as_held(mut state: OperationState, log: Log) -> OperationState {
+    state.status.owner = Owner::Holding(0);
+    OperationState { log, ..state }
 }
 
 /// An entry that this fails to remove is met again by the next look.
@@ -200,13 +238,28 @@ async fn restore(
 
 /// Acts on an entry of format 1, and says whether that is no longer needed.
 async fn follow_first_entry(calls: Calls<'_>, entry: &FirstEntry) -> Result<bool, Refusal> {
-    let (engine, key) = (calls.engine, entry.id);
-    let found = LiveKey::read(calls, key, Source::Primary).await?;
-    let Some(found) = found.filter(|found| inherited_generation(found) == Some(entry.generation))
-    else {
-        return Ok(true);
-    };
+    let Some(found) = key_of(calls, entry).await? else { return Ok(true) };
     let Some(vacancy) = found.vacancy() else { return Ok(false) };
+    let (mut state, task) = first_state(calls, entry, found).await?;
+    let links = fence_first(calls, &task, entry.generation).await?;
+    let Some(entries) = take_in_first(&mut state, &links, Some(vacancy)) else { return Ok(true) };
+    // The next look finds the key changed, and removes the entry.
+    store(calls, state, entries, &links).await.map(|()| false)
+}
+
+/// The key of an entry of format 1, if that still has the entry's operation.
+async fn key_of(calls: Calls<'_>, entry: &FirstEntry) -> Result<Option<LiveKey>, Refusal> {
+    let found = LiveKey::read(calls, entry.id, Source::Primary).await?;
+    Ok(found.filter(|found| inherited_generation(found) == Some(entry.generation)))
+}
+
+/// That operation without its steps, and what stands in for its request.
+async fn first_state(
+    calls: Calls<'_>,
+    entry: &FirstEntry,
+    found: LiveKey,
+) -> Result<(OperationState, Task), Refusal> {
+    let (engine, key) = (calls.engine, entry.id);
     let secret = "the operation needs a `fingerprint_secret` that is not known here";
     let plain = engine.secrets.unmask(key, entry.fingerprint);
     let (ttl, lease, deadline) = (entry.ttl, entry.lease, engine.setup.default_deadline);
@@ -223,10 +276,7 @@ async fn follow_first_entry(calls: Calls<'_>, entry: &FirstEntry) -> Result<bool
     let origin = &mut state.status.origin;
     (origin.generation, origin.is_inherited) = (entry.generation, true);
     origin.seed = Some(engine.secrets.mask(key, attempt::inherited_seed(&task, entry.generation)));
-    let links = fence_first(calls, &task, entry.generation).await?;
-    let Some(entries) = take_in_first(&mut state, &links, Some(vacancy)) else { return Ok(true) };
-    // The next look finds the key changed, and removes the entry.
-    store(calls, state, entries, &links).await.map(|()| false)
+    Ok((state, task))
 }
 
 /// Gives a new operation the steps of format 1 that its key has inherited, if there are any. Its first
@@ -351,6 +401,11 @@ async fn store(
     let (key, lease) = (state.id.key, state.status.options.lease);
     let written = state.write(calls, Change::to(&state.status).with(entries)).await;
     if written.map_err(|error| refusal(key, error))? == Changed::Done {
+        let status = &state.status;
+        let needs_saga = status.phase != Phase::Forward || status.naming.needs_saga;
+        if needs_saga && status.is_active() && !status.is_saga() {
+            calls.engine.scheduler.route(calls.engine, &status.route).warn_of_no_saga();
+        }
         let _ = links.spend(calls, 2 * lease, false).await;
     }
     Ok(())

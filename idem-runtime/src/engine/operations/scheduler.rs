@@ -190,7 +190,7 @@ impl Route {
         Arc::clone(&self.queues[line as usize].turns).try_acquire_owned().ok()
     }
 
-    pub(super) fn warn_of_no_saga(&self) {
+    pub(crate) fn warn_of_no_saga(&self) {
         if !self.has_warned.swap(true, Relaxed) {
             tracing::warn!(
                 route = &*self.name,

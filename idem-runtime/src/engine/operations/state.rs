@@ -183,7 +183,11 @@ impl OperationState {
     }
 
     pub(crate) fn is_leased(&self) -> bool {
-        matches!(self.in_store, InStore::Version(Version { expects: Expects::Version(_), .. }))
+        match &self.in_store {
+            // Its owner has the lease of its key.
+            InStore::Nothing(_) => matches!(self.status.owner, Owner::Holding(_)),
+            InStore::Version(stored) => matches!(stored.expects, Expects::Version(_)),
+        }
     }
 
     /// Whether it must come to an ending: it has a saga or a step, or may have.
