@@ -4,6 +4,7 @@
 //! `scripts/check-release --write` builds this inside that release's `tests` package.
 
 mod app;
+mod every_store;
 #[expect(dead_code, reason = "its shop is for another release")]
 mod payments;
 mod sales;
@@ -23,20 +24,16 @@ use axum::{
 };
 use futures_util::FutureExt;
 use idem_runtime::{
-    Continue, Idempotency, KeyState, MySqlStore, PostgresStore, RedisStore, SqliteStore, Steps,
-    Store,
+    Continue, Idempotency, KeyState, Steps, Store,
     store::{Condition, Put, RecordId, Source, Write},
     testing::pass_deadline,
 };
-use idem_tests::{MySql, Postgres, Redis, eventually};
+use idem_tests::eventually;
 use serde_json::{Value, json};
-use sqlx::{MySqlPool, PgPool, SqlitePool};
 
 use crate::{
-    app::Case,
     payments::{Kind, RELEASE, Setup},
-    sales::{AFTERWARDS, Code, Done, FORWARD, Fate, Fate::*, Provider, SETUPS, Shop, UNDO},
-    writing::{fill, journal, lines, postgres_rows, redis_keys, redis_rows},
+    sales::{AFTERWARDS, Code, Done, FORWARD, Fate, Fate::*, Provider, Shop, UNDO},
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -46,14 +43,7 @@ static KEYS: Mutex<BTreeMap<&str, String>> = Mutex::new(BTreeMap::new());
 
 #[tokio::main]
 async fn main() {
-    let written = json!({
-        "redis": on_redis().await,
-        "postgres": on_postgres().await,
-        "mysql": on_mysql().await,
-        "sqlite": on_sqlite().await,
-        "journal": journal().await,
-    });
-    println!("{written:#}");
+    println!("{:#}", every_store::written().await);
 }
 
 async fn go_forward(
@@ -225,59 +215,4 @@ async fn open_shop(
         seen[fate.name()] = sell(&shop, store, *fate).await;
     }
     seen
-}
-
-/// Runs both apps, and returns what they saw.
-async fn run(kind: Kind, url: &str, store: impl Store, more: &[Case]) -> Value {
-    let idempotency =
-        Idempotency::connect(url).await.unwrap().store_timeout(Duration::from_secs(60));
-    let mut written = json!({ "responses": fill(idempotency.clone(), more).await });
-    for setup in SETUPS {
-        written["shops"][setup.name()] = open_shop(kind, setup, idempotency.clone(), &store).await;
-    }
-    // The last writes to the index, and the clean-ups, are made in the background.
-    tokio::time::sleep(Duration::from_secs(2)).await;
-    written
-}
-
-async fn on_redis() -> Value {
-    let redis = Redis::start().await;
-    let store = RedisStore::connect(&redis.url()).await.unwrap();
-    let mut written = run(Kind::Redis, &redis.url(), store, &[]).await;
-    written["records"] = json!(lines(redis_rows(&redis).await));
-    written["index"] = writing::redis_index(&redis).await;
-    let (now, _): (i64, i64) = redis.run("TIME").await.unwrap();
-    for set in redis_keys(&redis, "zset").await {
-        let set = String::from_utf8(set).unwrap();
-        let times: Vec<(String, f64)> =
-            redis.run(&format!("ZRANGE {set} 0 -1 WITHSCORES")).await.unwrap();
-        for (member, due) in times {
-            written["due_in"][&set][member] = (due as i64 / 1000 - now).into();
-        }
-    }
-    written
-}
-
-async fn on_postgres() -> Value {
-    let postgres = Postgres::start().await;
-    let store = PostgresStore::new(PgPool::connect(&postgres.url()).await.unwrap());
-    let written = run(Kind::Postgres, &postgres.url(), store, &[app::COMMITTED]).await;
-    writing::with(written, PostgresStore::SCHEMA, postgres_rows(&postgres.url()).await)
-}
-
-async fn on_mysql() -> Value {
-    let mysql = MySql::start().await;
-    let pool = MySqlPool::connect(&mysql.url()).await.unwrap();
-    let written = run(Kind::MySql, &mysql.url(), MySqlStore::new(pool.clone()), &[]).await;
-    let rows = sqlx::query_as(writing::MYSQL_ROWS).fetch_all(&pool).await.unwrap();
-    writing::with(written, MySqlStore::SCHEMA, rows)
-}
-
-async fn on_sqlite() -> Value {
-    let directory = tempfile::tempdir().unwrap();
-    let url = format!("sqlite://{}/shop.db", directory.path().display());
-    let pool = SqlitePool::connect(&format!("{url}?mode=rwc")).await.unwrap();
-    let written = run(Kind::Sqlite, &url, SqliteStore::new(pool.clone()), &[]).await;
-    let rows = sqlx::query_as(writing::SQLITE_ROWS).fetch_all(&pool).await.unwrap();
-    writing::with(written, SqliteStore::SCHEMA, rows)
 }

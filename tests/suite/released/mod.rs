@@ -3,8 +3,12 @@
 
 #[path = "../../released/app.rs"]
 mod app;
+mod fourth;
+mod overlap;
 #[path = "../../released/payments.rs"]
 pub mod payments;
+#[path = "../../released/saga.rs"]
+mod saga;
 pub mod sagas;
 #[path = "../../released/sales.rs"]
 mod sales;
@@ -22,6 +26,14 @@ use serde_json::{Map, Value, json};
 
 use self::{
     app::{App, Build, Case},
+    fourth::{
+        a_key_gets_other_downstream_keys_after_its_ttl,
+        a_saga_keeps_its_owner_and_the_pause_that_it_asked_for,
+        a_saga_that_has_ended_is_replayed_inspected_erased_and_forgotten,
+        a_saga_whose_key_is_lost_is_parked_with_its_steps,
+        each_saga_goes_on_by_itself_unless_it_is_parked,
+        past_its_deadline_a_saga_is_undone_with_its_old_keys,
+    },
     payments::Kind,
     site::Site,
     steps::{
@@ -40,6 +52,7 @@ use self::{
 const FIRST: &str = include_str!("../../released/4bd1617.json");
 pub const SECOND: &str = include_str!("../../released/4a2913d.json");
 const THIRD: &str = include_str!("../../released/87d5b05.json");
+const FOURTH: &str = include_str!("../../released/5ecb7d0.json");
 
 fn written(release: &str, part: &str) -> Value {
     serde_json::from_str::<Value>(release).unwrap()[part].take()
@@ -120,7 +133,7 @@ async fn the_first_releases_postgres_schema_takes_steps_once_it_is_migrated() {
 
 #[tokio::test]
 async fn each_releases_journal_gives_the_same_key() {
-    for release in [FIRST, SECOND, THIRD] {
+    for release in [FIRST, SECOND, THIRD, FOURTH] {
         let (directory, journal) = (tempfile::tempdir().unwrap(), written(release, "journal"));
         for (name, text) in journal["files"].as_object().unwrap() {
             std::fs::write(directory.path().join(name), text.as_str().unwrap()).unwrap();
@@ -136,6 +149,10 @@ async fn the_second_releases_records_count(kind: Kind) {
 
 async fn the_third_releases_records_count(kind: Kind) {
     check(THIRD, kind).await;
+}
+
+async fn the_fourth_releases_records_count(kind: Kind) {
+    check(FOURTH, kind).await;
 }
 
 macro_rules! on_every_store {
@@ -165,4 +182,11 @@ on_every_store! {
     past_its_deadline_a_saga_undoes_a_sale_by_its_key
     without_a_saga_each_sale_waits_for_one
     without_a_saga_each_sale_is_parked_and_can_be_taken_over_later
+    the_fourth_releases_records_count
+    each_saga_goes_on_by_itself_unless_it_is_parked
+    a_saga_keeps_its_owner_and_the_pause_that_it_asked_for
+    past_its_deadline_a_saga_is_undone_with_its_old_keys
+    a_saga_that_has_ended_is_replayed_inspected_erased_and_forgotten
+    a_key_gets_other_downstream_keys_after_its_ttl
+    a_saga_whose_key_is_lost_is_parked_with_its_steps
 }

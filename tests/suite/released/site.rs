@@ -6,7 +6,7 @@ use chacha20poly1305::{
     KeyInit, XChaCha20Poly1305,
     aead::{Aead, Payload},
 };
-use idem_runtime::Idempotency;
+use idem_runtime::{Idempotency, store::RecordId};
 use idem_tests::{MySql, Postgres, Redis};
 use serde_json::Value;
 use sqlx::{AssertSqlSafe, Database, Executor, MySqlPool, PgPool, Pool, SqlitePool};
@@ -19,7 +19,7 @@ use crate::harness::pool_of;
 pub struct Site {
     /// The part of the release's file that is about this store.
     pub written: Value,
-    url: String,
+    pub url: String,
     server: Server,
 }
 
@@ -59,6 +59,38 @@ impl Site {
     /// Starts today's library on the store, which migrates it.
     pub async fn connect(&self) -> Idempotency {
         Idempotency::connect(&self.url).await.unwrap().store_timeout(Duration::from_secs(60))
+    }
+
+    /// Removes one record, as a store does that loses it.
+    pub async fn lose(&self, id: RecordId) {
+        if let Server::Redis(redis) = &self.server {
+            let key = [&b"idempotency:"[..], id.as_bytes()].concat();
+            return assert_eq!(redis.query(redis::cmd("DEL").arg(key)).await, Ok(1));
+        }
+        let prefix = if matches!(self.server, Server::Postgres(_)) { "" } else { "x" };
+        let deleted =
+            self.execute(format!("DELETE FROM idempotency_records WHERE id = {prefix}'{id}'"));
+        assert_eq!(deleted.await, Some(1));
+    }
+
+    pub async fn add_table_of_shipments(&self) {
+        self.execute("CREATE TABLE shipped (name text)".into()).await;
+    }
+
+    /// Removes an order's rows from that table, and counts them. Redis has no such table.
+    pub async fn take_shipments(&self, order: &str) -> Option<u64> {
+        self.execute(format!("DELETE FROM shipped WHERE name = '{order}'")).await
+    }
+
+    /// On a SQL store, says how many rows the statement has changed.
+    async fn execute(&self, sql: String) -> Option<u64> {
+        let sql = sqlx::raw_sql(AssertSqlSafe(sql));
+        Some(match &self.server {
+            Server::Redis(_) => return None,
+            Server::Postgres(pool) => sql.execute(pool).await.unwrap().rows_affected(),
+            Server::MySql(pool) => sql.execute(pool).await.unwrap().rows_affected(),
+            Server::Sqlite { pool, .. } => sql.execute(pool).await.unwrap().rows_affected(),
+        })
     }
 
     /// Replaces the store's records with the release's, as they are once `age` has passed.

@@ -75,19 +75,19 @@ const CALLS_ITS_STEPS: Code = Code {
 
 /// One sale, as its client, its provider and an operator saw it under the release.
 #[derive(Deserialize)]
-struct Left {
+pub struct Left {
     /// The provider's key for each step.
-    keys: Value,
+    pub keys: Value,
     /// The final response that its client has had.
-    answer: Option<Reply>,
-    unfinished: Option<Progress>,
+    pub answer: Option<Reply>,
+    pub unfinished: Option<Progress>,
 }
 
 #[derive(Deserialize)]
-struct Progress {
-    stage: String,
-    phase: String,
-    steps: Vec<String>,
+pub struct Progress {
+    pub stage: String,
+    pub phase: String,
+    pub steps: Vec<String>,
 }
 
 /// The release's data for one setup, and all that today's deploys have done about it.
@@ -201,21 +201,21 @@ impl<'a> Upgrade<'a> {
     }
 }
 
-async fn examine(shop: &Shop, fate: Fate) -> Option<Unfinished> {
+pub async fn examine(shop: &Shop, fate: Fate) -> Option<Unfinished> {
     shop.idempotency.examine(&fate.operation()).await.unwrap()
 }
 
-async fn ends(shop: &Shop, fate: Fate) {
+pub async fn ends(shop: &Shop, fate: Fate) {
     let has_ended = async || examine(shop, fate).await.is_none().then_some(());
     eventually(&format!("{fate:?} has ended"), has_ended).await;
 }
 
-async fn is_parked(shop: &Shop, fate: Fate) -> Unfinished {
+pub async fn is_parked(shop: &Shop, fate: Fate) -> Unfinished {
     let parked = async || examine(shop, fate).await.filter(|it| it.stage == Stage::Parked);
     eventually(&format!("{fate:?} is parked"), parked).await
 }
 
-async fn retry(shop: &Shop, fate: Fate) -> Reply {
+pub async fn retry(shop: &Shop, fate: Fate) -> Reply {
     let send = async || Some(shop.clone().send(fate).await).filter(|reply| reply.0 != 409);
     eventually("the key is free", send).await
 }
