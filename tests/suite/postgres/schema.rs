@@ -53,8 +53,11 @@ async fn an_app_that_cannot_migrate_keeps_its_records_and_gets_the_rights_to_wha
                  GRANT SELECT, INSERT, UPDATE, DELETE ON idempotency_records TO writer";
     run(&admin, grant).await;
 
-    assert_eq!(once(&app, 1).await, 1);
+    let error = Idempotency::connect(&app).await.err().unwrap().to_string();
+    assert!(error.contains("PostgresStore::SCHEMA"), "{error}");
     let store = PostgresStore::new(pool(&app));
+    let unchecked = Idempotency::new(store.clone());
+    assert_eq!(unchecked.once("count", 1).run(async { Ok::<u8, String>(1) }).await, Ok(1));
     assert_eq!(store.sweep().await.unwrap(), 0);
     let (operations, begin) = (store.operations().unwrap(), beginning_with(Next::Idle));
     let load = operations.load(Which::Id(begin.id), idem_runtime::store::Source::Primary);

@@ -304,6 +304,8 @@ async fn the_chosen_level_applies_and_nothing_stays_in_the_session() {
                      WHERE locktype = 'advisory' AND pid = pg_backend_pid()";
         sqlx::query_scalar(state).fetch_all(&pool).await.unwrap()
     };
+    // PL/pgSQL adds settings of its own to the list when a session first uses it.
+    sqlx::raw_sql("DO 'BEGIN END'").execute(&pool).await.unwrap();
     let before = session().await;
     let store = idem_runtime::PostgresStore::new(pool.clone());
     let store = store.isolation(idem_runtime::Isolation::Serializable);

@@ -67,6 +67,7 @@ pub(super) trait AnyDatabase: AnyOperations + Send + Sync {
     fn migrate(self: Arc<Self>) -> Call<()>;
     /// Fails if the server, or something in front of it, cannot serve the store.
     fn inspect(self: Arc<Self>) -> Call<()>;
+    fn check_transactions(self: Arc<Self>) -> Call<()>;
     /// The same database, with a new pool of so many connections.
     fn with_connections(&self, count: usize) -> Arc<dyn AnyDatabase>;
     fn index_sql(&self) -> &'static IndexSql;
@@ -207,6 +208,10 @@ impl<D: Driver, L: Sql> AnyDatabase for Database<D, L> {
 
     fn inspect(self: Arc<Self>) -> Call<()> {
         Box::pin(async move { self.inspected.get_or_try_init(|| L::inspect(&self)).await.copied() })
+    }
+
+    fn check_transactions(self: Arc<Self>) -> Call<()> {
+        Box::pin(async move { L::check_transactions(&self).await })
     }
 
     fn with_connections(&self, count: usize) -> Arc<dyn AnyDatabase> {

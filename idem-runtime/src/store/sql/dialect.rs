@@ -148,6 +148,13 @@ pub(super) trait Sql: OperationSql + Default + Send + Sync + 'static {
         async { Ok(()) }
     }
 
+    /// Fails if the schema lacks something that only handlers' transactions use.
+    fn check_transactions<D: Driver>(
+        _database: &Database<D, Self>,
+    ) -> impl Future<Output = Result<(), StoreError>> + Send {
+        async { Ok(()) }
+    }
+
     /// Takes a write to the database, in a batch if others are waiting too.
     fn submit<D: Driver>(
         database: Arc<Database<D, Self>>,

@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use crate::{identity::RecordId, store::StoreError};
 
 /// How long a handler's transaction waits to write its record. To give up undoes the handler's work,
-/// so this outlasts a sweep or a rival's commit. MySQL has no shorter timeout.
+/// so this outlasts a sweep or a rival's commit. MySQL has no shorter timeout. PostgreSQL's
+/// procedures have the same number.
 pub(super) const COMMIT_WAIT_SECONDS: u32 = 1;
 
 /// An id stays listed if its write is never sent again, so a list this long is emptied.

@@ -163,6 +163,7 @@ impl SqlStore {
             self.write(Put::new(id, &record, Duration::from_secs(10))).await?;
             self.remove(id, &[]).await?;
             self.database.clone().sweep(Table::Records, SweepCursor::default(), 1).await?;
+            self.database.clone().check_transactions().await?;
             match self.database.clone().has_operations().await? {
                 true => self.database.clone().check_operations().await,
                 false => Ok(()),

@@ -1,16 +1,17 @@
 //! The SQLSTATEs whose meaning the store knows, from appendix A of PostgreSQL's manual.
 
+use std::fmt::Display;
+
 use super::session::LOST_STATEMENTS;
 use crate::store::{StoreError, sql::error::Cause};
 
 pub(super) const SERIALIZATION_FAILURE: &str = "40001";
 pub(super) const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub(super) const NO_SUCH_CURSOR: &str = "34000";
-pub(super) const UNDEFINED_OBJECT: &str = "42704";
 pub(super) const INSUFFICIENT_PRIVILEGE: &str = "42501";
 pub(super) const INVALID_SETTING: &str = "22023";
 
-fn not_migrated(cause: &Cause) -> StoreError {
+pub(super) fn not_migrated(cause: impl Display) -> StoreError {
     let fix = "call `PostgresStore::migrate`, or your adapter's, with a role that may create tables, \
                or run `PostgresStore::SCHEMA`";
     StoreError::Rejected(format!("{cause}; {fix}").into())
@@ -27,6 +28,8 @@ pub(super) fn classify(code: &str, cause: Cause) -> StoreError {
         ),
         // The data is invalid, breaks a constraint or is too large.
         (_, "22" | "23" | "54") => StoreError::Rejected(cause),
+        // What the procedures raise if they write no row.
+        ("ID001", _) => StoreError::Rejected(cause),
         ("25006", _) => StoreError::ReadOnly(cause),
         ("53100", _) => StoreError::Full,
         // A conflict, a deadlock or a lock timeout.

@@ -153,6 +153,10 @@ impl Sql for Postgres {
         session::check_prepared_statements(one, database.checkout(Lane::Renewal).await?).await
     }
 
+    async fn check_transactions<D: Driver>(database: &Database<D, Self>) -> Result<(), StoreError> {
+        database.probe().await
+    }
+
     fn submit<D: Driver>(
         database: Arc<Database<D, Self>>,
         put: Put,

@@ -1,6 +1,6 @@
 //! Brings a database's schema up to date.
 
-use super::errors::INSUFFICIENT_PRIVILEGE;
+use super::errors::{INSUFFICIENT_PRIVILEGE, not_migrated};
 use crate::store::{
     StoreError,
     sql::{
@@ -9,19 +9,17 @@ use crate::store::{
     },
 };
 
-pub(crate) const SCHEMA: &str = include_str!("schema.sql");
+pub(crate) const SCHEMA: &str = concat!(include_str!("schema.sql"), include_str!("procedures.sql"));
 
-const WHAT_IS_MISSING: &str = "
-    SELECT NULL::bytea AS bytes, CASE
-        WHEN to_regclass('idempotency_records') IS NULL THEN 1
-        WHEN to_regclass('idempotency_operations') IS NULL
-          OR to_regclass('idempotency_checkpoints') IS NULL
-          OR to_regclass('idempotency_tags') IS NULL
-          OR to_regprocedure('idempotency_change(json, bytea)') IS NULL THEN 2
-        ELSE 0
-    END::bigint AS number";
-const NOTHING: i64 = 0;
-const ONLY_FOR_OPERATIONS: i64 = 2;
+const IS_INCOMPLETE: &str = "
+    SELECT NULL::bytea AS bytes, num_nulls(
+        to_regclass('idempotency_records'), to_regclass('idempotency_operations'),
+        to_regclass('idempotency_checkpoints'), to_regclass('idempotency_tags'),
+        to_regprocedure('idempotency_change(json, bytea)'),
+        to_regprocedure('idempotency_begin(bigint, text, text)'),
+        to_regprocedure('idempotency_write_record(uuid, bigint, bool)'),
+        to_regprocedure('idempotency_write_checkpoint(uuid, bigint, bigint)')
+    )::bigint AS number";
 
 /// A script that revokes what default privileges have granted to the public roles, on the tables that
 /// the current role owns.
@@ -50,19 +48,13 @@ pub(super) async fn migrate(connection: &mut Checkout<impl Session>) -> Result<(
         let revoke = String::from_utf8_lossy(&revoke);
         connection.run_script(&format!("{LOCK_SCHEMA};{revoke}")).await?;
     }
-    let missing = connection.fetch_number(Statement::new(WHAT_IS_MISSING)).await?;
-    if missing == NOTHING {
+    if connection.fetch_number(Statement::new(IS_INCOMPLETE)).await? == 0 {
         return Ok(());
     }
-    let Err(error) = connection.run_script(&format!("{LOCK_SCHEMA};{SCHEMA}")).await else {
-        return Ok(());
-    };
-    let may_not_create = matches!(error, StoreError::ReadOnly(_))
-        || connection.last_code.as_deref() == Some(INSUFFICIENT_PRIVILEGE);
-    // An app without `Steps` has all that it needs.
-    if missing == ONLY_FOR_OPERATIONS && may_not_create {
-        tracing::warn!(%error, "could not add the tables that `Steps` needs; run `PostgresStore::SCHEMA`");
-        return Ok(());
+    match connection.run_script(&format!("{LOCK_SCHEMA};{SCHEMA}")).await {
+        Err(error) if connection.last_code.as_deref() == Some(INSUFFICIENT_PRIVILEGE) => {
+            Err(not_migrated(format_args!("the schema is incomplete, and {error}")))
+        }
+        created => created,
     }
-    Err(error)
 }

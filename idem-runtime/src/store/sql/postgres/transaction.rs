@@ -4,16 +4,19 @@
 //! its process. The lock only saves duplicates from running: what makes the commit unique is the
 //! record's primary key, in the same transaction as the handler's writes.
 //!
+//! A transaction takes four round trips besides the handler's own: a script that begins, a prepared
+//! look at the key, a prepared statement that stages the record, and a script that commits. The
+//! server parses and plans a script each time, so those leave their work to `procedures.sql`.
+//!
 //! The `idem.*` settings are local to the transaction.
 
-use std::{fmt::Write as _, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
 use super::{
     errors::{
-        INVALID_SETTING, LOCK_NOT_AVAILABLE, NO_SUCH_CURSOR, SERIALIZATION_FAILURE,
-        UNDEFINED_OBJECT,
+        INVALID_SETTING, LOCK_NOT_AVAILABLE, NO_SUCH_CURSOR, SERIALIZATION_FAILURE, not_migrated,
     },
     with_record,
 };
@@ -25,7 +28,7 @@ use crate::{
         operations::{Checkpoint, OperationId},
         sql::{
             checkout::Checkout,
-            dialect::{LockOutcome, NOT_PRIMARY, Put, entry, id_bytes},
+            dialect::{LockOutcome, Put, entry, id_bytes},
             driver::{Begin, Session, Statement},
             locked_rows::COMMIT_WAIT_SECONDS,
             transaction::BeginOptions,
@@ -33,20 +36,26 @@ use crate::{
     },
 };
 
-const QUALIFIED_TABLE: &str = "
-    SELECT convert_to(format('%s.%I', relnamespace::regnamespace, relname), 'UTF8') AS bytes,
-           NULL::bigint AS number
+/// The schema of the store's tables, its role and its search path, with a zero byte between them.
+/// The number counts the procedures in that schema.
+const SURROUNDINGS: &str = r"
+    SELECT convert_to(relnamespace::regnamespace::text, 'UTF8') || '\x00'::bytea
+           || convert_to(current_user, 'UTF8') || '\x00'::bytea
+           || convert_to(current_setting('search_path'), 'UTF8') AS bytes,
+           (SELECT count(*) FROM pg_proc WHERE pronamespace = relnamespace AND proname IN (
+               'idempotency_begin', 'idempotency_write_record', 'idempotency_write_checkpoint'
+           )) AS number
     FROM pg_class WHERE oid = 'idempotency_records'::regclass";
+const PROCEDURES: i64 = 3;
 
 /// Under `READ COMMITTED` this sees whatever the lock's last holder committed. At the other levels
 /// it leaves the table alone: their snapshot is older than the lock, and under `SERIALIZABLE` a
 /// read would make the transactions of unrelated keys conflict. That takes a `LIMIT` of zero, since
 /// PostgreSQL 18 may test a `WHERE` only after it has read the row.
 ///
-/// The number is [`NOT_PRIMARY`], the lifetime of a record in the way, or the sum of the flags below.
+/// The number is the lifetime of a record in the way, or the sum of the flags below.
 const AFTER_LOCKING: &str = "
     SELECT record AS bytes, CASE
-        WHEN current_setting('transaction_read_only') = 'on' THEN -1
         WHEN record IS NOT NULL
             THEN greatest(0, ceil(1000 * date_part('epoch', expires_at - clock_timestamp())))
         ELSE (current_setting('idem.locked') = 'true')::int
@@ -69,18 +78,18 @@ const TRIAL_INSERT: &str = "
     ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at
     WHERE held.expires_at <= clock_timestamp() OR substr(held.record, 1, length($4::bytea)) = $4";
 
-/// Leaves the record and the prefix that it replaces where the script of the commit can read them,
-/// and limits the wait for their row. The number says whether the handler has changed its role or its
-/// search path.
+/// Leaves the bytes to write and the prefix that they replace where a procedure can read them. It runs
+/// under the handler's role, so it names nothing of the store's.
+///
+/// The number is 1 if the procedure would find the store's tables as the store's own sessions do:
+/// under the same role and search path, and with no temporary table that could hide them.
 const STAGE: &str = "
     SELECT NULL::bytea AS bytes, (
-        (current_setting('role'), current_setting('search_path')) IS DISTINCT FROM
-        (current_setting('idem.role', true), current_setting('idem.search_path', true))
+        convert_to(current_user, 'UTF8') = $3 AND pg_my_temp_schema() = 0
+        AND convert_to(current_setting('search_path'), 'UTF8') = $4
     )::int::bigint AS number
-    WHERE set_config('idem.record', encode($1, 'hex'), true) IS NOT NULL
-      AND set_config('idem.replaces', encode($2, 'hex'), true) IS NOT NULL
-      AND CASE WHEN set_config('idem.lock_timeout', current_setting('lock_timeout'), true) IS NOT NULL
-               THEN set_config('lock_timeout', $3::bigint || 's', true) IS NOT NULL END";
+    WHERE set_config('idem.bytes', encode($1, 'hex'), true)
+       || set_config('idem.replaces', encode($2, 'hex'), true) IS NOT NULL";
 
 /// A held cursor is run when its transaction commits, and this one fails then. So no `COMMIT`
 /// succeeds until it is closed, be it the handler's own or that of a driver that has lost count of
@@ -91,18 +100,13 @@ const FORBID_COMMIT: &str = "DECLARE idem_guard CURSOR WITH HOLD FOR \
 /// `COMMIT` reports no error for a transaction that was aborted or has ended. This fails for both.
 const ALLOW_COMMIT: &str = "CLOSE idem_guard;";
 
-/// The record is written under the role and the search path that the transaction began with.
-/// Deferred triggers run at the commit, and expect the handler's.
+/// Deferred triggers run at the commit, and expect the handler's role and search path.
 const SET_ASIDE_SETTINGS: &str = "\
     SELECT set_config('idem.handler_role',current_setting('role'),true),\
-           set_config('idem.handler_path',current_setting('search_path'),true);\
-    SELECT set_config('role',current_setting('idem.role'),true),\
-           set_config('search_path',current_setting('idem.search_path'),true);";
+           set_config('idem.handler_path',current_setting('search_path'),true);";
 const RESTORE_SETTINGS: &str = "\
     SELECT set_config('role',current_setting('idem.handler_role'),true),\
            set_config('search_path',current_setting('idem.handler_path'),true);";
-
-const NOT_WRITTEN: &str = "another copy stored its record first, or a trigger dropped this one";
 
 const UNDO: &str = "ROLLBACK TO SAVEPOINT idem_handler";
 
@@ -115,24 +119,47 @@ const IS_HELD: &str = "
 
 /// What a transaction's statements need to know of the server.
 pub(super) struct Server {
-    /// With its schema, so that no temporary table hides it.
-    table: String,
+    /// That of the tables and the procedures, quoted where it has to be.
+    schema: String,
+    /// The role and the search path of the store's own sessions.
+    role: Bytes,
+    search_path: Bytes,
+    /// A statement that brings back the role that the transaction began with, and a search path
+    /// that leads to the store's tables.
+    own_settings: String,
     /// Whether the server can notice, in mid-statement, that a client is gone.
     watches_clients: bool,
 }
 
 impl Server {
+    /// Fails if the procedures are missing.
     pub(super) async fn probe(connection: &mut Checkout<impl Session>) -> Result<Self, StoreError> {
-        let table = connection.fetch_first(Statement::new(QUALIFIED_TABLE)).await?;
-        let table = String::from_utf8(table.and_then(|row| row.bytes).unwrap_or_default());
-        let table = table.map_err(|error| StoreError::Failed(error.into()))?;
+        let row = connection.fetch_first(Statement::new(SURROUNDINGS)).await?;
+        let row = row.filter(|row| row.number >= Some(PROCEDURES));
+        let text = String::from_utf8(row.and_then(|row| row.bytes).unwrap_or_default());
+        let text = text.map_err(|error| StoreError::Failed(error.into()))?;
+        let [schema, role, search_path] = text.split('\0').collect::<Vec<_>>()[..] else {
+            return Err(not_migrated("the schema lacks the procedures that `Tx` needs"));
+        };
+        let path =
+            format!("{schema},{search_path},pg_temp").replace('\\', r"\\").replace('\'', "''");
+        let own_settings = format!(
+            "SELECT set_config('role',current_setting('idem.role'),true),\
+                    set_config('search_path',E'{path}',true);"
+        );
         // A server on Windows refuses the setting.
         let set = "SELECT set_config('client_connection_check_interval', '1000', true)";
         let watches_clients = match connection.run_script(set).await {
             Err(_) if connection.last_code.as_deref() == Some(INVALID_SETTING) => false,
             other => other.map(|()| true)?,
         };
-        Ok(Self { table, watches_clients })
+        Ok(Self {
+            schema: schema.into(),
+            role: role.to_owned().into(),
+            search_path: search_path.to_owned().into(),
+            own_settings,
+            watches_clients,
+        })
     }
 }
 
@@ -147,7 +174,8 @@ pub(super) async fn is_held(
     Ok(connection.fetch_number(Statement::new(IS_HELD).integer(lock_number(id))).await? > 0)
 }
 
-/// Limits silences to the lease, and tries the key's lock.
+/// A script returns no rows, so the lock's result waits in a setting. The lock and the timeouts come
+/// before the savepoint, or a failed statement of the handler's would undo them.
 pub(super) fn begin(server: &Server, options: &BeginOptions) -> Begin {
     let BeginOptions { ref hold, lease, isolation } = *options;
     let statement = match isolation {
@@ -155,25 +183,13 @@ pub(super) fn begin(server: &Server, options: &BeginOptions) -> Begin {
         None => "BEGIN".into(),
     };
     let lease = millis(lease).min(i32::MAX.into());
-    // A server that is blocked in sending a result is not idle, so that takes the TCP timeout.
-    let mut setup = format!(
-        "SET LOCAL idle_in_transaction_session_timeout={lease};SET LOCAL tcp_user_timeout={lease};"
+    let check_interval = if server.watches_clients { lease.min(1000) } else { 0 };
+    let lock = hold.as_ref().map_or("NULL".into(), |hold| format!("'{}'", lock_number(hold.id)));
+    let setup = format!(
+        "CALL {}.idempotency_begin({lock},'{lease}','{check_interval}');\
+         {FORBID_COMMIT};SAVEPOINT idem_handler",
+        server.schema
     );
-    if server.watches_clients {
-        let _ = write!(setup, "SET LOCAL client_connection_check_interval={};", lease.min(1000));
-    }
-    setup += "SELECT set_config('idem.role',current_setting('role'),true),\
-              set_config('idem.search_path',current_setting('search_path'),true)";
-    let _ = match hold.as_ref().map(|hold| lock_number(hold.id)) {
-        // A script returns no rows, so the lock's result waits in a setting. It is taken before
-        // the savepoint, or undoing the handler's writes would release it.
-        Some(lock) => {
-            write!(setup, ",set_config('idem.locked',pg_try_advisory_xact_lock({lock})::text,true)")
-        }
-        // With no key to look for, this is what fails on a server that refuses writes.
-        None => write!(setup, ";DELETE FROM {} WHERE false", server.table),
-    };
-    let _ = write!(setup, ";{FORBID_COMMIT};SAVEPOINT idem_handler");
     Begin { statement, isolation, setup }
 }
 
@@ -185,9 +201,6 @@ pub(super) async fn look(
     let look = Statement::new(AFTER_LOCKING).bytes(id_bytes(hold.id)).bytes(hold.replaces.clone());
     let row = transaction.fetch_first(look).await?;
     let flags = row.as_ref().and_then(|row| row.number).unwrap_or(0);
-    if flags == NOT_PRIMARY {
-        return Err(transaction.refuses_writes());
-    }
     if let Some(found) = row.and_then(entry) {
         return Ok(LockOutcome::Found(found));
     }
@@ -227,55 +240,23 @@ pub(super) async fn prepare_commit(
         // This undoes the handler's settings too.
         transaction.run_script(UNDO).await?;
     }
-    let (insert, record, replaces) = match record.what {
+    let (call, bytes, replaces) = match record.what {
         Committed::Record { id, record, lifetime, replaces } => {
-            (insert_staged(&server.table, id, lifetime, replaces.as_ref()), record, replaces)
+            let (lifetime, has_prefix) = (millis(lifetime), replaces.is_some());
+            (format!("write_record('{id}','{lifetime}',{has_prefix})"), record, replaces)
         }
-        Committed::Checkpoint(it) => (insert_checkpoint(&server.table, &it), it.body, None),
+        Committed::Checkpoint(Checkpoint { id: OperationId { key, number }, position, body }) => {
+            (format!("write_checkpoint('{key}','{number}','{position}')"), body, None)
+        }
     };
-    let stage = Statement::new(STAGE).bytes(Bytes::from_owner(record));
-    let stage = stage.bytes(replaces.unwrap_or_default());
-    Ok(match transaction.fetch_number(stage.integer(COMMIT_WAIT_SECONDS.into())).await? {
-        0 => format!("{ALLOW_COMMIT}{insert}"),
-        _ => format!("{ALLOW_COMMIT}{SET_ASIDE_SETTINGS}{insert}{RESTORE_SETTINGS}"),
+    let Server { schema, role, search_path, own_settings, .. } = server;
+    let write = format!("CALL {schema}.idempotency_{call};");
+    let stage = Statement::new(STAGE).bytes(Bytes::from_owner(bytes));
+    let stage = stage.bytes(replaces.unwrap_or_default()).bytes(role.clone());
+    Ok(match transaction.fetch_number(stage.bytes(search_path.clone())).await? {
+        1 => format!("{ALLOW_COMMIT}{write}"),
+        _ => format!("{ALLOW_COMMIT}{SET_ASIDE_SETTINGS}{own_settings}{write}{RESTORE_SETTINGS}"),
     })
-}
-
-/// If it writes no row, it reads a setting that does not exist, which ends the script. Otherwise it
-/// brings back the handler's `lock_timeout`, for the deferred triggers.
-fn insert_staged(
-    table: &str,
-    id: RecordId,
-    lifetime: Duration,
-    replaces: Option<&Bytes>,
-) -> String {
-    let lifetime = millis(lifetime);
-    let or_replaces = replaces.map_or(String::new(), |prefix| {
-        let length = prefix.len();
-        format!(" OR substr(held.record,1,{length})=decode(current_setting('idem.replaces'),'hex')")
-    });
-    format!(
-        "WITH written AS(INSERT INTO {table} AS held(id,record,expires_at) \
-         VALUES('{id}',decode(current_setting('idem.record'),'hex'),\
-         clock_timestamp()+{lifetime}*interval '1 ms') \
-         ON CONFLICT(id) DO UPDATE SET expires_at=excluded.expires_at,record=excluded.record \
-         WHERE held.expires_at<=clock_timestamp(){or_replaces} RETURNING 1)\
-         SELECT set_config('lock_timeout',current_setting(\
-         CASE count(*) WHEN 0 THEN '{NOT_WRITTEN}' ELSE 'idem.lock_timeout' END),true) FROM written;"
-    )
-}
-
-/// As [`insert_staged`], for the table beside `records`. A plain insert fails in the same way at
-/// every isolation level if the position is taken.
-fn insert_checkpoint(records: &str, checkpoint: &Checkpoint) -> String {
-    let schema = records.trim_end_matches("idempotency_records");
-    let Checkpoint { id: OperationId { key, number }, position, .. } = checkpoint;
-    format!(
-        "WITH written AS(INSERT INTO {schema}idempotency_checkpoints(key_id,number,position,body) \
-         VALUES('{key}',{number},{position},decode(current_setting('idem.record'),'hex')) RETURNING 1)\
-         SELECT set_config('lock_timeout',current_setting(\
-         CASE count(*) WHEN 0 THEN '{NOT_WRITTEN}' ELSE 'idem.lock_timeout' END),true) FROM written;"
-    )
 }
 
 pub(super) fn explain_commit(code: &str, error: StoreError) -> StoreError {
@@ -284,7 +265,6 @@ pub(super) fn explain_commit(code: &str, error: StoreError) -> StoreError {
     let mentions = |text| error.to_string().contains(text);
     match code {
         NO_SUCH_CURSOR => StoreError::Rejected("the handler ended the transaction".into()),
-        UNDEFINED_OBJECT if mentions(NOT_WRITTEN) => StoreError::Rejected(NOT_WRITTEN.into()),
         _ if !is_constraint || mentions("idempotency_records") => error,
         _ if mentions("idempotency_checkpoints") => error,
         _ => match error {
