@@ -11,7 +11,10 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     fmt,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -39,6 +42,8 @@ const RECOVERY_SHARE: u64 = 4;
 pub struct Admission {
     pub(crate) calls: Queue,
     pub(crate) transactions: Queue,
+    /// Whether the last `Tx` request won its key, on a store whose transactions get a head start.
+    last_key_was_new: Option<Arc<AtomicBool>>,
 }
 
 impl Admission {
@@ -50,6 +55,26 @@ impl Admission {
         Self {
             calls: Queue::new("calls", calls, patience, MAX_NEW_WAITERS),
             transactions: Queue::new("transactions", transactions, patience, MAX_NEW_WAITERS),
+            last_key_was_new: None,
+        }
+    }
+
+    /// Lets a transaction begin before its key has been read. That suits a store on which a
+    /// transaction that finds a record costs little, and keeps no other key waiting.
+    pub(crate) fn with_head_start(self) -> Self {
+        Self { last_key_was_new: Some(Arc::default()), ..self }
+    }
+
+    /// Whether a `Tx` request should try its transaction first. Retries come in bursts, which are
+    /// kept off the app's pool: after any other outcome than a new key, the next key is read first.
+    pub(crate) fn expects_a_new_key(&self) -> bool {
+        self.last_key_was_new.as_ref().is_some_and(|it| it.load(Relaxed))
+    }
+
+    /// Notes whether a `Tx` request has won its key.
+    pub(crate) fn note_key(&self, was_new: bool) {
+        if let Some(last) = &self.last_key_was_new {
+            last.store(was_new, Relaxed);
         }
     }
 }

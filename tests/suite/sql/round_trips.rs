@@ -80,6 +80,6 @@ macro_rules! counts {
     };
 }
 
-counts!(postgres: Postgres, PostgresStore, idem_runtime::Tx, added: 3, added_to_a_step: 1);
+counts!(postgres: Postgres, PostgresStore, idem_runtime::Tx, added: 2, added_to_a_step: 1);
 // One of each is the rollback that sqlx sends after the response, which finds nothing to do.
 counts!(mysql: MySql, MySqlStore, idem_runtime::mysql::Tx, added: 4, added_to_a_step: 3);

@@ -223,3 +223,68 @@ async fn no_write_commits_if_a_trigger_drops_the_record() {
     bank.serve().await.post("/bare").await.refused(503, "store_unavailable");
     assert_eq!(bank.entries().await, 0);
 }
+
+/// After a new key, the next request tries its transaction before it reads.
+#[tokio::test]
+async fn a_replay_that_follows_a_new_key_needs_no_connection_of_the_apps() {
+    let bank = Bank::open(None).await;
+    let shared = pool_of(1, &bank.url);
+    let server = bank.serve_on(Idempotency::new(PostgresStore::new(shared.clone()))).await;
+    let first = server.post("/bare").await.ran(201);
+    let held = shared.acquire().await.unwrap();
+    server.post("/bare").await.replays(&first);
+    drop(held);
+
+    let second = server.post("/bare").key(2).await.ran(201);
+    sqlx::raw_sql("SET default_transaction_read_only = on").execute(&shared).await.unwrap();
+    server.post("/bare").key(2).await.replays(&second);
+    assert_eq!(bank.entries().await, 2);
+}
+
+#[tokio::test]
+async fn a_new_key_whose_transaction_is_slow_to_begin_runs_once() {
+    let bank = Bank::open(None).await;
+    let shared = PgPoolOptions::new().max_connections(1).before_acquire(|_, _| {
+        tokio::time::sleep(Duration::from_millis(100)).map(|()| Ok(true)).boxed()
+    });
+    let store = PostgresStore::new(shared.connect_lazy(&bank.url).unwrap());
+    let server = bank.serve_on(Idempotency::new(store)).await;
+    for key in 0..3 {
+        server.post("/bare").key(key).await.ran(201);
+    }
+    assert_eq!((bank.shop.runs(), bank.entries().await), (3, 3));
+}
+
+#[tokio::test]
+async fn a_handlers_role_needs_no_right_on_the_stores_schema() {
+    let bank = Bank::open(None).await;
+    let create = r#"CREATE SCHEMA "it's \ private""#;
+    sqlx::raw_sql(create).execute(&bank.pool).await.unwrap();
+    let own = PgPoolOptions::new().after_connect(|connection, _| {
+        let set = sqlx::raw_sql(r#"SET search_path TO "it's \ private", public"#);
+        sqlx::Executor::execute(connection, set).map(|done| done.map(drop)).boxed()
+    });
+    let hide = "ALTER TABLE idempotency_records RENAME TO unused_records";
+    sqlx::raw_sql(hide).execute(&bank.pool).await.unwrap();
+    let own = own.connect_lazy(&bank.url).unwrap();
+    sqlx::raw_sql(PostgresStore::SCHEMA).execute(&own).await.unwrap();
+    let server = bank.serve_on(Idempotency::new(PostgresStore::new(own))).await;
+    let first = server.post("/orders").with("x-sql", "SET LOCAL ROLE pg_monitor").await.ran(201);
+    server.post("/orders").await.replays(&first);
+    assert_eq!(bank.entries().await, 1);
+}
+
+#[tokio::test]
+async fn a_schema_without_the_procedures_fails_at_start_up_until_it_is_migrated() {
+    let bank = Bank::open(None).await;
+    for name in ["begin", "write_record", "write_checkpoint"] {
+        let drop = sqlx::AssertSqlSafe(format!("DROP PROCEDURE idempotency_{name}"));
+        sqlx::raw_sql(drop).execute(&bank.pool).await.unwrap();
+        let store = PostgresStore::new(pool(&bank.url));
+        let error = store.check().await.unwrap_err().to_string();
+        assert!(error.contains("PostgresStore::SCHEMA"), "{error}");
+        store.migrate().await.unwrap();
+        store.check().await.unwrap();
+        bank.serve_on(Idempotency::new(store)).await.post("/bare").key(name).await.ran(201);
+    }
+}

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 pub(crate) use self::state::Vacant;
 use self::{
     sending::Sending,
-    state::{ClaimReply, ClaimState, End, Found},
+    state::{AfterPeek, ClaimReply, ClaimState, End, Found},
 };
 use super::{
     Engine, Mode, Task,
@@ -23,13 +23,13 @@ use super::{
         rejoin::{Rejoined, rejoin},
     },
     owner::Owner,
-    transaction::{Held, Opened},
+    transaction::{Held, Opened, head_start::HeadStart},
     withdraw::withdraw,
 };
 use crate::{
     record::{Answer, Progress, Record, Token, Vacancy, ending::Unrendered},
     refusal::Refusal,
-    store::{Begun, Condition, Hold, Priority, Put, Source, StoreError, Write, admission::Place},
+    store::{Begun, Condition, Priority, Put, Source, StoreError, Write, admission::Place},
     telemetry,
 };
 
@@ -59,6 +59,9 @@ pub(super) async fn claim(
     while claimant.calls_made < MAX_CALLS && !matches!(state, ClaimState::Ended(_)) {
         let reply = claimant.call(&state).await;
         state = state.next(task, reply, claimant.calls_made == 1);
+    }
+    if let (Mode::Transaction { .. }, Some(admission)) = (task.mode, engine.store.admission()) {
+        admission.note_key(matches!(state, ClaimState::Ended(End::Won)));
     }
     match state {
         ClaimState::Ended(End::Won) => claimant.take_up().await,
@@ -99,6 +102,8 @@ struct Claimant<'a> {
     taken: Option<Taken>,
     /// Its turn at a transaction, which it keeps from one call to the next.
     place: Option<Place>,
+    /// A transaction that was begun ahead of the peek.
+    head_start: Option<Box<HeadStart<'a>>>,
     error: Option<StoreError>,
 }
 
@@ -120,6 +125,7 @@ impl<'a> Claimant<'a> {
             in_doubt,
             taken: None,
             place: None,
+            head_start: None,
             error: None,
         }
     }
@@ -157,6 +163,7 @@ impl<'a> Claimant<'a> {
 
     async fn call_otherwise(&mut self, state: &ClaimState) -> Result<ClaimReply, StoreError> {
         match state {
+            ClaimState::Peeking(AfterPeek::Claim) => self.peek_for_transaction().await,
             ClaimState::Peeking(_) => self.peek().await,
             ClaimState::ReadingPrimary => self.read(Source::Primary).await,
             ClaimState::Writing { replaces, .. } => self.bind(replaces.as_ref()).await,
@@ -217,16 +224,12 @@ impl<'a> Claimant<'a> {
         is_bound_here: bool,
     ) -> Result<ClaimReply, StoreError> {
         let (engine, task) = (self.engine, self.task);
-        let admission = engine.store.admission();
-        let place = match self.place.take() {
-            Some(place) => place,
-            None if admission.is_some_and(|it| it.transactions.is_full_and_holds(task.id())) => {
-                return Ok(ClaimReply::Refused(Refusal::InProgress));
-            }
-            None => engine.queue_for_transaction(Priority::New, task.caller()).await?,
+        let (begun, place) = match self.head_start.take() {
+            Some(head_start) => head_start.finish().await?,
+            None => engine.try_key(task, replaces.clone(), self.place.take()).await?,
         };
-        let hold = Hold { id: task.id(), replaces: replaces.clone() };
-        Ok(match engine.begin(Some(hold), task.policy.lease, Priority::New).await? {
+        let Some(place) = place else { return Ok(ClaimReply::Refused(Refusal::InProgress)) };
+        Ok(match begun {
             Begun::Open(transaction) => {
                 let (opened, bound_by) = (
                     Opened { transaction, place: place.holding(task.id()) },
@@ -242,6 +245,16 @@ impl<'a> Claimant<'a> {
                 self.found(entry.record, Some(entry.remaining))
             }
         })
+    }
+
+    /// If the transaction has looked at the key in time, the next call takes up what it found.
+    async fn peek_for_transaction(&mut self) -> Result<ClaimReply, StoreError> {
+        let Some(mut head_start) = HeadStart::new(self.engine, self.task) else {
+            return self.peek().await;
+        };
+        let reply = head_start.or_read(self.peek()).await;
+        self.head_start = Some(Box::new(head_start));
+        reply.unwrap_or(Ok(ClaimReply::Absent))
     }
 
     /// To find this claim's own unconfirmed write means that the store has failed, and not that a

@@ -1,5 +1,6 @@
 //! Runs a handler inside the transaction that holds its key.
 
+pub(super) mod head_start;
 pub(crate) mod slot;
 
 use std::{
@@ -37,6 +38,9 @@ pub(super) struct Opened {
     pub(super) transaction: Box<dyn Transaction>,
     pub(super) place: Place,
 }
+
+/// What a try at a key has found, and the place in which it was made, if it got that far.
+pub(super) type Try = (Begun, Option<Place>);
 
 /// A transaction that holds a key.
 pub(super) struct Held {
@@ -143,6 +147,26 @@ impl Engine {
             }
             sleep(pause).await;
         }
+    }
+
+    /// Begins a transaction that holds the task's key, after waiting for a place if it has none.
+    pub(super) async fn try_key(
+        &self,
+        task: &Task,
+        replaces: Option<Bytes>,
+        place: Option<Place>,
+    ) -> Result<Try, StoreError> {
+        let (id, admission) = (task.id(), self.store.admission());
+        let place = match place {
+            Some(place) => place,
+            None if admission.is_some_and(|it| it.transactions.is_full_and_holds(id)) => {
+                return Ok((Begun::Locked, None));
+            }
+            None => self.queue_for_transaction(Priority::New, task.caller()).await?,
+        };
+        let begun =
+            self.begin(Some(Hold { id, replaces }), task.policy.lease, Priority::New).await?;
+        Ok((begun, Some(place)))
     }
 
     /// Begins a transaction for a step.

@@ -74,6 +74,7 @@ pub struct SqlStore {
 
 #[derive(Clone, Copy, Debug)]
 struct Limits {
+    dialect: Dialect,
     connections: usize,
     transactions: usize,
     patience: Duration,
@@ -82,7 +83,8 @@ struct Limits {
 impl Limits {
     fn admission(self) -> Admission {
         let calls = (self.connections - 1) * CALLS_PER_CONNECTION;
-        Admission::new(calls, self.transactions, self.patience)
+        let admission = Admission::new(calls, self.transactions, self.patience);
+        if self.dialect == Dialect::Postgres { admission.with_head_start() } else { admission }
     }
 }
 
@@ -102,7 +104,7 @@ impl SqlStore {
             Dialect::MySql => Database::<D, MySql>::new(driver, Arc::default(), connections),
             Dialect::Sqlite => Database::<D, Sqlite>::new(driver, Arc::default(), connections),
         };
-        let limits = Limits { connections, transactions, patience };
+        let limits = Limits { dialect, connections, transactions, patience };
         let (admission, sweeper) = (limits.admission(), Singleton::new("sweeper"));
         Self { database, sweeper: Arc::new(sweeper), isolation: None, limits, admission }
     }
