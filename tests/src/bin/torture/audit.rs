@@ -121,7 +121,7 @@ fn sort_out<'a>(
 ) -> (Vec<Lines<'a>>, Vec<(u16, Range<Duration>)>) {
     let namer = Idempotency::default();
     let records = histories.iter().map(|history| history.operation.record(&namer));
-    // The checkpoints of steps have other records, which the audit has no use for.
+    // Checkouts have other records, which this audit has no use for.
     let numbers: HashMap<_, usize> = records.zip(0..).collect();
     let (mut lines, mut standstills) = (vec![Lines::default(); histories.len()], Vec::new());
     for run in &ledger.runs {
@@ -135,9 +135,14 @@ fn sort_out<'a>(
                     lines[*number].silences.push((*server, during.clone()));
                 }
             }
-            Event::Stored { record, run, at } => lines[numbers[record]].stored.push((*run, *at)),
-            Event::Released { record, is_undoing, is_alerted, at } => {
-                let lines = &mut lines[numbers[record]];
+            Event::Stored { record, run, at } => {
+                if let Some(number) = numbers.get(record) {
+                    lines[*number].stored.push((*run, *at));
+                }
+            }
+            Event::Saved { record, is_undoing, is_alerted, at } => {
+                let Some(number) = numbers.get(record) else { continue };
+                let lines = &mut lines[*number];
                 lines.decided = lines.decided.into_iter().chain(is_undoing.then_some(*at)).min();
                 lines.is_marked_as_alerted |= is_alerted;
             }
@@ -241,7 +246,7 @@ impl Round<'_> {
 }
 
 impl Report {
-    fn count(&mut self, what: String, more: impl Into<u64>) {
+    pub fn count(&mut self, what: String, more: impl Into<u64>) {
         *self.counts.entry(what).or_default() += more.into();
     }
 

@@ -248,8 +248,15 @@ impl Payment<'_> {
 
     fn broken_order_of_events(&self) -> Vec<&'static str> {
         let first_undo = self.undos().map(|(at, _)| at).min();
-        let decided =
-            [self.decided, first_undo, self.done_at(Verb::Undo)].into_iter().flatten().min();
+        let decided = [self.decided, first_undo].into_iter().flatten().min();
+        // An operator's undo may meet a running try, whose next step may be about to start.
+        let steps_after_verb = self.done_at(Verb::Undo).map_or(0, |at| {
+            FORWARD
+                .iter()
+                .flat_map(|step| self.executions(step))
+                .filter(|it| it.reached > at)
+                .count()
+        });
         let is_after = |time: Option<Duration>, steps: &[&str]| {
             time.zip(self.last_reached(steps)).is_some_and(|(time, reached)| reached > time)
         };
@@ -270,6 +277,7 @@ impl Payment<'_> {
         those_that_hold([
             (self.route() != Route::Bare && purchases.len() > 1, "a saga had two values"),
             (is_after(decided, &FORWARD), "a step went forward after the decision to undo"),
+            (steps_after_verb > 1, "a try went on after an operator had asked for the undo"),
             (
                 FORWARD.iter().filter(|step| self.recorded(step).is_some()).any(was_missed),
                 "a forward step was recorded that an undo had not seen",

@@ -8,9 +8,10 @@ use tempfile::NamedTempFile;
 use tokio::{sync::Mutex, time::sleep};
 
 use crate::{
+    checkouts::bank::Bank,
     ledger::{self, Ledger},
     now,
-    observed::{ANSWER, CHECKPOINT, CLAIM, ENDING, RELEASE},
+    observed::{ANSWER, CHECKPOINT, CLAIM, ENDING, OPERATION, RELEASE, STATUS},
     provider::Provider,
     stores::{Kind, Store},
 };
@@ -156,13 +157,20 @@ impl Fleet {
                 } else {
                     b"COMMIT AND CHAIN"
                 };
-                let markers = [CLAIM, ANSWER, ENDING, RELEASE, CHECKPOINT, b"COMMIT", commit];
-                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 7 } else { 5 }];
+                let markers = [
+                    CLAIM, ANSWER, ENDING, RELEASE, OPERATION, STATUS, CHECKPOINT, b"COMMIT",
+                    commit,
+                ];
+                let marker = markers[usize::from(pick) % if self.kind.is_sql() { 9 } else { 7 }];
                 link.iter().for_each(|link| link.lose_reply_to(marker));
             }
             _ => unreachable!("{fault:?} hits no single server"),
         }
         Injected { fault, server: Some(self.ports[at]), during: from..now() }
+    }
+
+    pub fn bank(&self) -> Bank {
+        self.provider.bank.clone()
     }
 
     pub async fn ledger(&self) -> Ledger {

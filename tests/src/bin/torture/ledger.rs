@@ -41,8 +41,8 @@ pub enum Event {
         run: Option<Run>,
         at: Duration,
     },
-    /// The store confirmed a released key, whose record says at least one of these.
-    Released {
+    /// The store confirmed an operation's status, which says at least one of these.
+    Saved {
         record: RecordKey,
         is_undoing: bool,
         is_alerted: bool,

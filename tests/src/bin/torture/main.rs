@@ -3,6 +3,7 @@
 //! The seed fixes the operations and the faults. How they interleave is up to the machine.
 
 mod audit;
+mod checkouts;
 mod clients;
 mod endings;
 mod faults;
@@ -20,6 +21,7 @@ mod stores;
 use std::{path::PathBuf, process::ExitCode, rc::Rc, time::Duration};
 
 use clap::{Parser, Subcommand, ValueEnum};
+use futures_util::{StreamExt, stream};
 use idem_tests::unless_stopped;
 use rand::{SeedableRng, rngs::StdRng};
 use tokio::{
@@ -28,6 +30,7 @@ use tokio::{
 };
 
 use crate::{
+    checkouts::customers::{self, Customers},
     clients::Clients,
     faults::{Fault, Fleet},
     stores::Kind,
@@ -40,6 +43,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 const FLOOD_EVERY: usize = 20;
 /// A flood has the operations of this many turns, and starts them all at once.
 const FLOOD: usize = 8;
+/// Beside each so many operations, a customer checks an order out.
+const CHECKOUT_EVERY: u32 = 16;
 
 #[derive(Parser)]
 struct Arguments {
@@ -129,6 +134,7 @@ async fn round(
 
     let fleet = Rc::new(fleet);
     let mut clients = Clients::new(&fleet.ports);
+    let (customers, mut orders) = (Customers::new(&fleet.ports, fleet.bank()), JoinSet::new());
     let (mut on_servers, mut on_store) = (JoinSet::new(), JoinSet::new());
     let (mut injected, mut due) = (Vec::new(), Instant::now());
     for turn in 0..turns {
@@ -152,16 +158,24 @@ async fn round(
         for (earlier, operation) in (0..).zip(share) {
             sleep_until(start + step * earlier).await;
             clients.start(*operation).await;
+            if operation.number.is_multiple_of(CHECKOUT_EVERY) {
+                let tabs = customers::plan(&mut random, operation.number);
+                orders.spawn_local(customers.clone().pay(tabs));
+            }
         }
         due = start + turn_time;
     }
     injected.extend(on_servers.join_all().await.into_iter().chain(on_store.join_all().await));
 
     async move {
-        let mut histories = clients.finish().await;
+        let (mut histories, mut orders) = (clients.finish().await, orders.join_all().await);
         let listed = clients::until_settled(&fleet.ports).await;
         clients::ask_again(&fleet.ports, &mut histories).await;
-        audit::audit(kind, &histories, &fleet.ledger().await, &injected, listed)
+        stream::iter(&mut orders).for_each_concurrent(32, |it| customers.wind_up(it)).await;
+        let ledger = fleet.ledger().await;
+        let mut report = audit::audit(kind, &histories, &ledger, &injected, listed);
+        report.absorb(checkouts::audit::audit(kind, &orders, &fleet.bank(), &ledger.committed));
+        report
     }
 }
 

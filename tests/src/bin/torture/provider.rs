@@ -11,10 +11,10 @@ use std::{
 };
 
 use axum::{Json, Router, extract::State, http::StatusCode, routing::post};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{net::TcpListener, task::JoinSet};
 
-use crate::now;
+use crate::{checkouts::bank::Bank, now};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Effect {
@@ -84,6 +84,7 @@ pub type Books = HashMap<u32, Account>;
 
 pub struct Provider {
     pub port: u16,
+    pub bank: Bank,
     books: Arc<Mutex<Books>>,
     _server: JoinSet<std::io::Result<()>>,
 }
@@ -93,9 +94,9 @@ impl Provider {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (port, books) = (listener.local_addr().unwrap().port(), Arc::default());
         let router = Router::new().route("/", post(answer)).with_state(Arc::clone(&books));
-        let mut server = JoinSet::new();
-        server.spawn(axum::serve(listener, router).into_future());
-        Self { port, books, _server: server }
+        let (bank, mut server) = (Bank::default(), JoinSet::new());
+        server.spawn(axum::serve(listener, router.merge(bank.routes())).into_future());
+        Self { port, bank, books, _server: server }
     }
 
     pub fn books(&self) -> Books {
@@ -123,7 +124,15 @@ impl Client {
     }
 
     pub async fn call(&self, operation: u32, call: Call) -> Result<bool, StatusCode> {
-        let request = self.client.post(&*self.url).json(&(operation, call));
+        self.post("/", (operation, call)).await
+    }
+
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: impl Serialize,
+    ) -> Result<T, StatusCode> {
+        let request = self.client.post(format!("{}{path}", self.url)).json(&body);
         let answer = async { request.timeout(Duration::from_secs(10)).send().await?.json().await };
         answer.await.or(Err(StatusCode::SERVICE_UNAVAILABLE))
     }

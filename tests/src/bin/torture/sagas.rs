@@ -12,12 +12,13 @@ use idem_runtime::{Attempt, Failure, Outcome, Refusal, Saga, Steps, idempotent};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    checkouts,
     clients::Route,
     ledger::{PaymentEvent, Run},
     server::{Opened, Order, created},
     steps::{
         ABORTED, DECLINED, Database, NEVER_BEGAN, Owner, PROMISED, Purchase, SOLD_OUT, Shop,
-        number_of,
+        is_payment, number_of,
     },
 };
 
@@ -97,14 +98,20 @@ pub fn add<D: Database>((idempotency, routes): Opened, shop: Option<&Shop>) -> O
     let Some(shop) = shop else { return (idempotency, routes) };
     let own = shop.clone();
     let idempotency = idempotency
-        .on_parked(move |it| own.note(number_of(&it), PaymentEvent::Alerted))
+        .on_parked(move |it| {
+            if is_payment(&it) {
+                own.note(number_of(&it), PaymentEvent::Alerted)
+            }
+        })
         .settle_time(SETTLE_TIME)
         .saga::<Sale<D>>(shop.clone())
-        .saga::<SaleWithReceipt<D>>(shop.clone());
+        .saga::<SaleWithReceipt<D>>(shop.clone())
+        .saga::<checkouts::shop::Checkout<D>>(shop.clone());
     let payments = Router::new()
         .route(&Route::Steps.path(), post(pay_within_hours::<D>))
         .route(&Route::Brief.path(), post(pay_briefly::<D>))
         .route(&Route::Bare.path(), post(pay_without_a_saga::<D>));
+    let routes = routes.merge(checkouts::shop::routes::<D>());
     (idempotency, routes.merge(payments.layer(Extension(shop.clone()))))
 }
 

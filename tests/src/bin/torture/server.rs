@@ -10,7 +10,7 @@ use std::{
 };
 
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     extract::{FromRequestParts, State},
     http::{HeaderMap, StatusCode, request::Parts},
     routing::{get, post},
@@ -58,6 +58,7 @@ pub async fn serve(url: &str, ledger: Writer, provider: Option<u16>) -> ! {
         .route("/refuse", post(refuse))
         .route("/unfinished", get(unfinished).with_state(idempotency.clone()))
         .route("/open", get(async || Json(OPEN_ORDERS.load(SeqCst))))
+        .layer(Extension(idempotency.clone()))
         .layer(idempotency)
         .with_state(ledger);
     axum::serve(TcpListener::bind(("127.0.0.1", port)).await.unwrap(), routes).await.unwrap();
@@ -89,16 +90,19 @@ pub struct Listed {
 }
 
 async fn unfinished(State(idempotency): State<Idempotency>) -> Result<Json<Vec<Listed>>, Refusal> {
-    let listed = idempotency.unfinished().await?.into_iter().map(|payment| Listed {
-        number: steps::number_of(&payment),
-        is_parked: payment.state == KeyState::Parked,
-        method: match payment.resumes_as {
-            Stage::Continuing => Method::Then,
-            Stage::Undoing => Method::Undo,
-            _ => Method::Run,
-        },
-        is_attended: payment.labels["attended"] == "true",
-    });
+    let listed =
+        idempotency.unfinished().await?.into_iter().filter(steps::is_payment).map(|payment| {
+            Listed {
+                number: steps::number_of(&payment),
+                is_parked: payment.state == KeyState::Parked,
+                method: match payment.resumes_as {
+                    Stage::Continuing => Method::Then,
+                    Stage::Undoing => Method::Undo,
+                    _ => Method::Run,
+                },
+                is_attended: payment.labels["attended"] == "true",
+            }
+        });
     // Those that began in the same millisecond come in any order.
     let mut listed: Vec<_> = listed.collect();
     listed.sort_by_key(|payment| payment.number);

@@ -140,6 +140,11 @@ impl Shop {
     }
 }
 
+/// A checkout is none, and has an audit of its own.
+pub fn is_payment(operation: &Unfinished) -> bool {
+    operation.subject.is_none()
+}
+
 pub fn number_of(payment: &Unfinished) -> u32 {
     payment.labels["number"].parse().unwrap()
 }
