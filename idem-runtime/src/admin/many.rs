@@ -1,24 +1,10 @@
 //! One verb for many operations.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
-    time::Duration,
+use super::{Operator, Seen};
+use crate::engine::operations::{
+    many::apply_to_many,
+    verbs::{Mend, MendError, Verb},
 };
-
-use futures_util::{StreamExt, stream};
-
-use super::{AT_ONCE, Operator, Seen};
-use crate::{
-    background::Backoff,
-    engine::operations::{
-        state::OperationState,
-        verbs::{Mend, MendError, Verb, has_stale_call},
-    },
-};
-
-/// The tries that a verb sets off load the store, so a call may time out although the store is up.
-const MOST_RETRIES: u32 = 5;
-const PAUSES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(2));
 
 impl Operator {
     /// Resumes or undoes each of these operations, a few at a time.
@@ -74,26 +60,10 @@ impl Many<'_> {
 
     async fn act(self, verb: Verb) -> Result<Outcomes, MendError> {
         let Self { operator, seen, includes_stale_calls } = self;
-        operator.note(&verb)?;
-        let objection = move |state: &OperationState| {
-            (!includes_stale_calls && has_stale_call(state)).then_some(MendError::StaleCall)
-        };
-        let (verb, is_store_down) = (&verb, &AtomicBool::new(false));
-        let apply = move |seen: Seen| async move {
-            let mut mend = Mend::new((seen.id, seen.revision), verb.clone(), operator.note(verb)?);
-            let (mut pauses, mut retries) = (PAUSES, 0);
-            loop {
-                let applied = mend.apply_unless(&operator.engine, objection).await;
-                let has_failed = matches!(applied, Err(MendError::Store(_)));
-                if !has_failed || retries == MOST_RETRIES || is_store_down.load(SeqCst) {
-                    is_store_down.store(has_failed, SeqCst);
-                    return applied;
-                }
-                retries += 1;
-                tokio::time::sleep(pauses.pause()).await;
-            }
-        };
-        let act = |seen| async move { (seen, apply(seen).await) };
-        Ok(stream::iter(seen).map(act).buffered(AT_ONCE).collect().await)
+        let note = operator.note(&verb)?;
+        let mends =
+            seen.iter().map(|it| Mend::new((it.id, it.revision), verb.clone(), note.clone()));
+        let outcomes = apply_to_many(&operator.engine, mends.collect(), includes_stale_calls).await;
+        Ok(seen.into_iter().zip(outcomes).collect())
     }
 }

@@ -16,6 +16,7 @@ mod due;
 pub(crate) mod exit;
 pub(crate) mod hold;
 pub(crate) mod log;
+pub(crate) mod many;
 pub(crate) mod overview;
 pub(crate) mod rejoin;
 pub(crate) mod schedule;
