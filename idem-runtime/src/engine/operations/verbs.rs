@@ -105,7 +105,8 @@ impl Mend {
                 return Ok(None);
             }
             self.verb.check(engine, state, seen)?;
-            objection(state).map_or(Ok(()), Err)?;
+            // After a send that may yet land, it is too late to say that nothing was done.
+            objection(state).filter(|_| !self.is_sent).map_or(Ok(()), Err)?;
             self.is_sent = true;
             let age = Duration::from_millis(state.age().as_millis() as u64);
             self.verb.change(engine, state, Note { age, ..self.note.clone() }).map(Some)
