@@ -28,7 +28,7 @@ impl Idempotency {
             _ => {
                 match LiveKey::read(self.calls(), self.record_id(operation)?, Source::Any).await? {
                     Some(found) if record::is_finished(&found.bytes) => None,
-                    Some(found) => self.operation_under(&found).await?,
+                    Some(found) => Box::pin(self.operation_under(&found)).await?,
                     // The store may have lost the key alone.
                     None => self.latest(operation).await?,
                 }
@@ -87,7 +87,7 @@ impl Idempotency {
     ) -> Result<Option<OperationState>, Refusal> {
         let (calls, key) = (self.calls(), found.id);
         if let Progress::Legacy(_) = found.record.progress {
-            if let Some(held) = legacy::upgrade(calls, key).await? {
+            if let Some(held) = Box::pin(legacy::upgrade(calls, key)).await? {
                 return Ok(Some(held));
             }
         } else if legacy::has_steps(calls, found).await? {

@@ -331,6 +331,9 @@ impl Idempotency {
     /// Lets a process that has only just started see the operations of earlier releases.
     pub(super) async fn upgrade_earlier_releases(&self) -> Result<(), Refusal> {
         self.engine.index().and(self.engine.operations())?;
-        legacy::upgrade_all(self.calls()).await.map(drop).map_err(|error| refusal("index", error))
+        Box::pin(legacy::upgrade_all(self.calls()))
+            .await
+            .map(drop)
+            .map_err(|error| refusal("index", error))
     }
 }

@@ -240,7 +240,7 @@ impl Idempotency {
             cause: ended.and_then(|ended| ended.cause),
             ..bare(KeyState::of_key(&found), found.remaining)
         };
-        let events = match self.operation_under(&found).await? {
+        let events = match Box::pin(self.operation_under(&found)).await? {
             Some(state) if state.status.history().is_none() => {
                 (inspection.state, inspection.cause) =
                     (KeyState::of_operation(&state), state.status.cause);
@@ -286,7 +286,7 @@ impl Idempotency {
         let (state, record) = match LiveKey::try_read(calls, id, Source::Primary).await? {
             None => return Ok(false),
             Some(Ok(found)) => {
-                let operation = self.operation_under(&found).await?;
+                let operation = Box::pin(self.operation_under(&found)).await?;
                 if found.is_leased()
                     || operation.as_ref().is_some_and(|it| it.is_leased() && it.status.is_active())
                 {

@@ -275,7 +275,7 @@ impl<'a> Claimant<'a> {
     }
 
     async fn rejoin(&mut self, number: Option<u32>) -> ClaimReply {
-        match rejoin(self.engine, self.task, number).await {
+        match Box::pin(rejoin(self.engine, self.task, number)).await {
             Ok(Rejoined::Taken(owner)) => {
                 self.taken = Some(Taken::Operation(owner));
                 ClaimReply::Taken

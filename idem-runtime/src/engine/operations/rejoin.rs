@@ -35,7 +35,7 @@ pub(crate) async fn rejoin(
 ) -> Result<Rejoined, Refusal> {
     let (key, calls) = (task.id(), engine.calls(Priority::Begun, task.caller()));
     let Some(number) = number else {
-        return match legacy::upgrade(calls, key).await? {
+        return match Box::pin(legacy::upgrade(calls, key)).await? {
             None => Ok(Rejoined::KeyChanged),
             Some(held) => decide(task, &held)?.ok_or(Refusal::InProgress),
         };
@@ -61,7 +61,7 @@ pub(crate) async fn rejoin(
         state.status.origin.fingerprint = u128::from_be_bytes(task.fingerprint.0);
         state.status.origin.caller = u64::from_be_bytes(task.caller().0);
         detach::work_starts();
-        if let Some(owner) = Hold::take(engine, *task, state, Priority::Begun).await? {
+        if let Some(owner) = Box::pin(Hold::take(engine, *task, state, Priority::Begun)).await? {
             return Ok(Rejoined::Taken(owner));
         }
     }

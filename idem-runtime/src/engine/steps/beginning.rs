@@ -51,7 +51,7 @@ pub(super) async fn prepare(session: &Session, takes_attempt: bool) -> Result<()
     set_epoch(session, 0);
     // An `Attempt` cannot change once its handler has it, and a key that was used may have a past.
     if takes_attempt || key.took_over.is_some() || legacy::may_have_used_keys(hold.calls()).await? {
-        follow_earlier_use(session).await?;
+        Box::pin(follow_earlier_use(session)).await?;
     }
     if let Some(entries) = legacy::inherit(hold).await? {
         let plan = |state: &OperationState| Change::to(&state.status).with(entries.clone());
@@ -74,15 +74,11 @@ pub(super) async fn begin(
         turn.await.map_err(|error| refusal(session.id(), error))?;
     }
     hold.change(|status, _| status.origin.began_at = unix_millis());
-    if let Some(route) = hold.change(|status, _| (!status.is_saga()).then(|| status.route.clone()))
-    {
-        engine.note_served(&route);
-    }
     let mut written = hold.write(hold.calls(), WriteId::random(), &plan).await;
     let earlier_use = session.this_try.lock().earlier_use;
     if matches!(written, Ok(Changed::Conflict)) && earlier_use != EarlierUse::Known {
         let assumed = session.seed()?;
-        follow_earlier_use(session).await?;
+        Box::pin(follow_earlier_use(session)).await?;
         if earlier_use == EarlierUse::Assumed && session.seed()? != assumed {
             // The retry finds the key released, and so looks first.
             return Err(Refusal::TryAgain { after: Duration::ZERO }.into());
