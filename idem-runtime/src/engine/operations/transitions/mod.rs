@@ -90,6 +90,8 @@ impl Status {
         self.make_due(now);
         // If that owner is still there, it must not take this for its own last write.
         self.owner = Owner::default();
+        // If it leaves after all, an operator who has seen this crash must look again.
+        self.revision.tries = self.revision.tries.wrapping_add(1 << 16);
         self.release(now);
     }
 
