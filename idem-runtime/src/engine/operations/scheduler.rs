@@ -3,11 +3,13 @@
 //! - Each route has a queue in the store for each [`Line`], and this instance has a loop and turns of
 //!   its own for each. So a backlog in one holds up no other, and stays in the store.
 //! - An instance claims only from the queues whose work it has the code for.
-//! - If a queue's first operation stays due for a minute, no such instance is up. Any other then does
-//!   what it can: it ends what has passed its deadline, and calls its own hooks.
+//! - If a queue's first operation stays due for a minute, and no instance says that it has no turn
+//!   free, then none is up. Any other instance then does what it can: it ends what has passed its
+//!   deadline, and calls its own hooks.
 
 use std::{
     collections::HashMap,
+    pin::pin,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -19,16 +21,16 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep_until},
+    time::{Instant, sleep_until, timeout},
 };
 
 use super::{discovery::keep_discovering, due::run_due, schedule::Line};
 use crate::{
     background::Singleton,
     engine::Engine,
-    identity::Caller,
+    identity::{Caller, Digest, RecordId},
     record::{lists::hash, status::SAGA_ROUTE},
-    store::StoreError,
+    store::{Condition, Priority, Put, Source, StoreError},
 };
 
 /// How many operations one call claims at most.
@@ -69,6 +71,8 @@ struct Queue {
     /// When an operation that this instance has written falls due, if that is before the next look.
     expected_at: Mutex<Option<Instant>>,
     expects_sooner: Notify,
+    /// When this instance last said that it has no turn free.
+    said_busy_at: Mutex<Option<Instant>>,
 }
 
 /// What this instance does for a queue.
@@ -109,6 +113,7 @@ impl Scheduler {
                 turns: Arc::new(Semaphore::new(engine.setup.max_background_tries)),
                 expected_at: Mutex::default(),
                 expects_sooner: Notify::new(),
+                said_busy_at: Mutex::default(),
             }),
         });
         routes.insert(Arc::clone(&route.name), Arc::clone(&route));
@@ -237,8 +242,7 @@ impl Route {
         let (mut look_at, mut first_due) = (Instant::now() + SHORTEST_PAUSE, None);
         loop {
             queue.sleep_until(look_at).await;
-            // It queues for this turn, so that work which skips the store cannot starve what is there.
-            let Ok(turn) = Arc::clone(&queue.turns).acquire_owned().await else { return };
+            let Some(turn) = self.next_turn(line, &engine).await else { return };
             let Some(engine) = engine.upgrade() else { return };
             let pause = self.look(&engine, line, turn, &mut first_due).await.unwrap_or_else(|error| {
                 tracing::warn!(route = &*self.name, %error, "could not look for operations that are due");
@@ -248,6 +252,28 @@ impl Route {
                 SAGA_PAUSE
             });
             look_at = Instant::now() + pause;
+        }
+    }
+
+    /// Queues for a turn, so that work which skips the store cannot starve what is there. Meanwhile it
+    /// tells other instances that the queue is only slow.
+    async fn next_turn(&self, line: Line, engine: &Weak<Engine>) -> Option<OwnedSemaphorePermit> {
+        if let Some(turn) = self.try_turn(line) {
+            return Some(turn);
+        }
+        let queue = &self.queues[line as usize];
+        let mut turn = pin!(Arc::clone(&queue.turns).acquire_owned());
+        loop {
+            if queue.said_busy_at.lock().is_none_or(|at| at.elapsed() >= GRACE / 3) {
+                *queue.said_busy_at.lock() = Some(Instant::now());
+                let (engine, empty) = (engine.upgrade()?, Arc::default());
+                let put = Put::new(busy_mark(engine.queue(&self.name, line)), &empty, GRACE);
+                let calls = engine.calls(Priority::Begun, Caller::NOBODY);
+                let _ = calls.write(put.condition(Condition::AbsentOrPrefix(&[]))).await;
+            }
+            if let Ok(turn) = timeout(GRACE / 3, &mut turn).await {
+                return turn.ok();
+            }
         }
     }
 
@@ -275,11 +301,14 @@ impl Route {
         }
         let (_, since) = *first_due
             .insert(first_due.filter(|it| it.0 == due.at).unwrap_or((due.at, Instant::now())));
-        if role == Role::StepsIn && since.elapsed() < GRACE {
+        if role == Role::StepsIn
+            && (since.elapsed() < GRACE
+                || calls.read(busy_mark(queue), Source::Primary).await?.is_some())
+        {
             return Ok(pause);
         }
         // What this instance can do nothing about falls due again, so it stops before that does.
-        let (turns, stop_at) = (Arc::clone(turn.semaphore()), Instant::now() + CLAIM_TIME / 2);
+        let stop_at = Instant::now() + CLAIM_TIME / 2;
         let mut turn = turn;
         loop {
             let Some(in_flight) = engine.jobs.admit_recovery() else { return Ok(LONGEST_PAUSE) };
@@ -297,10 +326,19 @@ impl Route {
                 return Ok(SHORTEST_PAUSE);
             }
             drop(in_flight);
-            let Ok(next) = Arc::clone(&turns).acquire_owned().await else { return Ok(pause) };
+            let Some(next) = self.next_turn(line, &Arc::downgrade(engine)).await else {
+                return Ok(pause);
+            };
             turn = next;
         }
     }
+}
+
+/// Where an instance leaves an empty record while it has no turn free for `queue`.
+fn busy_mark(queue: u64) -> RecordId {
+    let mut digest = Digest::new();
+    digest.part("busy").part(queue.to_be_bytes());
+    RecordId::from_bytes(digest.finish())
 }
 
 impl Queue {

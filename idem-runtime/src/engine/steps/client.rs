@@ -82,6 +82,9 @@ async fn serve<O: Output>(
             let (exit, refusal) = session.stopped(stop);
             (exit, Reply::refused(refusal))
         });
+        if hold.change(|status, _| !status.is_saga()) && session.has_begun() {
+            hold.engine.note_served(&slot.route);
+        }
         if let Some(injector) = &session.injector {
             exit = injector.try_what_follows(&hold, exit).await;
         }
