@@ -100,15 +100,18 @@ async fn what_an_outage_leaves_is_finished_at_four_hundred_a_second_and_none_is_
 
 #[tokio::test(start_paused = true)]
 async fn an_idle_instance_without_the_saga_leaves_its_backlog_alone() {
-    let (app, store) = (App::default(), MemoryStore::new());
-    let _idle = app.instance(Idempotency::new(store.clone())).start();
-    let shop =
-        app.instance(Idempotency::new(store).max_background_tries(2)).then("receipt").start();
-    app.set("receipt", Act::Takes(SECOND));
-    sell(&shop, "/timely", 0..600, Duration::ZERO).await;
-    sleep(305 * SECOND).await;
-    assert_eq!((app.calls("receipt"), app.alerts().len()), (600, 0));
-    assert_eq!(shop.idempotency.overview().await.unwrap().counts, []);
+    // In the second case, each receipt keeps its turn for longer than the other instance would wait for a sign of life.
+    for (receipts, takes) in [(600, SECOND), (6, 2 * MINUTE)] {
+        let (app, store) = (App::default(), MemoryStore::new());
+        let _idle = app.instance(Idempotency::new(store.clone())).start();
+        let shop =
+            app.instance(Idempotency::new(store).max_background_tries(2)).then("receipt").start();
+        app.set("receipt", Act::Takes(takes));
+        sell(&shop, "/timely", 0..receipts, Duration::ZERO).await;
+        sleep(takes * receipts as u32 / 2 + 5 * SECOND).await;
+        assert_eq!((app.calls("receipt"), app.alerts().len()), (receipts, 0));
+        assert_eq!(shop.idempotency.overview().await.unwrap().counts, []);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -32,7 +32,7 @@ async fn an_owner_that_seemed_to_have_crashed_changes_the_operation_by_leaving_i
     app.set("charge", Act::Hangs);
     let cut_off = tokio::spawn(shop.send("charge 502"));
     sleep(SECOND).await;
-    store.on_claims(DENIED);
+    store.on_writes(|_| DENIED);
     sleep(MINUTE).await;
     let crashed = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
     assert_eq!(crashed.state, KeyState::Crashed);

@@ -46,13 +46,12 @@ async fn a_claim_whose_reply_outlasts_its_lease_starts_no_work_beside_its_succes
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_renewal_does_not_store_a_status_whose_own_write_is_unconfirmed() {
+async fn a_key_is_renewed_while_its_operations_first_write_has_no_reply() {
     let (store, idempotency) = Scripted::new();
-    store.on_next(b'r', [Fault::None, Fault::Hold]);
+    store.on_next(b'O', [Fault::Hold]);
     let once = idempotency.once("work", 1).lease(Duration::from_secs(1));
     let work = async |mut steps: Steps| steps.run("charge", async |_| Ok::<_, String>(())).await;
     once.run_with_steps(work).await.unwrap_err();
-    let [claim, status, renewal, ..] = &store.sent(b'r')[..] else { panic!("it did not renew") };
-    assert!(status.lifetime > claim.lifetime);
+    let [claim, renewal, ..] = &store.sent(b'r')[..] else { panic!("it did not renew") };
     assert_eq!((renewal.priority, renewal.lifetime), (Priority::Renewal, claim.lifetime));
 }

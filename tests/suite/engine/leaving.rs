@@ -306,6 +306,9 @@ async fn work_with_steps_does_not_start_if_its_caller_leaves_just_after_the_clai
         let work = async move |_: Steps| effects.have_one().map(Ok::<_, String>).await;
         idempotency.once("work", 1).run_with_steps(work)
     };
+    // A retry reads its key's earlier operations before its work starts.
+    let fail = async |_: Steps| Err::<(), _>("not yet");
+    idempotency.once("work", 1).run_with_steps(fail).await.unwrap_err();
     store.delay_reads(SECOND);
     timeout(SECOND / 2, call()).await.unwrap_err();
     idempotency.drain().await;

@@ -114,6 +114,10 @@ impl Scripted {
         (store.clone(), Idempotency::new(store))
     }
 
+    pub fn inner(&self) -> MemoryStore {
+        self.0.store.clone()
+    }
+
     /// Another instance, which meets no faults.
     pub fn healthy(&self) -> Idempotency {
         Idempotency::new(self.0.store.clone())

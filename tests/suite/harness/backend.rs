@@ -99,7 +99,7 @@ impl Backend {
         }
     }
 
-    /// Whether any record in the store has `text` in the clear.
+    /// Whether any record in the store, or the last operation under its key, has `text` in the clear.
     pub async fn holds(&self, text: &str) -> bool {
         async fn on(store: impl Store, text: &str) -> bool {
             let mut cursor = None;
@@ -107,7 +107,15 @@ impl Backend {
                 let page = store.index().unwrap().records(cursor).await.unwrap();
                 for (id, _) in page.heads {
                     let entry = store.read(id, Source::Any).await.unwrap();
-                    if entry.is_some_and(|it| String::from_utf8_lossy(&it.record).contains(text)) {
+                    let load = store
+                        .operations()
+                        .unwrap()
+                        .load(idem_runtime::store::operations::Which::Key(id), Source::Any);
+                    let operation = load.await.unwrap().into_iter();
+                    let parts =
+                        operation.flat_map(|it| it.checkpoints.into_iter().chain([it.stored.body]));
+                    let mut held = parts.chain(entry.map(|it| it.record));
+                    if held.any(|bytes| String::from_utf8_lossy(&bytes).contains(text)) {
                         return true;
                     }
                 }

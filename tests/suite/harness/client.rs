@@ -174,7 +174,8 @@ impl Reply {
         assert_eq!(problem["error"], format!("idempotency_{code}"));
         assert_eq!(problem["status"], status);
         assert!(problem["detail"].is_string());
-        assert_eq!(self.headers.contains_key("retry-after"), [409, 503].contains(&status));
+        let is_temporary = [409, 503].contains(&status) && code != "subject_taken";
+        assert_eq!(self.headers.contains_key("retry-after"), is_temporary);
         self
     }
 }

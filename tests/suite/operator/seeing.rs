@@ -106,7 +106,7 @@ async fn the_list_is_paged_and_filtered_and_the_overview_counts_it(backend: Back
 
     let all = Filter::default;
     let kinds: String = orders(&viewer, all()).await.iter().map(|order| &order[..1]).collect();
-    assert_eq!(kinds, "PPBAAA");
+    assert_eq!(kinds, "AAABPP");
     let cases = [
         (all(), "A1 A2 A3 B1 P1 P2"),
         (all().stage(Stage::Parked), "P1 P2"),

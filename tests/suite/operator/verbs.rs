@@ -127,9 +127,15 @@ async fn a_verb_acts_only_on_the_state_that_was_seen(backend: Backend) {
             assert_eq!(act(&app.operator(), verb, seen).await, Err(error.clone()), "{verb}");
         }
     };
+    // Neither a retry nor a try that is running keeps an undo off.
+    let all_but_undo_give = async |seen, error: MendError| {
+        for verb in VERBS.into_iter().filter(|verb| *verb != "undo") {
+            assert_eq!(act(&app.operator(), verb, seen).await, Err(error.clone()), "{verb}");
+        }
+    };
     let before_a_retry = app.stuck(PAY, "1042").await.seen;
     let before_a_verb = app.stuck(PAY, "1042").await.seen;
-    all_give(before_a_retry, MendError::Changed).await;
+    all_but_undo_give(before_a_retry, MendError::Changed).await;
     app.operator().resolve(before_a_verb, "charge", "by-hand").await.unwrap();
     all_give(before_a_verb, MendError::Changed).await;
 
@@ -137,7 +143,7 @@ async fn a_verb_acts_only_on_the_state_that_was_seen(backend: Backend) {
     app.operator().resume(app.examine(PAY, "1042").await.unwrap().seen).await.unwrap();
     let _worker = app.worker(&backend).await;
     let recovering = app.until(PAY, "1042", |it| it.state == KeyState::Running).await.seen;
-    all_give(recovering, MendError::Running).await;
+    all_but_undo_give(recovering, MendError::Running).await;
 
     app.provider.set(Mood::Up);
     assert_eq!(app.outcome(PAY, "1042").await.status, 200);

@@ -1,8 +1,8 @@
 //! What waits for a person stays until it is settled, with its steps.
 
 use idem_runtime::{
-    Idempotency, MemoryStore, Store,
-    operations::{Cause, Ending, Stage},
+    Idempotency, MemoryStore,
+    operations::{Ending, Stage},
 };
 use tokio::time::sleep;
 
@@ -13,9 +13,9 @@ use super::{
 };
 use crate::harness::Backend;
 
-on_every_store!(a_payment_whose_key_is_lost_is_parked_with_its_steps);
+on_every_store!(a_payment_whose_key_is_lost_goes_on_from_its_steps);
 
-async fn a_payment_whose_key_is_lost_is_parked_with_its_steps(backend: Backend) {
+async fn a_payment_whose_key_is_lost_goes_on_from_its_steps(backend: Backend) {
     let run: Work<_> = method!(|bank, steps| {
         step(bank, steps, "charge").await?;
         // The key is lost well before the next try.
@@ -29,16 +29,8 @@ async fn a_payment_whose_key_is_lost_is_parked_with_its_steps(backend: Backend) 
     shop.pay().await.refused(503, "try_again");
     backend.lose(shop.idempotency.record_id(&payment()).unwrap()).await;
     // Its client may come back before recovery does.
-    assert!([503, 424].contains(&shop.pay().await.status));
-    let parked = shop.parked().await;
-    assert_eq!(
-        (parked.cause, parked.steps[0].json.as_deref()),
-        (Some(Cause::LostKey), Some("\"charge\""))
-    );
-    shop.pay().await.refused(424, "parked");
-
+    assert!([409, 503].contains(&shop.pay().await.status));
     bank.set("ship", Act::Works);
-    shop.mend(async |operator, seen| operator.resume(seen).await).await;
     assert_eq!(shop.ending().await.0, Ending::Finished);
     assert_eq!((shop.pay().await.status, bank.calls("charge").len()), (201, 1));
 }
@@ -61,16 +53,8 @@ async fn a_parked_payment_stays_for_years_and_a_raised_limit_reaches_it() {
         let bank =
             parked_in(&store, |it| limit.into_iter().fold(it, Idempotency::keep_parked_for)).await;
         for _ in 0..2 {
-            // Each instance comes up within the last weeks of the ten years that a store keeps a record.
-            let id = Idempotency::default().record_id(&payment()).unwrap();
-            let left = store
-                .read(id, idem_runtime::store::Source::Primary)
-                .await
-                .unwrap()
-                .unwrap()
-                .remaining;
-            assert!(left > 3650 * DAY);
-            tokio::time::advance(left - 30 * DAY).await;
+            // That is longer than any record of a key lives.
+            tokio::time::advance(11 * 365 * DAY).await;
             let shop = Shop::open(Idempotency::new(store.clone()), &bank, CAREFUL);
             sleep(HOUR).await;
             assert_eq!(shop.unfinished().await.unwrap().stage, Stage::Parked);

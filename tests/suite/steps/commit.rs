@@ -115,8 +115,7 @@ async fn an_open_transaction_of_a_late_owner_commits_nothing() {
     let overtaken = late.post("/pay").with("x-hold", "paid").spawn();
     app.has_run("order charge paid").await;
     // The lease is made to end by the store's clock, as if its renewals had been lost.
-    let lapse = "UPDATE idempotency_records SET expires_at = expires_at - interval '1 minute'
-                 WHERE substr(record, 1, 2) = '\\x0272'";
+    let lapse = "UPDATE idempotency_operations SET due_at = due_at - interval '1 minute'";
     let take_over = async || {
         sqlx::query(lapse).execute(&bank.pool).await.unwrap();
         Some(other.post("/pay").await).filter(|reply| reply.status != 409)

@@ -1,12 +1,13 @@
 //! How an owner that has steps keeps its key.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
 use axum::Router;
+use idem_runtime::store::Write;
 use tokio::{task::JoinHandle, time::sleep};
 
 use super::app::{App, call};
-use crate::engine::scripted::{DENIED, DOWN, Scripted};
+use crate::engine::scripted::{DENIED, DOWN, Fault, Scripted};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -37,18 +38,19 @@ async fn a_renewal_in_time_costs_one_write() {
     assert_eq!(store.writes_of(0) - before, 6);
 }
 
-/// A takeover names the bytes that it saw, so it would succeed against a renewal that repeats them.
 #[tokio::test(start_paused = true)]
-async fn no_two_renewals_of_a_retry_write_the_same_bytes() {
+async fn a_renewal_that_lands_after_a_retry_has_read_the_operation_voids_its_takeover() {
     let (store, idempotency) = Scripted::new();
-    let router = App::default().routes().layer(idempotency);
-    call(&router, "/orders", &[("x-fail", "b")]).await;
-    held(router).await;
-    sleep(MINUTE).await;
-    let running = store.sent(b'r');
-    let distinct: HashSet<_> = running.iter().map(|sent| &sent.record).collect();
-    assert!(running.len() > 6);
-    assert_eq!(distinct.len(), running.len());
+    held(App::default().routes().layer(idempotency)).await;
+    store.on_claims(Fault::Hold);
+    sleep(MINUTE / 2 + Duration::from_millis(1)).await;
+    let (other, app) = (Scripted::around(store.inner()), App::default());
+    other.on_takeovers(Fault::Hold);
+    let router = app.routes().layer(idem_runtime::Idempotency::new(other.clone()));
+    let _retry = tokio::spawn(async move { call(&router, "/orders", &[]).await });
+    sleep(Duration::from_millis(1)).await;
+    assert!(store.deliver_held().await.contains(&Write::Done));
+    assert_eq!(other.deliver_held().await, [Write::Missing]);
 }
 
 #[tokio::test(start_paused = true)]

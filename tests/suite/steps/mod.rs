@@ -172,14 +172,14 @@ async fn steps_last_as_long_as_their_key_and_no_longer() {
     sleep(Duration::from_millis(1100)).await;
     assert_eq!(call(&router, "/brief", &[]).await.1, r#"["a1005","b1006","c1007"]"#);
     sleep(Duration::from_secs(130)).await;
-    // The pointer, which gives the key's next operation other provider keys, stays for a week.
-    assert_eq!(live_records(&store).await, 1);
+    // The history stays for a week.
+    assert_eq!((live_records(&store).await, store.used_bytes() > 0), (0, true));
     sleep(Duration::from_hours(7 * 24)).await;
-    assert_eq!(live_records(&store).await, 0);
+    assert_eq!(store.used_bytes(), 0);
 }
 
 #[tokio::test]
-async fn a_step_costs_one_write_and_one_to_erase_it_and_retries_do_not_grow() {
+async fn a_step_costs_one_write_and_retries_do_not_grow() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
     let router = app.routes().layer(idempotency.clone());
     let cost = async |headers: &[(&str, &str)]| {
@@ -190,8 +190,11 @@ async fn a_step_costs_one_write_and_one_to_erase_it_and_retries_do_not_grow() {
     };
     let names = (0..101).map(|at| format!("s{at}")).collect::<Vec<_>>().join(" ");
     let one = cost(&[("idempotency-key", "1"), ("x-steps", "a")]).await;
-    assert_eq!(cost(&[("idempotency-key", "2"), ("x-steps", &names)]).await, one + 2 * 100);
-    assert!(store.sent(b'k').iter().all(|step| step.record.len() < 100), "none repeats another");
+    assert_eq!(cost(&[("idempotency-key", "2"), ("x-steps", &names)]).await, one + 100);
+    assert!(
+        store.sent(b'K').len() > 100 && store.sent(b'K').iter().all(|step| step.record.len() < 100),
+        "none repeats another"
+    );
 
     let mut retries = Vec::new();
     for _ in 0..20 {
@@ -237,30 +240,6 @@ async fn the_routes_keep_applies_to_a_handler_with_steps_unless_one_has_no_value
     server.post("/keeping").with("x-fail", "b").await.ran(502);
     let failed = server.post("/keeping").with("x-steps", "a b 502").await.ran(502);
     server.post("/keeping").await.replays(&failed);
-}
-
-#[tokio::test]
-async fn an_operation_with_one_step_is_answered_after_five_writes() {
-    let (store, idempotency) = Scripted::new();
-    call(&App::default().routes().layer(idempotency), "/orders", &[("x-steps", "a")]).await;
-    // The claim, the pointer to the log, the status, the step and the answer.
-    assert_eq!(store.writes_of(0), 5);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_spent_log_outlasts_its_key() {
-    #[idempotent(ttl = "3650d")]
-    async fn lasting(_: User, mut steps: Steps) -> Result<(), ()> {
-        steps.run("a", async |_| Ok(())).await
-    }
-
-    let (store, idempotency) = Scripted::new();
-    call(&Router::new().route("/", post(lasting)).layer(idempotency.clone()), "/", &[]).await;
-    idempotency.drain().await;
-    let [answer, spent] = [b'e', b'x'].map(|kind| store.sent(kind)[0].lifetime);
-    // A key can be held for a `detached_timeout` after its log was last written, and its answer
-    // can then be as late again.
-    assert!(spent >= answer + 2 * Duration::from_mins(5), "{spent:?}");
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ use super::app::{App, call};
 use crate::{
     engine::{
         operations::{Metrics, operation},
-        scripted::{DOWN, Fault, REJECTED, Scripted},
+        scripted::{DOWN, REJECTED, Scripted},
     },
     harness::{Backend, Logs},
 };
@@ -252,7 +252,7 @@ async fn the_wait_after_a_crash_counts_from_the_owners_last_write() {
 async fn no_step_runs_until_the_key_says_that_it_has_begun() {
     let (app, (store, idempotency)) = (App::default(), Scripted::new());
     let router = app.routes().layer(idempotency.clone());
-    store.on_next(b'r', [Fault::None, REJECTED]);
+    store.on_next(b'O', [REJECTED]);
     assert_eq!((call(&router, "/orders", &[]).await.0, &*app.ran()), (503, ""));
     assert_eq!(call(&router, "/orders", &[]).await.1, r#"["a1","b2","c3"]"#);
     assert!(idempotency.unfinished().await.unwrap().is_empty());

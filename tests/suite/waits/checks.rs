@@ -1,8 +1,8 @@
 //! When a wait asks again, and what its limit does.
 
 use idem_runtime::{
-    Idempotency, KeyState, Keyring, MemoryStore, SagaState,
-    operations::{Cause, Stage},
+    Idempotency, KeyState, Keyring, MemoryStore, Operation, SagaState,
+    operations::{Cause, Ending, Stage},
 };
 use metrics_util::debugging::DebuggingRecorder;
 use tokio::time::sleep;
@@ -203,8 +203,10 @@ async fn the_deadline_starts_anew_after_a_wait_and_is_no_longer_than_before() {
     sleep(3 * HOUR - MINUTE).await;
     assert_eq!(shop.state().await, SagaState::Running);
     sleep(2 * MINUTE).await;
-    let undoing = shop.unfinished().await;
-    assert_eq!((undoing.stage, undoing.cause), (Stage::Undoing, Some(Cause::Deadline)));
+    let id = shop.order().wait(HOUR).status().await.unwrap().unwrap().id;
+    let undone = shop.idempotency.history(&Operation::with_id(id)).await.unwrap().unwrap().summary;
+    assert_eq!((undone.ending, undone.cause), (Some(Ending::Undone), Some(Cause::Deadline)));
+    assert!(undone.ended_at < Some(3 * DAY + 3 * HOUR + 3 * MINUTE));
 }
 
 #[tokio::test(start_paused = true)]
