@@ -10,7 +10,10 @@ use super::{
     MINUTE, SECOND, SOON,
     shop::{Bank, Checkout, Run, Shop},
 };
-use crate::harness::{Backend, Kind, pool};
+use crate::{
+    engine::scripted::{Fault, Scripted},
+    harness::{Backend, Kind, pool},
+};
 
 on_every_store!(a_cancel_during_any_step_lets_no_further_one_go_forward);
 
@@ -112,4 +115,30 @@ async fn a_wake_tells_a_webhook_of_a_payment_that_came_after_the_undo() {
     assert_eq!(shop.order().wake().await.unwrap().unwrap().state, SagaState::Undone);
     sleep(MINUTE).await;
     assert_eq!(bank.effects(), "intent refund");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_stands_if_the_write_that_obeys_it_loses_its_reply() {
+    let dawdles: Run = |bank, steps| {
+        Box::pin(async move {
+            bank.call(steps, "intent").await?;
+            sleep(2 * SECOND).await;
+            Ok(Outcome::Finished(Checkout::Paid))
+        })
+    };
+    let (bank, (store, idempotency)) = (Bank::default(), Scripted::new());
+    let shop = Shop::with(idempotency, &bank, dawdles);
+    let paying = tokio::spawn(shop.pay("K"));
+    sleep(SECOND).await;
+    shop.order().cancel().await.unwrap();
+    // The first write meets the cancel, and the second obeys it.
+    let mut writes = 0;
+    store.on_writes(move |sent| {
+        writes += 1;
+        if writes > 1 && sent.is_running() { Fault::LoseReply } else { Fault::None }
+    });
+    paying.await.unwrap().refused(409, "in_progress");
+    store.heal();
+    sleep(MINUTE).await;
+    assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Undone, "intent refund"));
 }

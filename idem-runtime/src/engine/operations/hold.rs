@@ -247,7 +247,9 @@ impl Hold {
         }
         let state = &mut *self.state.lock();
         let (ours, theirs) = (&mut state.status, stored.status);
-        ours.requests = theirs.requests;
+        // A write of ours may have obeyed a request, and its reply was lost. Our copy has yet to obey.
+        ours.requests.undo = theirs.requests.undo.or(ours.requests.undo);
+        ours.requests.wake = theirs.requests.wake;
         ours.revision.decisions = ours.revision.decisions.max(theirs.revision.decisions);
         ours.catch_up_with(&stored.log);
         (state.log, state.in_store, state.age_lag) = (stored.log, stored.in_store, sent.elapsed());
