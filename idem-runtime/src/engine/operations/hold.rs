@@ -37,6 +37,7 @@ use crate::{
         Priority, Source, StoreError,
         operations::{Changed, Checkpoint, Expects, Which},
     },
+    telemetry,
 };
 
 /// How often one write or renewal may meet a version that it does not know.
@@ -211,6 +212,12 @@ impl Hold {
             // A request has put a fence in its way, unless a renewal has read past that since.
             if state.status.must_undo() {
                 return Err(Refusal::InProgress);
+            }
+            // A successor's fence is kept only for so long. A process that was frozen may be later.
+            if self.pace.renew_at().elapsed()
+                > self.task.policy.lease + self.engine.detached_timeout
+            {
+                return Err(telemetry::unavailable(self.task.id(), "the lease has long run out"));
             }
             // Until its reply, nobody knows whether it has landed or will.
             state.needs_fence = true;
