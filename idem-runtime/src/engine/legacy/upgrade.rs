@@ -384,6 +384,7 @@ fn unstored(
         log: Log::default(),
         in_store,
         needs_fence: false,
+        unstored_response: None,
         age_lag: Duration::ZERO,
     }
 }

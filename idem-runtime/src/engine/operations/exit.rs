@@ -6,8 +6,6 @@ use std::{
     sync::{Arc, atomic::Ordering::SeqCst},
 };
 
-use bytes::Bytes;
-
 use super::{
     due,
     hold::Hold,
@@ -24,9 +22,8 @@ use crate::{
     },
     record::{
         Progress, Token, Vacancy,
-        checkpoint::Entry,
         ending::Ending,
-        status::{End, Origin, Told},
+        status::{End, Origin},
     },
     store::{
         Priority, StoreError, Write,
@@ -41,8 +38,6 @@ pub(crate) enum Exit {
     End(End, Arc<[u8]>),
     /// `may_have_effects` is for what the handler did outside its steps.
     Release { may_have_effects: bool },
-    /// It is released with this response, which retries get while it goes on.
-    Respond(Arc<[u8]>),
     /// The response is stored, and this owner goes on to the next phase if it gets a turn.
     GoOn,
     /// The text is for an operator.
@@ -63,7 +58,6 @@ enum Aim {
     End(End),
     /// The record is what the key becomes if the operation turns out to have had no effect.
     Release,
-    Respond,
 }
 
 impl Exit {
@@ -78,7 +72,6 @@ impl Exit {
         };
         let vacancy = match self {
             Self::End(end, record) => return last(Aim::End(end), record, task.policy.ttl),
-            Self::Respond(record) => return last(Aim::Respond, record, task.policy.ttl),
             Self::Drop => {
                 let open = writer.vacant(Vacancy::Open, Token::random(), &Progress::Plain);
                 return last(Aim::End(End::Dropped), open, SHORTEST);
@@ -152,10 +145,9 @@ fn plan(hold: &Hold, state: &OperationState, last: &LastRecord<Leaving>) -> Chan
         Aim::Release if !state.has_begun() => {
             return state.ending(&hold.engine, End::Discarded, record, None);
         }
-        Aim::Release | Aim::Respond => {}
+        Aim::Release => {}
     }
     let mut status = state.status.clone();
     hold.is_overruled.fetch_or(status.release(state.age()), SeqCst);
-    let responds = matches!(last.intent.aim, Aim::Respond) && status.told == Told::Response;
-    Change::to(&status).with(responds.then(|| Entry::Response(Bytes::from_owner(record.record))))
+    Change::to(&status)
 }

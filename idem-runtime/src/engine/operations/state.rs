@@ -32,6 +32,8 @@ pub(crate) struct OperationState {
     pub(crate) status: Status,
     pub(crate) log: Log,
     pub(crate) in_store: InStore,
+    /// What its owner has for the client. Any write whose status tells of a response adds it to the log.
+    pub(crate) unstored_response: Option<Bytes>,
     /// An earlier owner may yet commit at the end of the log, so the next write puts a fence there.
     pub(crate) needs_fence: bool,
     /// How far [`age`](Self::age) may be behind the store's clock: the time that its reply took.
@@ -94,6 +96,7 @@ impl OperationState {
             status,
             log: Log::default(),
             in_store: InStore::Nothing(Beginning { replaces, subject: None, age: Duration::ZERO }),
+            unstored_response: None,
             needs_fence: false,
             age_lag: Duration::ZERO,
         }
@@ -135,7 +138,15 @@ impl OperationState {
             tags: Some(engine.tags_of(&status)),
         });
         let log = (0..).zip(loaded.checkpoints).map(open).collect();
-        Ok(Self { id, status, log, in_store, needs_fence: false, age_lag: Duration::ZERO })
+        Ok(Self {
+            id,
+            status,
+            log,
+            in_store,
+            unstored_response: None,
+            needs_fence: false,
+            age_lag: Duration::ZERO,
+        })
     }
 
     /// Draws the conclusions that a crashed owner could not.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
@@ -121,6 +122,9 @@ impl OperationState {
                 change,
             };
         }
+        let told = change.status.as_ref().unwrap_or(&self.status).told;
+        let is_due = |it: &Bytes| told == Told::Response && self.log.response() != Some(it);
+        change.entries.extend(self.unstored_response.clone().filter(is_due).map(Entry::Response));
         let (id, first) = (self.id, self.log.end());
         let encode = |(at, entry): (u32, &Entry)| entry.encode(&engine.codec, place(id, Some(at)));
         let bodies = (first..).zip(&change.entries).map(encode).collect();

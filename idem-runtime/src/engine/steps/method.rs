@@ -25,7 +25,6 @@ use crate::{
     },
     record::{
         Writer,
-        checkpoint::Entry,
         ending::{Cause, Ended, Ending},
         status::{End, Phase, Told},
     },
@@ -282,6 +281,7 @@ pub(super) async fn store(
     };
     let is_saga = session.with(|_, state| {
         state.adopt(&hold.engine);
+        state.unstored_response = Some(Bytes::from_owner(record));
         let (now, status) = (state.age(), &mut state.status);
         status.told = Told::Response;
         match phase {
@@ -296,13 +296,12 @@ pub(super) async fn store(
     let plan = |state: &OperationState| {
         let mut status = state.status.clone();
         hold.is_overruled.fetch_or(status.obey_undo_request(state.age()), SeqCst);
-        let response = Entry::Response(Bytes::from_owner(Arc::clone(&record)));
-        Change::to(&status).with((status.told == Told::Response).then_some(response))
+        Change::to(&status)
     };
     let calls = hold.calls().at(Priority::Outcome);
     // After an error, the release stores the same.
     match is_saga && matches!(hold.write(calls, WriteId::random(), plan).await, Ok(Changed::Done)) {
         true => Exit::GoOn,
-        false => Exit::Respond(record),
+        false => Exit::RELEASE,
     }
 }
