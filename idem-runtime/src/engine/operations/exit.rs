@@ -140,7 +140,7 @@ pub(super) async fn send(hold: Arc<Hold>, last: LastRecord<Leaving>) -> Result<W
 fn plan(hold: &Hold, state: &OperationState, last: &LastRecord<Leaving>) -> Change {
     let record = KeyRecord { record: Arc::clone(&last.bytes), lifetime: last.lifetime };
     match last.intent.aim {
-        Aim::End(End::Reached(Ending::Finished)) if state.status.must_undo() => {}
+        Aim::End(End::Reached(Ending::Finished) | End::Dropped) if state.status.must_undo() => {}
         Aim::End(end) => return state.ending(&hold.engine, end, record, None),
         Aim::Release if !state.has_begun() => {
             return state.ending(&hold.engine, End::Discarded, record, None);

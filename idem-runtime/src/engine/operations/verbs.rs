@@ -166,7 +166,7 @@ impl Verb {
             return Err(MendError::Changed);
         }
         Err(MendError::Invalid(match self {
-            Self::Undo if status.phase == Phase::Undoing || status.requests.undo.is_some() => {
+            Self::Undo if status.phase == Phase::Undoing || status.must_undo() => {
                 "The operation is being undone already. Resume it to try that again now."
             }
             Self::Undo if !status.is_saga() => {

@@ -42,15 +42,17 @@ impl Status {
         is_overruled || is_over
     }
 
+    /// If a cancelled try has parked its saga, the cancel waits until a person resumes that.
     pub(crate) fn must_undo(&self) -> bool {
-        self.requests.undo.is_some() && self.phase != Phase::Undoing
+        let is_due = |cause| cause != Cause::Cancelled || self.is_active();
+        self.requests.undo.is_some_and(is_due) && self.phase != Phase::Undoing
     }
 
     /// Says whether there was a request that changes the operation's course.
     pub(crate) fn obey_undo_request(&mut self, now: Duration) -> bool {
         let must_undo = self.must_undo();
-        match self.requests.undo.take().filter(|_| must_undo) {
-            Some(Cause::Cancelled) if !self.is_active() => {}
+        let is_spent = must_undo || self.phase == Phase::Undoing;
+        match self.requests.undo.take_if(|_| is_spent).filter(|_| must_undo) {
             Some(Cause::Cancelled) if self.in_phase.has_strayed => self.park(Cause::Cancelled, now),
             Some(cause) => {
                 self.start_undo(cause, now);

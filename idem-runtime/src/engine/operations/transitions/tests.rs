@@ -248,3 +248,14 @@ fn a_short_history_is_erased_while_the_key_is_still_remembered() {
     assert_eq!(ended(HOUR), (Some((NextAction::ForgetHistory, 2 * HOUR + DAY)), KEY_MEMORY));
     assert_eq!(ended(30 * DAY), (None, 30 * DAY));
 }
+
+#[test]
+fn a_cancel_outlasts_a_try_that_parks_its_saga() {
+    let mut status = saga();
+    status.take(1);
+    status.request_undo(Cause::Cancelled, NOW);
+    status.park(Cause::Failure, NOW);
+    assert!(!status.release(NOW) && !status.is_active());
+    status.resume(HOUR);
+    assert!(status.must_undo());
+}
