@@ -91,6 +91,10 @@ pub(super) async fn begin(
 async fn follow_earlier_use(session: &Session) -> Result<(), Stop> {
     let (calls, key) = (session.hold.calls(), session.id());
     let latest = load_unopened(calls, Which::Key(key), Source::Primary).await?;
+    if latest.is_some() {
+        // It is no earlier operation if a retry has taken the key from us since, and has begun it.
+        session.renew().await?;
+    }
     let number = latest.as_ref().map_or(0, |latest| latest.stored.position.id.number + 1);
     let epoch = latest.map(|latest| epoch_after(session, latest)).transpose()?;
     let earlier_epoch = match session.hold.task.derived {

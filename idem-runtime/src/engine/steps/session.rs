@@ -194,11 +194,14 @@ impl Session {
 
     /// A process that was frozen or cut off may have lost its lease without having heard of it.
     pub(super) async fn confirm_lease(&self) -> Result<(), Refusal> {
-        let changed = |is_ours| if is_ours { Changed::Done } else { Changed::Conflict };
         if self.this_try.lock().heard_at.elapsed() > NEWS_LIMIT {
-            self.as_owner(self.hold.renew().await.map(changed))?;
+            self.renew().await?;
         }
         self.as_owner(holder::confirm(&*self.hold).await.map(changed))
+    }
+
+    pub(super) async fn renew(&self) -> Result<(), Refusal> {
+        self.as_owner(self.hold.renew().await.map(changed))
     }
 
     /// Fails unless a write was made, by the operation's owner.
@@ -282,6 +285,10 @@ impl Session {
         state.status.give_up(Cause::Deadline, state.age());
         if state.status.is_active() { Refusal::InProgress } else { Refusal::Parked }
     }
+}
+
+fn changed(is_ours: bool) -> Changed {
+    if is_ours { Changed::Done } else { Changed::Conflict }
 }
 
 pub(super) fn lacks_secret(id: RecordId) -> Refusal {
