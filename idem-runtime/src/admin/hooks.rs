@@ -81,7 +81,8 @@ impl Idempotency {
 
     /// Calls `function` for each operation that is finished, undone or closed, so that the app's own
     /// tables can follow. It is called as [`on_parked`](Self::on_parked) is: in the background, at least
-    /// once, and again after a panic or an `Err`.
+    /// once, and again after a panic or an `Err`. If no instance has the function any more, the call is
+    /// given up when the operation's history runs out.
     ///
     /// ```
     /// use idem_runtime::operations::Ending;

@@ -115,3 +115,18 @@ async fn a_subject_is_held_across_a_change_of_keys_and_an_erasure_and_is_never_i
         (SagaState::Finished, None, false)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_a_deploy_has_removed_does_not_keep_a_history_for_ever() {
+    let (bank, store) = (Bank::default(), MemoryStore::new());
+    let hooked = Idempotency::new(store.clone()).on_ended(async |_| Err::<(), _>("down"));
+    let shop = Shop::open(hooked, &bank);
+    shop.pay("K").await.ran(201);
+    sleep(SOON).await;
+    drop(shop);
+    let shop = Shop::open(Idempotency::new(store), &bank);
+    sleep(7 * DAY).await;
+    assert_eq!(shop.state().await, SagaState::Finished);
+    sleep(DAY + 3 * HOUR).await;
+    assert_eq!(shop.status().await, None);
+}

@@ -50,6 +50,14 @@ pub(super) async fn run_due(
             return Ok(());
         }
         Some((NextAction::Try, _)) if is_orphan => Some(NextAction::GiveUp),
+        Some((NextAction::CallHook, _)) if setup.hook_for(status).is_none() => {
+            if status.expires_at(setup).is_none_or(|at| now < at) {
+                return Ok(());
+            }
+            tracing::warn!(id = %id.key, "no instance has made the call of its hook, so that is given up");
+            status.set_hook(Hook::Done);
+            None
+        }
         Some((action, at)) if at <= now && status.line(setup) == line => Some(action),
         _ => None,
     };
@@ -106,10 +114,8 @@ async fn act(owner: Owner<Hold>, action: Option<NextAction>) {
 
 async fn call_hook(hold: &Hold) -> Exit {
     let calling = {
-        let (setup, state) = (&hold.engine.setup, hold.state.lock());
-        let hook =
-            if state.status.history().is_some() { &setup.on_ended } else { &setup.on_parked };
-        hook.as_ref().map(|hook| hook(&hold.engine, &state))
+        let state = hold.state.lock();
+        hold.engine.setup.hook_for(&state.status).map(|hook| hook(&hold.engine, &state))
     };
     if let Some(calling) = calling
         && calling.await

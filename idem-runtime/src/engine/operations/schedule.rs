@@ -76,8 +76,8 @@ impl Status {
                 Some(at) if at < self.in_phase.deadline => (NextAction::Try, at),
                 _ => (NextAction::GiveUp, self.in_phase.deadline),
             }),
-            Standing::Parked { at, alert, .. } => {
-                let drop_at = setup.parked_for.map(|limit| *at + limit);
+            Standing::Parked { alert, .. } => {
+                let drop_at = self.expires_at(setup);
                 match *alert {
                     Hook::DueAt(at) if drop_at.is_none_or(|drop_at| at < drop_at) => {
                         Some((NextAction::CallHook, at))
@@ -94,6 +94,15 @@ impl Status {
                         .then_some((NextAction::ForgetHistory, forget_at)),
                 }
             }
+        }
+    }
+
+    /// When it would be dropped or deleted, were it not for a call of a hook that is still due.
+    pub(super) fn expires_at(&self, setup: &Setup) -> Option<Duration> {
+        match &self.standing {
+            Standing::Active { .. } => None,
+            Standing::Parked { at, .. } => setup.parked_for.map(|limit| *at + limit),
+            Standing::Ended(history) => Some(history.kept_until),
         }
     }
 

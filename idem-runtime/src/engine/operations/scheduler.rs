@@ -43,6 +43,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 /// How long a queue may stand still before an instance that lacks its saga or route steps in.
 const GRACE: Duration = Duration::from_mins(1);
+/// The same for an instance that lacks the queue's hook. All it can do is to give up old calls.
+const HOOKLESS_GRACE: Duration = Duration::from_hours(1);
 /// How often an operation that does not open is logged, for each route.
 const UNREADABLE_REMINDER: Duration = Duration::from_hours(1);
 
@@ -80,7 +82,8 @@ struct Queue {
 enum Role {
     /// It looks this often.
     Claims(Duration),
-    StepsIn,
+    /// It claims once the queue has stood still for this long.
+    StepsIn(Duration),
     /// This follows from the setup and the route's name, so it never changes.
     Ignores,
 }
@@ -227,13 +230,13 @@ impl Route {
         let has_saga = setup.sagas.of_route(&self.name).is_some();
         let pause = if has_saga { SAGA_PAUSE } else { LONGEST_PAUSE };
         match line {
-            Line::OnParked if setup.on_parked.is_none() => Role::Ignores,
-            Line::OnEnded if setup.on_ended.is_none() => Role::Ignores,
+            Line::OnParked if setup.on_parked.is_none() => Role::StepsIn(HOOKLESS_GRACE),
+            Line::OnEnded if setup.on_ended.is_none() => Role::StepsIn(HOOKLESS_GRACE),
             Line::Asked | Line::Undo | Line::Then if !is_saga => Role::Ignores,
             // Without a saga, this queue needs none of the app's code.
             Line::Routine if !is_saga => Role::Claims(pause),
             _ if has_saga || self.is_served.load(Relaxed) => Role::Claims(pause),
-            _ => Role::StepsIn,
+            _ => Role::StepsIn(GRACE),
         }
     }
 
@@ -246,9 +249,9 @@ impl Route {
             let Some(engine) = engine.upgrade() else { return };
             let pause = self.look(&engine, line, turn, &mut first_due).await.unwrap_or_else(|error| {
                 tracing::warn!(route = &*self.name, %error, "could not look for operations that are due");
-                    if !matches!(error, StoreError::Busy(_)) {
-                        *self.watched_since.lock() = Instant::now();
-                    }
+                if !matches!(error, StoreError::Busy(_)) {
+                    *self.watched_since.lock() = Instant::now();
+                }
                 SAGA_PAUSE
             });
             look_at = Instant::now() + pause;
@@ -289,7 +292,7 @@ impl Route {
         let (role, queue) = (self.role(engine, line), engine.queue(&self.name, line));
         let (pause, store) = match (role, engine.store.operations()) {
             (Role::Claims(pause), Some(store)) => (pause, store),
-            (Role::StepsIn, Some(store)) => (LONGEST_PAUSE, store),
+            (Role::StepsIn(grace), Some(store)) => (grace / 6, store),
             _ => return Ok(LONGEST_PAUSE),
         };
         let calls = engine.calls(line.priority(), Caller::NOBODY);
@@ -301,8 +304,8 @@ impl Route {
         }
         let (_, since) = *first_due
             .insert(first_due.filter(|it| it.0 == due.at).unwrap_or((due.at, Instant::now())));
-        if role == Role::StepsIn
-            && (since.elapsed() < GRACE
+        if let Role::StepsIn(grace) = role
+            && (since.elapsed() < grace
                 || calls.read(busy_mark(queue), Source::Primary).await?.is_some())
         {
             return Ok(pause);

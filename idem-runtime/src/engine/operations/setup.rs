@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use super::state::OperationState;
 use crate::{
     engine::{Engine, Task, policy::Policy, steps::sagas::Sagas},
-    record::status::Options,
+    record::status::{Options, Status},
     telemetry::LinkFn,
 };
 
@@ -50,6 +50,11 @@ impl Default for Setup {
 impl Setup {
     pub(crate) fn is_empty(&self) -> bool {
         self.sagas.routes().is_empty() && self.on_parked.is_none() && self.on_ended.is_none()
+    }
+
+    /// The hook that hears of an operation which is parked or has ended.
+    pub(super) fn hook_for(&self, status: &Status) -> Option<&HookFn> {
+        if status.history().is_some() { self.on_ended.as_ref() } else { self.on_parked.as_ref() }
     }
 
     pub(crate) fn options_for(&self, task: &Task) -> Options {
