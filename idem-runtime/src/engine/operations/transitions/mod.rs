@@ -77,8 +77,9 @@ impl Status {
             return;
         }
         let InPhase { doubt, rolled_back, wait, .. } = &mut self.in_phase;
-        // The status says so before a first call, so without that none can have been made.
-        if self.has_called || log.has_effects() {
+        // The status says so before a first call, so without that none can have been made. Nor can any
+        // follow a wait that has no value.
+        if (self.has_called || log.has_effects()) && wait.is_none() {
             (doubt.is_unnamed, doubt.at) = (true, now.max(doubt.at));
         }
         let waits = wait.as_ref().map(|wait| &wait.step);

@@ -259,3 +259,14 @@ fn a_cancel_outlasts_a_try_that_parks_its_saga() {
     status.resume(HOUR);
     assert!(status.must_undo());
 }
+
+#[test]
+fn a_crash_within_a_check_leaves_no_call_in_doubt() {
+    let mut status = saga();
+    check(&mut status, NOW, |_| ());
+    status.note_lost_owner(MINUTE, &Log::default());
+    assert!(!status.in_phase.doubt.exists());
+    status.end_wait(MINUTE);
+    status.note_lost_owner(HOUR, &Log::default());
+    assert!(status.in_phase.doubt.exists());
+}
