@@ -211,13 +211,13 @@ impl Doubt {
     }
 }
 
-/// A `wait` step that has said "not yet".
+/// A `wait` step that has no value yet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Wait {
     pub(crate) step: String,
     #[serde(with = "as_millis")]
     pub(crate) since: Duration,
-    /// When the last check began that said so.
+    /// When the last check began that said "not yet".
     #[serde(with = "as_millis")]
     pub(crate) asked_at: Duration,
     #[serde(with = "as_millis")]

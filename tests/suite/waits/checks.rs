@@ -251,3 +251,18 @@ async fn then_and_undo_wait_too_and_are_parked_at_their_limit() {
         assert_eq!(shop.idempotency.unfinished().await.unwrap(), []);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn checks_that_fail_from_the_first_one_are_not_a_no_either() {
+    let bank = Bank::default();
+    bank.set(|rules| rules.failing.insert("paid"));
+    let shop = Shop::open(Idempotency::default(), &bank);
+    shop.pay("K").await.refused(503, "try_again");
+    sleep(DAY).await;
+    bank.set(|rules| rules.failing.remove("paid"));
+    sleep(HOUR).await;
+    assert_eq!(
+        (shop.state().await, &*bank.effects()),
+        (SagaState::Finished, "intent ship receipt")
+    );
+}

@@ -126,7 +126,7 @@ impl Steps {
     /// `then` or `undo`. The saga then holds no lease, task or connection. Idem calls the method again
     /// on a [wake](crate::Subject::wake), on the client's retry, and by itself at growing intervals.
     ///
-    /// `limit` counts from the first `None`, and is stored. Once it has passed, one more check is made.
+    /// `limit` counts from the first check, and is stored. Once it has passed, one more check is made.
     /// If that gives `None` too, `run` is undone, while `then` and `undo` are parked. An `Err` is no
     /// "not yet": it is tried again, and the saga is parked if no check succeeds for a whole `deadline`
     /// past the limit. The `deadline` starts anew once the value is there.
@@ -157,16 +157,16 @@ impl Steps {
         if !slot.or_stop(reach(session, name, &span)).await {
             slot.or_stop(Box::pin(prepare(slot, session, name, false)).instrument(span.clone()))
                 .await;
-            let asked_at = session.hold.state.lock().age();
+            let asked_at = session.with(|this_try, state| {
+                let now = state.age();
+                state.status.start_check(this_try.names.stored(name), limit.min(LONGEST), now);
+                now
+            });
             let checked = check().instrument(span.clone()).await?;
             let Some(json) = checked.map(|value| values::encode(&value)) else {
                 span.record("outcome", "waiting");
                 session.with(|this_try, state| {
-                    state.status.note_not_yet(
-                        this_try.names.stored(name),
-                        limit.min(LONGEST),
-                        asked_at,
-                    );
+                    state.status.note_not_yet(asked_at);
                     this_try.is_waiting = true;
                 });
                 return Ok(None);

@@ -214,19 +214,22 @@ impl Status {
 
 /// Waits.
 impl Status {
-    /// A check of `step`, which began at `asked_at`, has said "not yet".
-    pub(crate) fn note_not_yet(&mut self, step: String, limit: Duration, asked_at: Duration) {
-        let (since, gives_up_at) = match self.in_phase.wait.take() {
-            Some(wait) => (wait.since, wait.gives_up_at),
-            None => {
-                // The time past the limit is for checks that fail.
-                self.in_phase.deadline = asked_at + limit + self.options.time_allowed;
-                (asked_at, asked_at + limit)
-            }
-        };
-        let is_over = asked_at >= gives_up_at;
-        self.in_phase.wait =
-            Some(Wait { step, since, asked_at, gives_up_at, is_over, answer: None });
+    /// A check of `step` starts. The first one starts the wait, whatever it comes to.
+    pub(crate) fn start_check(&mut self, step: String, limit: Duration, now: Duration) {
+        if self.in_phase.wait.is_none() {
+            let (since, asked_at, gives_up_at) = (now, now, now + limit);
+            // The time past the limit is for checks that fail.
+            self.in_phase.deadline = gives_up_at + self.options.time_allowed;
+            self.in_phase.wait =
+                Some(Wait { step, since, asked_at, gives_up_at, is_over: false, answer: None });
+        }
+    }
+
+    /// The check that began at `asked_at` has said "not yet".
+    pub(crate) fn note_not_yet(&mut self, asked_at: Duration) {
+        if let Some(wait) = &mut self.in_phase.wait {
+            (wait.asked_at, wait.is_over) = (asked_at, asked_at >= wait.gives_up_at);
+        }
         // A try that crashed had got no further than this step.
         self.in_phase.doubt.is_unnamed = false;
     }

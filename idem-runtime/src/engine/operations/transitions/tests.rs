@@ -51,7 +51,8 @@ fn fail(status: &mut Status, at: Duration) {
 /// One try that finds a wait of a day still waiting. Says whether its answer is overruled.
 fn check(status: &mut Status, at: Duration, meanwhile: impl FnOnce(&mut Status)) -> bool {
     status.take(1);
-    status.note_not_yet("paid".into(), DAY, at);
+    status.start_check("paid".into(), DAY, at);
+    status.note_not_yet(at);
     meanwhile(status);
     status.start_waiting(None, at);
     status.release(at)
@@ -113,7 +114,7 @@ fn a_saga_that_gives_up_is_undone_unless_that_needs_a_person() {
     assert!(!is_undone(|it| it.in_phase.has_strayed = true));
     assert!(!is_undone(|it| it.start_continuing(NOW)));
     assert!(!is_undone(|it| it.start_undo(Cause::Refused, NOW)));
-    assert!(!is_undone(|it| it.note_not_yet("paid".into(), HOUR, NOW)));
+    assert!(!is_undone(|it| it.start_check("paid".into(), HOUR, NOW)));
 }
 
 #[test]
@@ -161,7 +162,7 @@ fn downtime_counts_only_towards_the_deadline_of_a_run_that_is_not_waiting() {
     assert_eq!(gains(|_| ()), MINUTE);
     assert_eq!(gains(|it| it.start_continuing(NOW)), 2 * DAY);
     assert_eq!(gains(|it| it.start_undo(Cause::Refused, NOW)), 2 * DAY);
-    assert_eq!(gains(|it| it.note_not_yet("paid".into(), HOUR, NOW)), 2 * DAY);
+    assert_eq!(gains(|it| it.start_check("paid".into(), HOUR, NOW)), 2 * DAY);
 }
 
 #[test]
