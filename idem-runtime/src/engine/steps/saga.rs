@@ -16,7 +16,8 @@ pub trait Saga: Serialize + DeserializeOwned + Send + Sync + 'static {
     /// saga. Spell each as the console does: `"POST /orders/{id}/pay"`, or `"once payout"`.
     ///
     /// The saga's value is then that of the operation's first step. Its steps keep their values and
-    /// their keys, so give them the names that they had.
+    /// their keys, so give them the names that they had. Such an operation holds no
+    /// [`subject`](Self::subject), since it took none when it began.
     const TAKES_OVER: &'static [&'static str] = &[];
 
     /// What its methods need and the store must not hold, such as a provider's client.
