@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use super::{
@@ -34,6 +34,7 @@ pub(super) async fn run_due(
     id: OperationId,
 ) -> Result<(), Refusal> {
     let (setup, calls) = (&engine.setup, engine.calls(line.priority(), Caller::NOBODY));
+    let sent = Instant::now();
     let loaded = load_unopened(calls, Which::Id(id), Source::Primary).await?;
     let Some(loaded) = loaded.filter(|loaded| !loaded.stored.is_leased) else { return Ok(()) };
     // One that does not open is left to an instance that has its key.
@@ -41,6 +42,7 @@ pub(super) async fn run_due(
         route.report_unreadable();
         return Ok(());
     };
+    state.age_lag = sent.elapsed();
     state.adopt(engine);
     let (now, status) = (state.age(), &mut state.status);
     let is_orphan = status.is_saga() && setup.sagas.of_route(&status.route).is_none();
