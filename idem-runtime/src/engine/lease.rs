@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
@@ -36,6 +37,8 @@ pub(crate) struct Lease {
     revision: u32,
     renewals: AtomicU32,
     pace: Pace,
+    /// The record and the lifetime of a send of its claim that may have landed.
+    pub(super) unanswered: Mutex<Option<(Arc<[u8]>, Duration)>>,
 }
 
 impl Lease {
@@ -67,6 +70,7 @@ impl Lease {
             revision,
             renewals: AtomicU32::new(1),
             pace: Pace::new(&task.policy, Instant::now() + task.policy.renewal_interval()),
+            unanswered: Mutex::default(),
         }
     }
 

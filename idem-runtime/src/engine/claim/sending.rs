@@ -1,10 +1,9 @@
 //! The write of a running record, which is seen through even if its client leaves.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio::time::timeout;
 use tracing::Instrument;
 
@@ -16,15 +15,11 @@ use crate::{
     store::{Condition, Priority, Put, StoreError, Write},
 };
 
-/// The record and the lifetime of a send that may have landed.
-type Unanswered = Mutex<Option<(Arc<[u8]>, Duration)>>;
-
 /// If it is dropped in the queue, that is the end of it. If it is dropped in flight, it waits for
 /// its reply in the background and gives the key back. That takes one more call, whereas a claim in
 /// doubt has to be watched for a whole lease.
 pub(super) struct Sending {
     lease: Arc<Lease>,
-    unanswered: Arc<Unanswered>,
     /// `None` once it has ended.
     call: Option<BoxFuture<'static, Result<Write, StoreError>>>,
 }
@@ -36,14 +31,13 @@ impl Sending {
         priority: Priority,
         has_peeked: bool,
     ) -> Self {
-        let unanswered = Arc::<Unanswered>::default();
-        let (own, noted) = (Arc::clone(lease), Arc::clone(&unanswered));
+        let own = Arc::clone(lease);
         let call = Box::pin(async move {
             let calls = own.engine.calls(priority, own.task.caller());
             let calls = if has_peeked { calls } else { calls.without_resend_to_a_standby() };
-            calls.send("write", || send(&own, replaces.as_deref(), priority, &noted)).await
+            calls.send("write", || send(&own, replaces.as_deref(), priority)).await
         });
-        Self { lease: Arc::clone(lease), unanswered, call: Some(call) }
+        Self { lease: Arc::clone(lease), call: Some(call) }
     }
 
     pub(super) async fn reply(&mut self) -> Result<Write, StoreError> {
@@ -54,7 +48,7 @@ impl Sending {
 
     /// Whether a send has had no reply, and so may have landed or may land yet.
     pub(super) fn is_in_doubt(&self) -> bool {
-        self.unanswered.lock().is_some()
+        self.lease.unanswered.lock().is_some()
     }
 }
 
@@ -62,8 +56,8 @@ async fn send(
     lease: &Lease,
     replaces: Option<&[u8]>,
     priority: Priority,
-    unanswered: &Unanswered,
 ) -> Result<Write, StoreError> {
+    let unanswered = &lease.unanswered;
     // A resend has the same bytes, by which a store knows to make the first send durable.
     let earlier = unanswered.lock().clone();
     let (record, lifetime) = earlier.clone().unwrap_or_else(|| lease.running());
@@ -85,14 +79,14 @@ async fn send(
 impl Drop for Sending {
     fn drop(&mut self) {
         let Some(call) = self.call.take().filter(|_| self.is_in_doubt()) else { return };
-        let (lease, unanswered) = (Arc::clone(&self.lease), Arc::clone(&self.unanswered));
+        let lease = Arc::clone(&self.lease);
         // A call that has panicked must not be polled again.
         if std::thread::panicking() {
             return withdraw(lease);
         }
         let give_back = async move {
             let reply = timeout(lease.engine.store_timeout, call).await;
-            if unanswered.lock().is_some() {
+            if lease.unanswered.lock().is_some() {
                 withdraw(lease);
             } else if let Ok(Ok(_)) = reply {
                 withdraw_answered(lease).await;
