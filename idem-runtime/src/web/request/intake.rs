@@ -9,10 +9,10 @@ use axum::{
     body::Body,
     extract::{MatchedPath, OriginalUri, Request},
 };
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::{future::BoxFuture, stream};
 use http::{HeaderName, HeaderValue, Method, Uri, header::CONTENT_TYPE};
-use http_body::Frame;
+use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, LengthLimitError, StreamBody};
 
 use super::{counted, upload::Upload};
@@ -324,8 +324,8 @@ fn find(request: &Request, rules: &Rules) -> Result<Option<Found>, Refusal> {
 /// the same way, so that the handler's extractor rejects the request in its own words.
 pub(crate) async fn buffer(request: &mut Request) -> Result<Bytes, Refusal> {
     *request = std::mem::take(request).with_limited_body();
-    let error = match request.body_mut().collect().await {
-        Ok(collected) => return Ok(collected.to_bytes()),
+    let error = match read_to_end(request.body_mut()).await {
+        Ok(bytes) => return Ok(bytes),
         Err(error) => error.into_inner(),
     };
     let too_large = std::iter::successors(Some(&*error as &dyn Error), |&cause| cause.source())
@@ -333,4 +333,15 @@ pub(crate) async fn buffer(request: &mut Request) -> Result<Bytes, Refusal> {
     // `Body::from_stream` would wrap the error once more than axum unwraps it to find a 413.
     *request.body_mut() = Body::new(StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(error)])));
     Err(if too_large { Refusal::BodyTooLarge } else { Refusal::BodyUnreadable })
+}
+
+/// Most bodies are one frame, which needs no list of frames.
+async fn read_to_end(body: &mut Body) -> Result<Bytes, axum::Error> {
+    let Some(first) = body.frame().await.transpose()? else { return Ok(Bytes::new()) };
+    let first = first.into_data().unwrap_or_default();
+    if body.is_end_stream() {
+        return Ok(first);
+    }
+    let mut whole = first.chain(body.collect().await?.aggregate());
+    Ok(whole.copy_to_bytes(whole.remaining()))
 }
