@@ -1,7 +1,7 @@
 //! Allocations and instructions for each request, counted by callgrind. Unlike times, these do not
 //! depend on what else the machine is doing.
 
-use std::{fs, process::Command, sync::atomic::Ordering::Relaxed};
+use std::{fs, path::Path, process::Command, sync::atomic::Ordering::Relaxed};
 
 use axum::{
     body::{Body, to_bytes},
@@ -39,8 +39,9 @@ pub async fn send(mount: Mount, traffic: Traffic, requests: u32) {
     assert_eq!(RUNS.load(Relaxed), u64::from(runs));
 }
 
-pub fn run() {
-    let bare = per_request(Bare, Traffic::First);
+pub fn run(against: Option<&Path>) {
+    let own = &std::env::current_exe().unwrap();
+    let bare = per_request(own, Bare, Traffic::First);
     println!(
         "The bare handler takes {:.1} allocations and {:.0} instructions.\n",
         bare[0], bare[1]
@@ -50,25 +51,28 @@ pub fn run() {
         (Traffic::First, &[EmptyLayer, HashAndKeep, Idem, Idempotent, IdempotencyKit][..]),
         (Traffic::Replay, &[Idem, Idempotent, IdempotencyKit]),
     ] {
-        for mount in mounts {
-            let [allocations, instructions] = per_request(*mount, traffic);
+        let ours = mounts.iter().map(|mount| (own.as_path(), *mount, ""));
+        for (program, mount, build) in ours.chain(against.map(|it| (it, Idem, ", the other build")))
+        {
+            let [allocations, instructions] = per_request(program, mount, traffic);
             let (allocations, instructions) = (allocations - bare[0], instructions - bare[1]);
-            println!("| {mount:?} | {traffic:?} | {allocations:.1} | {instructions:.0} |");
+            println!("| {mount:?}{build} | {traffic:?} | {allocations:.1} | {instructions:.0} |");
         }
     }
 }
 
-fn per_request(mount: Mount, traffic: Traffic) -> [f64; 2] {
-    let [short, long] = REQUESTS.map(|requests| totals(&profile(mount, traffic, requests)));
+fn per_request(program: &Path, mount: Mount, traffic: Traffic) -> [f64; 2] {
+    let [short, long] =
+        REQUESTS.map(|requests| totals(&profile(program, mount, traffic, requests)));
     [0, 1].map(|at| (long[at] - short[at]) as f64 / f64::from(REQUESTS[1] - REQUESTS[0]))
 }
 
-fn profile(mount: Mount, traffic: Traffic, requests: u32) -> String {
+fn profile(program: &Path, mount: Mount, traffic: Traffic, requests: u32) -> String {
     let output = NamedTempFile::new().unwrap();
     let mut command = Command::new("valgrind");
     command.args(["--quiet", "--tool=callgrind", "--compress-strings=no"]);
     command.arg(format!("--callgrind-out-file={}", output.path().display()));
-    command.arg(std::env::current_exe().unwrap());
+    command.arg(program);
     command.args(["--serve", mount.to_possible_value().unwrap().get_name()]);
     command.args(["--traffic", traffic.to_possible_value().unwrap().get_name()]);
     assert!(command.args(["--send", &requests.to_string()]).status().unwrap().success());

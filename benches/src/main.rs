@@ -1,6 +1,7 @@
 //! The benchmarks. `docs/benchmarks.md` has their method and their results.
 
 mod bodies;
+mod copies;
 mod counts;
 mod delay;
 mod floors;
@@ -8,13 +9,16 @@ mod footprint;
 mod mounts;
 mod other_sql;
 mod overload;
+mod payments;
 mod rebuild;
+mod sale;
 mod sample;
 mod server;
 mod shop;
 mod spy;
 mod steps;
 mod throughput;
+mod trials;
 mod unfinished;
 mod waiters;
 mod wrk;
@@ -25,7 +29,7 @@ use clap::{Parser, ValueEnum};
 use idem_tests::unless_stopped;
 use tokio::runtime::Builder;
 
-use crate::{mounts::Mount, throughput::Pace, wrk::Traffic};
+use crate::{mounts::Mount, throughput::Pace, trials::Trial, wrk::Traffic};
 
 #[derive(Parser)]
 #[command(name = "scripts/bench")]
@@ -41,15 +45,24 @@ struct Arguments {
     /// Delay each request to the store by a millisecond, in the benchmarks of throughput.
     #[arg(long)]
     delay: bool,
-    /// Let another build of this program, as from an earlier commit, join the benchmarks of throughput.
+    /// Let another build of this program, as from an earlier commit, join `counts` and the benchmarks of throughput.
     #[arg(long, value_name = "PROGRAM")]
     against: Option<PathBuf>,
+    /// Build release 87d5b05, and let it join in as that other build, and in the trials of payments.
+    #[arg(long, conflicts_with = "against")]
+    beside_release: bool,
+    /// The stores for `background` and `unfinished`. The default is all.
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Kind>,
+    /// Only run this trial, on `--store`.
+    #[arg(long, conflicts_with = "serve")]
+    trial: Option<Trial>,
     /// Only serve this mount, on `--port` and with `--store`, as for a profiler.
     #[arg(long)]
     serve: Option<Mount>,
     #[arg(long, default_value_t = 3000, requires = "serve")]
     port: u16,
-    #[arg(long, default_value = "", requires = "serve")]
+    #[arg(long, default_value = "")]
     store: String,
     /// With `--serve`: send the mount this many requests in process, on a memory store, and exit.
     #[arg(long, requires = "serve")]
@@ -60,6 +73,18 @@ struct Arguments {
     #[arg(long, requires = "serve", conflicts_with = "send")]
     pay: Option<u32>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Kind {
+    Memory,
+    Redis,
+    Postgres,
+    Mariadb,
+    Sqlite,
+}
+
+/// Where `scripts/bench` leaves the release's programs.
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/87d5b05/bin");
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Benchmark {
@@ -79,9 +104,15 @@ enum Benchmark {
     Sqlite,
     /// Three steps on PostgreSQL, and the cost of a step in a long handler.
     Steps,
+    /// The store calls and the rows of a payment, and the calls of a takeover.
+    Calls,
+    /// Receipts, refunds and recoveries on one instance, on Redis and on PostgreSQL.
+    Background,
+    /// The console's first page on MariaDB, at 100,000 parked operations.
+    FirstPage,
     /// Finished payments a second, at up to ten times what a SQL database can serve.
     Overload,
-    /// Recovery, the console and erasure, among 100,000 parked operations and a million records.
+    /// The console, wakes, searches and erasure, among a million sagas that wait.
     Unfinished,
     /// Bytes for each record.
     Records,
@@ -111,6 +142,9 @@ fn main() -> ExitCode {
                 overload::pay(mount, &arguments.store, rate).await
             }
             (Some(mount), None) => server::serve(mount, arguments.port, &arguments.store).await,
+            (None, _) if let Some(trial) = arguments.trial => {
+                trials::run(trial, &arguments.store).await
+            }
             (None, _) => unless_stopped(run(arguments)).await?,
         }
         Some(())
@@ -118,14 +152,19 @@ fn main() -> ExitCode {
     ended.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-async fn run(Arguments { benchmarks, rounds, seconds, delay, against, .. }: Arguments) {
+async fn run(arguments: Arguments) {
+    let Arguments { benchmarks, rounds, seconds, delay, against, beside_release, only, .. } =
+        arguments;
+    let released = |program| beside_release.then(|| PathBuf::from(RELEASED).join(program));
+    let kinds = if only.is_empty() { Kind::value_variants() } else { &only };
     let chosen = if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
-    let against = against.map(|program| &*Box::leak(program.into_boxed_path()));
+    let against =
+        against.or(released("idem-benches")).map(|program| &*Box::leak(program.into_boxed_path()));
     let pace = Pace { rounds, turn: Duration::from_secs(seconds), delays: delay, against };
     for benchmark in chosen {
         println!("\n## {benchmark:?}\n");
         match benchmark {
-            Benchmark::Counts => counts::run(),
+            Benchmark::Counts => counts::run(against),
             Benchmark::Memory => throughput::memory(pace).await,
             Benchmark::Redis => throughput::redis(pace).await,
             Benchmark::Postgres => throughput::postgres(pace).await,
@@ -136,8 +175,11 @@ async fn run(Arguments { benchmarks, rounds, seconds, delay, against, .. }: Argu
                 throughput::steps(pace).await;
                 steps::growth(rounds).await;
             }
+            Benchmark::Calls => payments::calls(released("trials")).await,
+            Benchmark::Background => payments::background(kinds, released("trials")).await,
+            Benchmark::FirstPage => payments::first_page(released("trials")).await,
             Benchmark::Overload => overload::run().await,
-            Benchmark::Unfinished => unfinished::run(rounds).await,
+            Benchmark::Unfinished => unfinished::run(kinds, rounds).await,
             Benchmark::Records => footprint::records().await,
             Benchmark::Million => footprint::million(rounds).await,
             Benchmark::Bodies => bodies::run(rounds).await,

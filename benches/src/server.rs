@@ -72,12 +72,13 @@ impl Server {
     }
 
     pub fn cpu_time(&self) -> Duration {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.process.id())).unwrap();
-        let of_thread = |thread: fs::DirEntry| {
-            let line = fs::read_to_string(thread.path().join("schedstat")).ok()?;
-            Some(Duration::from_nanos(line.split(' ').next()?.parse().unwrap()))
-        };
-        threads.flatten().filter_map(of_thread).sum()
+        cpu_time(self.process.id())
+    }
+
+    /// That of all the other programs that this one has started, which between turns is the store.
+    pub fn cpu_time_of_store(&self) -> Duration {
+        let others = children(std::process::id()).into_iter().filter(|id| *id != self.process.id());
+        others.map(cpu_time_of_tree).sum()
     }
 
     pub fn resident_bytes(&self) -> f64 {
@@ -92,6 +93,25 @@ impl Server {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
         field(&status, name) * 1024.0
     }
+}
+
+fn cpu_time(process: u32) -> Duration {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten();
+    let of_thread = |thread: fs::DirEntry| {
+        let line = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+        Some(Duration::from_nanos(line.split(' ').next()?.parse().unwrap()))
+    };
+    threads.flatten().filter_map(of_thread).sum()
+}
+
+fn children(process: u32) -> Vec<u32> {
+    let found = Command::new("pgrep").args(["-P", &process.to_string()]).output().unwrap();
+    String::from_utf8(found.stdout).unwrap().lines().map(|id| id.parse().unwrap()).collect()
+}
+
+/// The CPU time of a process and of all those under it that are still running.
+pub fn cpu_time_of_tree(process: u32) -> Duration {
+    cpu_time(process) + children(process).into_iter().map(cpu_time_of_tree).sum::<Duration>()
 }
 
 /// The number after `name` in a report of the kernel's or of Redis's.

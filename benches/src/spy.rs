@@ -1,58 +1,69 @@
-//! A store that notes what the engine does with its index.
+//! A store that counts the engine's calls, and keeps the last operation that has begun.
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::{Duration, Instant},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use futures_util::future::BoxFuture;
 use idem_runtime::{
     Store, StoreError,
     store::{
-        Admission, Bytes, Entry, Index, Page, Put, RecordId, RecordPage, Scheduled, Source, Window,
-        Write,
+        Admission, Bytes, Entry, Index, Operations, Page, Put, RecordId, RecordPage, Source, Write,
+        operations::{
+            Among, Begin, Changed, Checkpoint, Due, KeyRecord, Loaded, OperationId, Position,
+            Reply, Save, Stored, Which,
+        },
     },
 };
 
+#[derive(Clone)]
 pub struct Spy<S> {
-    pub store: S,
-    pub notes: Arc<Mutex<Notes>>,
+    store: S,
+    /// Those that are no polls.
+    pub calls: Arc<AtomicU32>,
+    /// The looks for work, which an idle instance makes too.
+    pub polls: Arc<AtomicU32>,
+    /// With the state that was last saved.
+    pub last_begun: Arc<Mutex<Option<Begin>>>,
 }
 
-/// An entry, and how soon it was due.
-type Listed = (Arc<[u8]>, Duration);
+impl<S> Spy<S> {
+    pub fn on(store: S) -> Self {
+        Self { store, calls: Arc::default(), polls: Arc::default(), last_begun: Arc::default() }
+    }
 
-#[derive(Default)]
-pub struct Notes {
-    /// The entries that are in the index, with how long after their `put` each is due.
-    pub entries: HashMap<(u64, u64), Listed>,
-    /// How long each search of a list for what is due has taken.
-    pub looks: Vec<Duration>,
-}
+    fn counted(&self) -> &S {
+        self.calls.fetch_add(1, Relaxed);
+        &self.store
+    }
 
-type Call<'a, T> = BoxFuture<'a, Result<T, StoreError>>;
-
-impl<S: Store> Spy<S> {
-    fn inner(&self) -> &dyn Index {
-        self.store.index().unwrap()
+    fn polled(&self) -> &S {
+        self.polls.fetch_add(1, Relaxed);
+        &self.store
     }
 }
 
 impl<S: Store> Store for Spy<S> {
     async fn write(&self, put: Put<'_>) -> Result<Write, StoreError> {
-        self.store.write(put).await
+        self.counted().write(put).await
     }
 
     async fn read(&self, id: RecordId, source: Source) -> Result<Option<Entry>, StoreError> {
-        self.store.read(id, source).await
+        self.counted().read(id, source).await
     }
 
     async fn remove(&self, id: RecordId, prefix: &[u8]) -> Result<bool, StoreError> {
-        self.store.remove(id, prefix).await
+        self.counted().remove(id, prefix).await
     }
 
     fn index(&self) -> Option<&dyn Index> {
+        Some(self)
+    }
+
+    fn operations(&self) -> Option<&dyn Operations> {
         Some(self)
     }
 
@@ -62,36 +73,68 @@ impl<S: Store> Store for Spy<S> {
 }
 
 impl<S: Store> Index for Spy<S> {
-    fn put(&self, list: u64, key: u64, entry: Arc<[u8]>, due_in: Duration) -> Call<'_, ()> {
-        self.notes.lock().unwrap().entries.insert((list, key), (Arc::clone(&entry), due_in));
-        self.inner().put(list, key, entry, due_in)
+    fn put(&self, list: u64, key: u64, entry: Arc<[u8]>) -> Reply<'_, ()> {
+        self.counted().index().unwrap().put(list, key, entry)
     }
 
-    fn delete(&self, list: u64, key: u64) -> Call<'_, ()> {
-        self.notes.lock().unwrap().entries.remove(&(list, key));
-        self.inner().delete(list, key)
+    fn delete(&self, list: u64, key: u64) -> Reply<'_, ()> {
+        self.counted().index().unwrap().delete(list, key)
     }
 
-    fn by_time(&self, list: u64, window: Window) -> Call<'_, Vec<Scheduled>> {
-        Box::pin(async move {
-            let start = Instant::now();
-            let found = self.inner().by_time(list, window).await;
-            if window.only_due {
-                self.notes.lock().unwrap().looks.push(start.elapsed());
-            }
-            found
-        })
+    fn scan(&self, list: u64, cursor: u64) -> Reply<'_, Page> {
+        self.polled().index().unwrap().scan(list, cursor)
     }
 
-    fn scan(&self, list: u64, cursor: u64) -> Call<'_, Page> {
-        self.inner().scan(list, cursor)
+    fn records(&self, cursor: Option<Bytes>) -> Reply<'_, RecordPage> {
+        self.counted().index().unwrap().records(cursor)
+    }
+}
+
+impl<S: Store> Operations for Spy<S> {
+    fn begin(&self, begin: Begin) -> Reply<'_, Changed> {
+        *self.last_begun.lock().unwrap() = Some(begin.clone());
+        self.counted().operations().unwrap().begin(begin)
     }
 
-    fn count(&self, list: u64) -> Call<'_, u64> {
-        self.inner().count(list)
+    fn append(&self, version: u64, checkpoint: Checkpoint) -> Reply<'_, Changed> {
+        self.counted().operations().unwrap().append(version, checkpoint)
     }
 
-    fn records(&self, cursor: Option<Bytes>) -> Call<'_, RecordPage> {
-        self.inner().records(cursor)
+    fn renew(&self, id: OperationId, version: u64, lease: Duration) -> Reply<'_, Changed> {
+        self.counted().operations().unwrap().renew(id, version, lease)
+    }
+
+    fn save(&self, save: Save) -> Reply<'_, Changed> {
+        if let Some(begun) = self.last_begun.lock().unwrap().as_mut().filter(|it| it.id == save.id)
+        {
+            let tags = save.state.tags.clone().or(begun.state.tags.take());
+            begun.state = save.state.clone();
+            begun.state.tags = tags;
+        }
+        self.counted().operations().unwrap().save(save)
+    }
+
+    fn finish(&self, save: Save, record: KeyRecord) -> Reply<'_, Changed> {
+        self.counted().operations().unwrap().finish(save, record)
+    }
+
+    fn load(&self, which: Which, source: Source) -> Reply<'_, Option<Loaded>> {
+        self.counted().operations().unwrap().load(which, source)
+    }
+
+    fn next_due(&self, queue: u64) -> Reply<'_, Option<Due>> {
+        self.polled().operations().unwrap().next_due(queue)
+    }
+
+    fn claim(&self, queue: u64, limit: usize, hold: Duration) -> Reply<'_, Vec<OperationId>> {
+        self.counted().operations().unwrap().claim(queue, limit, hold)
+    }
+
+    fn find(&self, among: Among, after: Option<Position>, limit: usize) -> Reply<'_, Vec<Stored>> {
+        self.counted().operations().unwrap().find(among, after, limit)
+    }
+
+    fn count(&self, list: u64) -> Reply<'_, u64> {
+        self.counted().operations().unwrap().count(list)
     }
 }

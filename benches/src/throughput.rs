@@ -3,7 +3,7 @@
 use std::{path::Path, time::Duration};
 
 use idem_tests::{MySql, Postgres, Redis};
-use sqlx::{Connection, MySqlConnection, PgConnection, SqliteConnection};
+use sqlx::{AssertSqlSafe, Connection, MySqlConnection, PgConnection, SqliteConnection};
 
 use crate::{
     delay::delayed,
@@ -15,6 +15,15 @@ use crate::{
 };
 
 use Mount::*;
+
+pub const EMPTY_POSTGRES: &str = "DROP SCHEMA IF EXISTS public, dbos CASCADE; CREATE SCHEMA public";
+const TABLES: [&str; 5] = [
+    "orders",
+    "idempotency_records",
+    "idempotency_operations",
+    "idempotency_checkpoints",
+    "idempotency_tags",
+];
 
 const WARM_UP: Until = Until::Elapsed(Duration::from_millis(300));
 
@@ -68,14 +77,18 @@ pub async fn replicas(pace: Pace) {
     race.run(&url, async || primary.run("FLUSHALL").await.unwrap()).await;
 }
 
+/// Leaves MariaDB or SQLite with only an empty table of orders.
+fn new_tables() -> AssertSqlSafe<String> {
+    let drop_all = TABLES.map(|table| format!("DROP TABLE IF EXISTS {table};")).concat();
+    AssertSqlSafe(drop_all + SMALL_ORDERS_TABLE)
+}
+
 pub async fn mysql(pace: Pace) {
     let mysql = durable_mysql().await;
     let url = mysql.url();
     let empty = async || {
         let mut connection = MySqlConnection::connect(&url).await.unwrap();
-        for statement in ["DROP TABLE IF EXISTS orders, idempotency_records", SMALL_ORDERS_TABLE] {
-            sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
-        }
+        sqlx::raw_sql(new_tables()).execute(&mut connection).await.unwrap();
     };
     Race::of_transactions(pace).run(&url, empty).await;
 }
@@ -85,10 +98,8 @@ pub async fn sqlite(pace: Pace) {
     let url = format!("sqlite://{}/shop.db?mode=rwc", files.path().display());
     let empty = async || {
         let mut connection = SqliteConnection::connect(&url).await.unwrap();
-        let clear = "DROP TABLE IF EXISTS orders; DROP TABLE IF EXISTS idempotency_records";
-        for statement in ["PRAGMA journal_mode = WAL", clear, SMALL_ORDERS_TABLE] {
-            sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
-        }
+        sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&mut connection).await.unwrap();
+        sqlx::raw_sql(new_tables()).execute(&mut connection).await.unwrap();
     };
     Race::of_transactions(pace).run(&url, empty).await;
 }
@@ -98,9 +109,7 @@ pub async fn steps(pace: Pace) {
     let url = postgres.url();
     let empty = async || {
         let mut connection = PgConnection::connect(&url).await.unwrap();
-        let clear = "DROP TABLE IF EXISTS idempotency_records, idempotency_operations,
-            idempotency_checkpoints, idempotency_tags; DROP SCHEMA IF EXISTS dbos CASCADE";
-        for statement in [clear, "CHECKPOINT"] {
+        for statement in [EMPTY_POSTGRES, "CHECKPOINT"] {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }
     };
@@ -113,8 +122,7 @@ pub async fn postgres(pace: Pace) {
     let url = postgres.url();
     let empty = async || {
         let mut connection = PgConnection::connect(&url).await.unwrap();
-        let clear = "DROP TABLE IF EXISTS orders, idempotency_records";
-        for statement in [clear, ORDERS_TABLE, "CHECKPOINT"] {
+        for statement in [EMPTY_POSTGRES, ORDERS_TABLE, "CHECKPOINT"] {
             sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
         }
     };
@@ -178,7 +186,12 @@ impl Race<'_> {
         }
 
         let ratios: Vec<_> = bases.iter().map(|base| format!("÷ {base:?}")).collect();
-        let mut columns = vec![format!("{traffic:?}"), "Requests/s".into(), "CPU µs".into()];
+        let mut columns = vec![
+            format!("{traffic:?}"),
+            "Requests/s".into(),
+            "CPU µs".into(),
+            "Store's CPU µs".into(),
+        ];
         columns.extend(ratios);
         columns.extend(against.map(|_| "÷ the other build".into()));
         heading(&columns.iter().map(String::as_str).collect::<Vec<_>>());
@@ -186,8 +199,9 @@ impl Race<'_> {
         for (&(mount, program), own) in contenders.iter().zip(&scores) {
             let per_second: Sample = own.iter().map(|score| score.per_second).collect();
             let cpu: Sample = own.iter().map(|score| score.cpu_micros).collect();
+            let store_cpu: Sample = own.iter().map(|score| score.store_cpu_micros).collect();
             let build = if program.is_some() { ", the other build" } else { "" };
-            print!("| {mount:?}{build} | {per_second:#.0} | {cpu:#.1} |");
+            print!("| {mount:?}{build} | {per_second:#.0} | {cpu:#.1} | {store_cpu:#.1} |");
             let other_build = against.and_then(|_| of((mount, against)));
             for base in bases.iter().filter_map(|base| of((*base, None))).chain(other_build) {
                 let ratios = own.iter().zip(base).map(|(a, b)| a.per_second / b.per_second);

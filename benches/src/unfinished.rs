@@ -1,8 +1,8 @@
-//! Recovery, the console and erasure, among 100,000 parked operations and a million records.
-//!
-//! The engine makes those once, in memory, and each store gets a copy of them.
+//! The console among 100,000 parked operations, and then a million sagas that wait.
 
 use std::{
+    collections::HashMap,
+    fs,
     sync::{
         Arc, Mutex,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -10,231 +10,261 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum::{Router, body::Body, http::Request};
-use futures_util::{StreamExt, stream};
-use idem_console::{Access, NotSignedIn};
 use idem_runtime::{
-    Failure, Idempotency, MemoryStore, MySqlStore, Outcome, PostgresStore, RedisStore, Saga, Scope,
-    SqliteStore, Steps, Store,
-    operations::Stage,
-    store::{Entry, Put, RecordId, Source, Write},
+    Failure, Idempotency, MemoryStore, MySqlStore, Outcome, PostgresStore, RedisStore, Saga,
+    SagaState, Scope, SqliteStore, Steps, Store, operations::Filter, store::operations::Begin,
 };
 use idem_tests::{MySql, Postgres, Redis};
 use serde::{Deserialize, Serialize};
-use sqlx::{MySqlPool, Pool, QueryBuilder};
-use tokio::time::sleep;
-use tower::ServiceExt;
+use sqlx::{AssertSqlSafe, MySqlPool, PgPool, SqlitePool};
+use tokio::{sync::oneshot, time::sleep};
 
 use crate::{
+    Kind,
+    copies::{self, Sql},
     sample::{Sample, heading},
+    server::{cpu_time_of_tree, field},
     shop::ORDER,
-    spy::{Notes, Spy},
+    spy::Spy,
+    trials::{park, time_page},
 };
 
 const PARKED: u32 = 100_000;
-const DUE: u32 = 10;
-const RECORDS: usize = 1_000_000;
-/// How many responses each user has.
-const RESPONSES: usize = 100;
-const SECOND: Duration = Duration::from_secs(1);
+const WAITING: u32 = 1_000_000;
+/// How many real sagas are searched for and woken.
+const PROBES: u32 = 50;
+/// How many responses the user has who is erased.
+const RESPONSES: u32 = 100;
+const IDLE: Duration = Duration::from_secs(10);
 
-struct Stock {
-    records: Vec<(RecordId, Entry)>,
-    notes: Notes,
-}
-
-pub async fn run(rounds: u32) {
-    let stock = &Stock::make().await;
+pub async fn run(kinds: &[Kind], rounds: u32) {
     heading(&[
         "Store",
-        "A look for what is due, µs",
-        "The same among the parked",
-        "First page, ms",
+        "First page at 100,000, ms",
         "List, ms",
-        "Search, ms",
+        "Bytes a waiting saga",
+        "Checks a second",
+        "Calls a second",
+        "Polls a second",
+        "CPU ms a second",
+        "Wake when empty, ms",
+        "Wake, ms",
+        "Search by label, ms",
+        "By subject, ms",
+        "First page at 1,100,000, ms",
         "Erasure, s",
     ]);
-    let memory = MemoryStore::with_capacity(4 << 30);
-    measure("Memory", &memory, stock, stock.write_to(&memory), rounds).await;
-    drop(memory);
+    for kind in kinds {
+        print!("| {kind:?} |");
+        match kind {
+            Kind::Memory => in_memory(rounds).await,
+            Kind::Redis => on_redis(rounds).await,
+            Kind::Postgres => on_postgres(rounds).await,
+            Kind::Mariadb => on_mariadb(rounds).await,
+            Kind::Sqlite => on_sqlite(rounds).await,
+        }
+    }
+}
 
+async fn in_memory(rounds: u32) {
+    let store = MemoryStore::with_capacity(8 << 30);
+    let copy = async |original, count| copies::one_by_one(&store, original, count).await;
+    let size = async || field(&fs::read_to_string("/proc/self/status").unwrap(), "VmRSS:") * 1024.0;
+    measure(store.clone(), copy, size, rounds).await;
+}
+
+async fn on_redis(rounds: u32) {
     let server = Redis::start().await;
-    let redis = RedisStore::connect(&server.url()).await.unwrap();
-    measure("Redis", &redis, stock, stock.write_to(&redis), rounds).await;
-    drop(server);
+    let store = RedisStore::connect(&server.url()).await.unwrap();
+    let copy = async |original, count| copies::one_by_one(&store, original, count).await;
+    let size = async || field(&server.run::<String>("INFO memory").await.unwrap(), "used_memory:");
+    measure(store.clone(), copy, size, rounds).await;
+}
 
+async fn on_postgres(rounds: u32) {
     let server = Postgres::start().await;
-    let pool = Pool::connect(&server.url()).await.unwrap();
-    let postgres = PostgresStore::new(pool);
-    postgres.migrate().await.unwrap();
-    measure("PostgreSQL", &postgres, stock, stock.write_to(&postgres), rounds).await;
-    drop(server);
+    let pool = PgPool::connect(&server.url()).await.unwrap();
+    let store = PostgresStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let copy = async |original: Begin, count| {
+        // Autovacuum would come to the second within minutes.
+        for sql in [Sql::Postgres.script(original.id.key, count), "VACUUM ANALYZE".into()] {
+            sqlx::raw_sql(AssertSqlSafe(sql)).execute(&pool).await.unwrap();
+        }
+    };
+    let size = "SELECT pg_database_size(current_database())::float8";
+    let size = async || sqlx::query_scalar(size).fetch_one(&pool).await.unwrap();
+    measure(store, copy, size, rounds).await;
+}
 
+async fn on_mariadb(rounds: u32) {
     let server = MySql::start().await;
     let pool = MySqlPool::connect(&server.url()).await.unwrap();
-    let mysql = MySqlStore::new(pool.clone());
-    mysql.migrate().await.unwrap();
-    measure("MariaDB", &mysql, stock, stock.insert_into(&pool), rounds).await;
-    drop(server);
+    let store = MySqlStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let copy = async |original: Begin, count| {
+        let script = Sql::MariaDb.script(original.id.key, count);
+        sqlx::raw_sql(AssertSqlSafe(script)).execute(&pool).await.unwrap();
+    };
+    let size =
+        "SELECT CAST(SUM(file_size) AS DOUBLE) FROM information_schema.innodb_sys_tablespaces
+                WHERE name LIKE 'idem/%'";
+    let size = async || sqlx::query_scalar(size).fetch_one(&pool).await.unwrap();
+    measure(store, copy, size, rounds).await;
+}
 
+async fn on_sqlite(rounds: u32) {
     let files = tempfile::tempdir().unwrap();
     let url = format!("sqlite://{}/shop.db?mode=rwc", files.path().display());
-    let sqlite = SqliteStore::new(Pool::connect(&url).await.unwrap());
-    sqlite.migrate().await.unwrap();
-    measure("SQLite", &sqlite, stock, stock.write_to(&sqlite), rounds).await;
+    let pool = SqlitePool::connect(&url).await.unwrap();
+    let store = SqliteStore::new(pool.clone());
+    store.migrate().await.unwrap();
+    let copy = async |original: Begin, count| {
+        let script = Sql::Sqlite.script(original.id.key, count);
+        sqlx::raw_sql(AssertSqlSafe(script)).execute(&pool).await.unwrap();
+    };
+    let size = "SELECT 1.0 * page_count * page_size FROM pragma_page_count, pragma_page_size";
+    let size = async || sqlx::query_scalar(size).fetch_one(&pool).await.unwrap();
+    measure(store, copy, size, rounds).await;
 }
 
-/// Starts a payment whose charge fails.
-async fn fail(idempotency: &Idempotency, order: u32, deadline: Duration) {
-    let payment = idempotency.once("pay", order).scope(Scope::user(order)).deadline(deadline);
-    let failed = payment.run_with_steps(async move |mut steps| {
-        steps.label("order", order);
-        steps.run("order", async |_| Ok::<_, &str>(ORDER.to_owned())).await?;
-        steps.run("charge", async |_| Err::<(), _>("The provider is down.")).await
-    });
-    failed.await.unwrap_err();
+#[derive(Default)]
+struct Bank {
+    checks: AtomicU32,
+    /// The orders that are paid, each with where to say that it is being shipped.
+    paid: Mutex<HashMap<u32, oneshot::Sender<Instant>>>,
 }
 
-/// Finishes the payments that have failed, which are in the same lists as the parked ones.
-#[derive(Serialize, Deserialize)]
-struct Payment(String);
+#[derive(Deserialize, Serialize)]
+struct Checkout {
+    order: u32,
+    cart: String,
+}
 
-impl Saga for Payment {
-    const NAME: &'static str = "payment";
-    const TAKES_OVER: &'static [&'static str] = &["once pay"];
-    /// How many it has finished.
-    type State = Arc<AtomicU32>;
+impl Saga for Checkout {
+    const NAME: &'static str = "checkout";
+    type State = Arc<Bank>;
     type Answer = ();
 
-    async fn run(&self, finished: &Self::State, steps: &mut Steps) -> Result<Outcome<()>, Failure> {
-        steps.run("charge", async |_| Ok::<_, Failure>(())).await?;
-        finished.fetch_add(1, Relaxed);
+    fn subject(&self) -> Option<String> {
+        Some(format!("order-{}", self.order))
+    }
+
+    async fn run(&self, bank: &Self::State, steps: &mut Steps) -> Result<Outcome<()>, Failure> {
+        let order = self.order;
+        steps.label("customer", format!("customer-{order}"));
+        steps.run("intent", async move |_| Ok::<_, Failure>(format!("pi_{order:024}"))).await?;
+        let check = async move || {
+            bank.checks.fetch_add(1, Relaxed);
+            Ok::<_, Failure>(bank.paid.lock().unwrap().contains_key(&order).then_some(true))
+        };
+        if steps.wait("paid", Duration::from_hours(14 * 24), check).await?.is_none() {
+            return Ok(Outcome::Waiting(()));
+        }
+        let ship = async move |_| {
+            bank.paid.lock().unwrap().remove(&order).unwrap().send(Instant::now()).unwrap();
+            Ok::<_, Failure>(())
+        };
+        steps.run("ship", ship).await?;
         Ok(Outcome::Finished(()))
     }
 
     async fn undo(&self, _: &Self::State, _: &mut Steps) -> Result<(), Failure> {
-        Ok(())
+        panic!("no checkout is undone")
     }
 }
 
-impl Stock {
-    async fn make() -> Self {
-        let (memory, notes) = (MemoryStore::with_capacity(4 << 30), Arc::<Mutex<Notes>>::default());
-        let idempotency = Idempotency::new(Spy { store: memory.clone(), notes: notes.clone() });
-        for order in 0..PARKED {
-            fail(&idempotency, order, SECOND).await;
-        }
-        let is_parked = async || {
-            let counts = idempotency.overview().await.unwrap().counts;
-            counts.iter().map(|it| (it.stage, it.count)).eq([(Stage::Parked, PARKED.into())])
-        };
-        while !is_parked().await {
-            sleep(SECOND).await;
-        }
-        for number in 0..RECORDS - records_of(&memory).await.len() {
-            let scope = Scope::user(format!("user-{}", number / RESPONSES));
-            let order = idempotency.once("order", number).scope(scope);
-            order.run(async { Ok::<_, ()>(ORDER.to_owned()) }).await.unwrap();
-        }
-        let notes = std::mem::take(&mut *notes.lock().unwrap());
-        Self { records: records_of(&memory).await, notes }
-    }
-
-    async fn write_to(&self, store: &impl Store) {
-        let write = async |(id, entry): &(RecordId, Entry)| {
-            let record = Arc::from(&*entry.record);
-            assert_eq!(
-                store.write(Put::new(*id, &record, entry.remaining)).await.unwrap(),
-                Write::Done
-            );
-        };
-        stream::iter(&self.records).for_each_concurrent(256, write).await;
-    }
-
-    /// MySQL's store would commit each record by itself.
-    async fn insert_into(&self, pool: &MySqlPool) {
-        for records in self.records.chunks(1000) {
-            let mut insert = QueryBuilder::new("INSERT INTO idempotency_records ");
-            insert.push_values(records, |mut row, (id, entry)| {
-                row.push_bind(&id.as_bytes()[..]);
-                row.push(format_args!(
-                    "UTC_TIMESTAMP() + INTERVAL {} SECOND",
-                    entry.remaining.as_secs()
-                ));
-                row.push_bind(&*entry.record);
-            });
-            insert.build().execute(pool).await.unwrap();
-        }
-    }
+async fn check_out(idempotency: &Idempotency, order: u32) {
+    let checkout = Checkout { order, cart: ORDER.into() };
+    let once = idempotency.once("checkout", order);
+    // Its status says how this went.
+    let _ = once.run_with_steps(async move |steps| steps.start(checkout).await).await;
+    let status = idempotency.subject::<Checkout>(format!("order-{order}")).status().await;
+    assert_eq!(status.unwrap().unwrap().state, SagaState::Waiting);
 }
 
-/// In the order of their ids, in which a table takes them fastest.
-async fn records_of(memory: &MemoryStore) -> Vec<(RecordId, Entry)> {
-    let (mut records, mut cursor) = (Vec::new(), None);
-    loop {
-        let page = memory.index().unwrap().records(cursor).await.unwrap();
-        for (id, _) in page.heads {
-            records.extend(memory.read(id, Source::Any).await.unwrap().map(|entry| (id, entry)));
-        }
-        cursor = page.next;
-        if cursor.is_none() {
-            records.sort_by_key(|(id, _)| *id.as_bytes());
-            return records;
-        }
+fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// From the call of `wake` to the start of the step after the wait.
+async fn wakes(idempotency: &Idempotency, bank: &Bank, first_order: u32) -> Sample {
+    let mut times = Vec::new();
+    for order in first_order..first_order + PROBES {
+        check_out(idempotency, order).await;
+        // Wakes that follow each other closely would find the queue's loop awake.
+        sleep(Duration::from_millis(30)).await;
+        let (ship, shipped) = oneshot::channel();
+        bank.paid.lock().unwrap().insert(order, ship);
+        let start = Instant::now();
+        idempotency.subject::<Checkout>(format!("order-{order}")).wake().await.unwrap();
+        times.push(millis(shipped.await.unwrap() - start));
     }
+    times.into_iter().collect()
+}
+
+/// Each search is for another operation, which has ended.
+async fn searches(idempotency: &Idempotency, prefix: &str, first_order: u32) -> Sample {
+    let mut times = Vec::new();
+    for order in first_order..first_order + PROBES {
+        let filter = Filter::default().including_ended().label(&format!("{prefix}-{order}"));
+        let start = Instant::now();
+        assert_eq!(idempotency.list(&filter).await.unwrap().operations.len(), 1);
+        times.push(millis(start.elapsed()));
+    }
+    times.into_iter().collect()
 }
 
 async fn measure(
-    name: &str,
-    store: &(impl Store + Clone),
-    stock: &Stock,
-    copy_records: impl Future<Output = ()>,
+    store: impl Store + Clone,
+    copy: impl AsyncFn(Begin, u32),
+    size: impl AsyncFn() -> f64,
     rounds: u32,
 ) {
-    let alone = looks_until_recovered(store, PARKED).await;
-    let copy_entry = async |((list, key), (entry, due_in)): (&(u64, u64), &(Arc<[u8]>, _))| {
-        store.index().unwrap().put(*list, *key, Arc::clone(entry), *due_in).await.unwrap();
+    let (spy, bank) = (Spy::on(store), Arc::<Bank>::default());
+    let instance = || Idempotency::new(spy.clone()).saga::<Checkout>(Arc::clone(&bank));
+    let last_begun = || spy.last_begun.lock().unwrap().clone().unwrap();
+    let page = async |idempotency: &Idempotency, path, shown| {
+        print!(" {:.0} |", Sample::from_iter(time_page(idempotency, path, shown, rounds).await));
     };
-    copy_records.await;
-    stream::iter(&stock.notes.entries).for_each_concurrent(256, copy_entry).await;
-    let among_parked = looks_until_recovered(store, PARKED + DUE).await;
-    print!("| {name} | {alone:.0} | {among_parked:.0} |");
 
-    let idempotency = Idempotency::new(store.clone());
-    let anyone = async |_| Ok::<_, NotSignedIn>(Access::named("on call").read(true));
-    let console: Router = idem_console::router(idempotency.clone(), anyone);
-    for (path, shown) in
-        [("/", "100,000"), ("/operations", "Next page"), ("/operations?q=54321", "order 54321")]
-    {
-        let mut times = Vec::new();
-        for _ in 0..rounds {
-            let (request, start) =
-                (Request::get(path).body(Body::empty()).unwrap(), Instant::now());
-            let page = console.clone().oneshot(request).await.unwrap().into_body();
-            let page = axum::body::to_bytes(page, usize::MAX).await.unwrap();
-            times.push(start.elapsed().as_secs_f64() * 1e3);
-            assert!(str::from_utf8(&page).unwrap().contains(shown), "{page:?}");
-        }
-        print!(" {:.0} |", Sample::from_iter(times));
-    }
+    let idempotency = instance();
+    let wake_when_empty = wakes(&idempotency, &bank, 1).await;
+    park(&idempotency, 1).await;
+    copy(last_begun(), PARKED - 1).await;
+    page(&idempotency, "/", "100,000").await;
+    page(&idempotency, "/operations", "Next page").await;
 
-    let start = Instant::now();
-    let erasure = idempotency.erase(Scope::user("user-7")).await.unwrap();
-    assert_eq!(erasure.erased, RESPONSES as u64);
-    println!(" {:.1} |", start.elapsed().as_secs_f64());
-}
-
-/// The microseconds of each look at a list, from the failure of ten payments to their recovery.
-async fn looks_until_recovered(store: &(impl Store + Clone), first_order: u32) -> Sample {
-    let (notes, recovered) = (Arc::<Mutex<Notes>>::default(), Arc::<AtomicU32>::default());
-    let spy = Spy { store: store.clone(), notes: notes.clone() };
-    let idempotency = Idempotency::new(spy).saga::<Payment>(Arc::clone(&recovered));
-    for order in first_order..first_order + DUE {
-        fail(&idempotency, order, 3600 * SECOND).await;
-    }
-    while recovered.load(Relaxed) < DUE {
-        sleep(SECOND / 10).await;
-    }
+    check_out(&idempotency, 0).await;
     idempotency.drain().await;
-    notes.lock().unwrap().looks.iter().map(|look| look.as_secs_f64() * 1e6).collect()
+    drop(idempotency);
+    let before = size().await;
+    copy(last_begun(), WAITING - 1).await;
+    print!(" {:.0} |", (size().await - before) / f64::from(WAITING));
+
+    // The instance catches up with what fell due during the copying, before its load is measured.
+    let idempotency = instance();
+    let wake = wakes(&idempotency, &bank, 1000).await;
+    let counts = || [&bank.checks, &*spy.calls, &*spy.polls].map(|it| f64::from(it.load(Relaxed)));
+    let (before, cpu_time) = (counts(), cpu_time_of_tree(std::process::id()));
+    sleep(IDLE).await;
+    let cpu_time = cpu_time_of_tree(std::process::id()).saturating_sub(cpu_time);
+    for (after, before) in counts().into_iter().zip(before) {
+        print!(" {:.0} |", (after - before) / IDLE.as_secs_f64());
+    }
+    print!(" {:.0} | {wake_when_empty:.1} | {wake:.1} |", millis(cpu_time) / IDLE.as_secs_f64());
+    for prefix in ["customer", "order"] {
+        print!(" {:.1} |", searches(&idempotency, prefix, 1).await);
+    }
+    page(&idempotency, "/", "100,000").await;
+
+    for number in 0..RESPONSES {
+        let order = idempotency.once("order", number).scope(Scope::user("ada"));
+        order.run(async { Ok::<_, ()>(ORDER.to_owned()) }).await.unwrap();
+    }
+    let start = Instant::now();
+    let erasure = idempotency.erase(Scope::user("ada")).await.unwrap();
+    assert_eq!(erasure.erased, u64::from(RESPONSES));
+    println!(" {:.1} |", start.elapsed().as_secs_f64());
+    idempotency.drain().await;
 }

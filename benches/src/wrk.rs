@@ -46,6 +46,7 @@ pub struct Score {
     pub p99_millis: f64,
     /// The server's CPU time for each request.
     pub cpu_micros: f64,
+    pub store_cpu_micros: f64,
 }
 
 /// Handlers go on after an earlier wrk has left, and must not count for the next.
@@ -74,6 +75,7 @@ pub async fn drive(server: &Server, traffic: Traffic, until: Until) -> Score {
     command.args([&format!("{}/orders", server.url), "--", USER, ORDER]);
     command.args([series, keys].map(|number| number.to_string()));
     let (runs, cpu_time) = (settled_runs(server).await, server.cpu_time());
+    let store_cpu_time = server.cpu_time_of_store();
     let wrk = Process::spawn(command.stdout(output.reopen().unwrap()));
     match until {
         Until::Elapsed(time) => sleep(time).await,
@@ -89,6 +91,7 @@ pub async fn drive(server: &Server, traffic: Traffic, until: Until) -> Score {
     }
     assert!(wrk.interrupt().await.success());
     let (cpu_time, runs) = (server.cpu_time() - cpu_time, server.runs().await - runs);
+    let store_cpu_time = server.cpu_time_of_store().saturating_sub(store_cpu_time);
 
     let output = std::fs::read_to_string(output).unwrap();
     let report: Report = serde_json::from_str(output.lines().last().unwrap()).unwrap();
@@ -105,6 +108,7 @@ pub async fn drive(server: &Server, traffic: Traffic, until: Until) -> Score {
     Score {
         per_second: report.requests as f64 / report.micros * 1e6,
         p99_millis: report.p99_micros / 1e3,
+        store_cpu_micros: store_cpu_time.as_secs_f64() * 1e6 / report.requests as f64,
         cpu_micros: cpu_time.as_secs_f64() * 1e6 / report.requests as f64,
     }
 }
