@@ -1,4 +1,5 @@
 //! A person who looks at the unfinished operation, thinks for a while, and uses any verb.
+//! Now and then they resume or undo all that they can see.
 
 use std::sync::Arc;
 
@@ -14,8 +15,9 @@ use super::{
 };
 use crate::{
     engine::operations::{
+        many::apply_to_many,
         state::OperationState,
-        verbs::{MendError, Verb, apply},
+        verbs::{self, MendError, Verb, apply},
     },
     identity::Caller,
     record::{Answer, checkpoint::Note, status::Phase},
@@ -40,15 +42,50 @@ pub(super) async fn work_a_shift(world: Arc<World>, key: usize) {
     for _ in 0..5 {
         world.sleep(world.with(|state| state.dice.pick(&[500, 2_000, 5_000, 8_000]))).await;
         let process = world.any_live_process();
+        if world.with(|state| state.dice.percent(20)) {
+            world.on(process, Box::pin(mend_all(&world, process))).await;
+        }
+        let process = world.any_live_process();
         world.on(process, Box::pin(intervene(&world, process, key))).await;
     }
 }
 
-async fn intervene(world: &Arc<World>, process: usize, key: usize) -> Option<()> {
+async fn look(world: &Arc<World>, process: usize, key: usize) -> Option<OperationState> {
     let (engine, which) = (world.engine(process), Which::Key(identity_of(key).id));
     let found =
         OperationState::load(engine.calls(Priority::New, Caller::NOBODY), which, Source::Any);
-    let seen = found.await.ok()?.filter(|seen| seen.status.history().is_none())?;
+    found.await.ok()?.filter(|seen| seen.status.history().is_none())
+}
+
+async fn mend_all(world: &Arc<World>, process: usize) -> Option<()> {
+    let (engine, mut list) = (world.engine(process), Vec::new());
+    for key in world.plan.stepped_keys().collect::<Vec<_>>() {
+        list.extend(look(world, process, key).await.map(|seen| (key, seen)));
+    }
+    world.sleep(world.with(|state| state.dice.pick(&[0, 0, 1_000]))).await;
+    let (choice, includes_stale_calls) = world
+        .with(|state| (state.dice.pick(&[Choice::Resume, Choice::Undo]), state.dice.percent(50)));
+    let verb = if choice == Choice::Resume { Verb::Resume } else { Verb::Undo };
+    let (mut places, mut mends) = (Vec::new(), Vec::new());
+    for (key, seen) in list {
+        let number = world.with(|state| {
+            let (method, began) = (seen.status.phase, state.now);
+            let mends = &mut state.history.ledgers[key].mends;
+            mends.push(Mend { choice, method, process, began, ended: NEVER, is_done: None });
+            mends.len() - 1
+        });
+        places.push((key, number));
+        mends.push(verbs::Mend::new((seen.id, seen.status.revision), verb.clone(), note(number)));
+    }
+    let outcomes = apply_to_many(&engine, mends, includes_stale_calls).await;
+    for ((key, number), outcome) in places.into_iter().zip(outcomes) {
+        conclude(world, key, number, outcome);
+    }
+    Some(())
+}
+
+async fn intervene(world: &Arc<World>, process: usize, key: usize) -> Option<()> {
+    let (engine, seen) = (world.engine(process), look(world, process, key).await?);
     let (version, method) = ((seen.id, seen.status.revision), seen.status.phase);
     world.sleep(world.with(|state| state.dice.pick(&[0, 0, 1_000]))).await;
     let (choice, number) = world.with(|state| {
@@ -86,7 +123,13 @@ async fn intervene(world: &Arc<World>, process: usize, key: usize) -> Option<()>
             body: Bytes::from(format!(r#"[{CLOSED},""]"#)),
         }),
     };
-    let is_done = match apply(&engine, version, verb, note(number)).await {
+    conclude(world, key, number, apply(&engine, version, verb, note(number)).await);
+    Some(())
+}
+
+/// Notes what the person was told.
+fn conclude(world: &World, key: usize, number: usize, outcome: Result<(), MendError>) {
+    let is_done = match outcome {
         Ok(()) => Some(true),
         Err(MendError::Store(_)) => None,
         Err(_) => Some(false),
@@ -95,7 +138,6 @@ async fn intervene(world: &Arc<World>, process: usize, key: usize) -> Option<()>
         let mend = &mut state.history.ledgers[key].mends[number];
         (mend.ended, mend.is_done) = (state.now, is_done);
     });
-    Some(())
 }
 
 /// No two notes of an operation are alike.
