@@ -76,7 +76,12 @@ impl Judge<'_> {
         };
         let is_held_up = self.mends(Choice::Mistype).any(|mend| {
             let is_given = mend.is_done == Some(true) && mend.ended < step.started;
-            is_given && mend.method == run.method && !is_withdrawn(mend.began)
+            // A name that already has a value from `run` means that value, in a later method too.
+            let corrects_run = self.mends(Choice::Mistype).any(|it| {
+                let is_earlier = it.method == Phase::Forward && mend.method != Phase::Forward;
+                is_earlier && it.is_done != Some(false)
+            });
+            is_given && mend.method == run.method && !corrects_run && !is_withdrawn(mend.began)
         });
         require(Promise::Retraces, !is_held_up)?;
         if run.method != Phase::Forward {
