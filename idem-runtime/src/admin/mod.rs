@@ -207,7 +207,12 @@ impl Idempotency {
 
     /// Looks at a key without changing it. `None` if it is new or has expired.
     pub async fn inspect(&self, operation: &Operation) -> Result<Option<Inspection>, Refusal> {
-        let (id, calls) = (self.record_id(operation)?, self.calls());
+        // Unboxed, it would make a handler that calls this too large for a debug build's stack.
+        Box::pin(self.inspect_key(self.record_id(operation)?)).await
+    }
+
+    async fn inspect_key(&self, id: RecordId) -> Result<Option<Inspection>, Refusal> {
+        let calls = self.calls();
         let found = LiveKey::try_read(calls, id, Source::Any).await?;
         let bare = |state, expires_in| Inspection {
             state,
