@@ -8,6 +8,7 @@ use axum::{
     http::StatusCode,
     routing::{get, post},
 };
+use idem_examples::stand_in::{SETTLE_TIME, StandIn};
 use idem_runtime::{Idempotency, SqliteStore};
 use serde_json::{Value, json};
 use sqlx::SqlitePool;
@@ -18,7 +19,6 @@ use super::{
     pay::{Payment, pay},
     provider::Provider,
     staff::{self, authorize},
-    stand_in::{SETTLE_TIME, StandIn},
 };
 
 pub struct App {

@@ -11,12 +11,11 @@ mod orders;
 mod pay;
 mod provider;
 mod staff;
-mod stand_in;
 
 use std::{num::NonZeroU16, path::Path, time::Duration};
 
 use anyhow::Context;
-use idem_examples::{Server, setting};
+use idem_examples::{Server, setting, stand_in};
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 use uuid::Uuid;
 

@@ -1,4 +1,7 @@
-//! What the example servers share: their settings, and a shutdown that loses no response.
+//! What the example servers share: their settings, a shutdown that loses no response, and a
+//! stand-in for a payment provider.
+
+pub mod stand_in;
 
 use std::{
     env::{self, VarError},

@@ -15,8 +15,6 @@ mod pay;
 mod provider;
 #[path = "../../../payments/staff.rs"]
 mod staff;
-#[path = "../../../payments/stand_in/mod.rs"]
-mod stand_in;
 
 #[cfg(feature = "servers")]
 mod console;

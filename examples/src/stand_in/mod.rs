@@ -56,10 +56,12 @@ enum Kind {
     Receipts,
 }
 
+/// The provider.
 #[derive(Clone)]
 pub struct StandIn(Ledger);
 
 impl StandIn {
+    /// Keeps what it does in `file`.
     pub async fn open(file: &std::path::Path, keeps_keys_for: Duration) -> sqlx::Result<Self> {
         Ledger::open(file, keeps_keys_for).await.map(Self)
     }
