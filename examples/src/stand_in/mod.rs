@@ -3,8 +3,15 @@
 //! Like Stripe, it answers a known key with its first reply, even if that was a 500 or said
 //! "pending". It refuses a key that is in use or whose parameters have changed, and forgets a key
 //! after a time. It does not use Idem for that, so that it can judge Idem.
+//!
+//! The `payments` example calls it for charges that end at once. The `shop` example calls it under
+//! `/v1`, as it would Stripe, for payments that wait for a customer or a bank.
 
+mod bank;
+mod intents;
 mod ledger;
+mod stripe_api;
+mod webhooks;
 
 use std::{collections::HashMap, net::Ipv4Addr, time::Duration};
 
@@ -13,16 +20,20 @@ use axum::{
     extract::{Path, Query, State},
     http::{HeaderMap, StatusCode, header::RETRY_AFTER},
     response::{IntoResponse, Response},
-    routing::post,
+    routing::{get, post},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
-use self::ledger::{Ledger, error};
+pub use self::webhooks::{WEBHOOK_SECRET, signature};
+use self::{
+    ledger::{Ledger, error},
+    webhooks::Webhooks,
+};
 
-/// It acts on a call as that arrives over loopback, and its search shows the effect at once. A real
-/// provider needs minutes here.
+/// It acts on a call as that arrives over loopback, and its search shows the effect within this
+/// time. A real provider needs minutes here.
 pub const SETTLE_TIME: Duration = Duration::from_secs(2);
 
 /// What each kind of call can be told to do.
@@ -48,36 +59,107 @@ enum Mood {
     BreakLate,
 }
 
+/// A kind of call, which has a mood of its own.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
     Charges,
     Refunds,
     Receipts,
+    Intents,
+    Confirmations,
+    Cancellations,
 }
 
 /// The provider.
 #[derive(Clone)]
-pub struct StandIn(Ledger);
+pub struct StandIn {
+    ledger: Ledger,
+    webhooks: Webhooks,
+    /// Where a browser finds the [`controls`](Self::controls).
+    site: String,
+}
 
 impl StandIn {
     /// Keeps what it does in `file`.
     pub async fn open(file: &std::path::Path, keeps_keys_for: Duration) -> sqlx::Result<Self> {
-        Ledger::open(file, keeps_keys_for).await.map(Self)
+        let ledger = Ledger::open(file, keeps_keys_for).await?;
+        Ok(Self { ledger, webhooks: Webhooks::default(), site: String::new() })
     }
 
-    /// Starts to serve, and gives the URL.
+    /// Says at which URL its [`controls`](Self::controls) are served, and where its webhooks go.
+    pub fn for_site(mut self, controls: String, webhooks: String) -> Self {
+        (self.site, self.webhooks.url) = (controls, Some(webhooks));
+        self
+    }
+
+    /// Starts to serve its [`api`](Self::api), and gives the URL.
     pub async fn start(&self) -> std::io::Result<String> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", listener.local_addr()?);
-        let router = Router::new().route("/{kind}", post(create).get(list));
-        tokio::spawn(axum::serve(listener, router.with_state(self.0.clone())).into_future());
+        tokio::spawn(axum::serve(listener, self.api()).into_future());
         Ok(url)
     }
 
-    /// Takes one of the [`MOODS`] as the body, for one kind of call. That outlasts a restart.
+    /// What a shop's server calls.
+    pub fn api(&self) -> Router {
+        let router = Router::new().route("/{kind}", post(create).get(list));
+        router.nest("/v1", stripe_api::routes()).with_state(self.clone())
+    }
+
+    /// What a person uses.
+    ///
+    /// - `/{kind}` takes one of the [`MOODS`] as the body, for one kind of call. That outlasts a restart.
+    /// - `/webhooks` takes `once`, `early`, `twice` or `never`.
+    /// - `/bank` has the bank's pages.
     pub fn controls(self) -> Router {
-        Router::new().route("/{kind}", post(set_mood)).with_state(self.0)
+        Router::new()
+            .route("/{kind}", post(set_mood))
+            .route("/webhooks", get(delivery).post(set_delivery))
+            .nest("/bank", bank::routes())
+            .with_state(self)
+    }
+
+    /// Approves or declines an intent as its customer or bank would, and says whether it was still open.
+    pub async fn decide(&self, intent: &str, approves: bool) -> sqlx::Result<bool> {
+        let (status, Json(intent)) = self.ledger.decide(&json!(intent), approves).await?;
+        if status.is_success() {
+            self.webhooks.announce(&intent).await;
+        }
+        Ok(status.is_success())
+    }
+
+    /// The intents of one order of the `shop` example, oldest first, each with its `refunds`.
+    pub async fn intents_of(&self, order: i64) -> sqlx::Result<Vec<Value>> {
+        self.ledger.intents_of(&json!(order.to_string())).await
+    }
+
+    /// Answers a call that changes something, in the mood for its kind.
+    async fn call(
+        &self,
+        kind: Kind,
+        headers: &HeaderMap,
+        parameters: Value,
+    ) -> Result<Response, Broken> {
+        let mood = self.ledger.mood(kind).await.map_err(broken)?;
+        // These two come before the key is looked at, so they are not stored.
+        match mood {
+            Mood::Fail => return Ok(error(503, "unavailable").into_response()),
+            Mood::Throttle => {
+                return Ok(([(RETRY_AFTER, "4")], error(429, "rate_limit")).into_response());
+            }
+            _ => {}
+        }
+        let key = headers.get("idempotency-key").map(|key| key.as_bytes());
+        let entered = self.ledger.enter(kind, mood, key, parameters).await.map_err(broken)?;
+        if let Some(changed) = &entered.changed {
+            self.webhooks.announce(changed).await;
+        }
+        Ok(match mood {
+            Mood::Hang if entered.is_replay => error(409, "idempotency_key_in_use").into_response(),
+            Mood::Hang => std::future::pending().await,
+            _ => entered.reply.into_response(),
+        })
     }
 }
 
@@ -88,33 +170,17 @@ fn broken(error: sqlx::Error) -> Broken {
 }
 
 async fn create(
-    State(ledger): State<Ledger>,
+    State(stand_in): State<StandIn>,
     Path(kind): Path<Kind>,
     headers: HeaderMap,
     Json(parameters): Json<Map<String, Value>>,
 ) -> Result<Response, Broken> {
-    let mood = ledger.mood(kind).await.map_err(broken)?;
-    // These two come before the key is looked at, so they are not stored.
-    match mood {
-        Mood::Fail => return Ok(error(503, "unavailable").into_response()),
-        Mood::Throttle => {
-            return Ok(([(RETRY_AFTER, "4")], error(429, "rate_limit")).into_response());
-        }
-        _ => {}
-    }
-    let key = headers.get("idempotency-key").map(|key| key.as_bytes());
-    let (reply, is_replay) =
-        ledger.enter(kind, mood, key, parameters.into()).await.map_err(broken)?;
-    Ok(match mood {
-        Mood::Hang if is_replay => error(409, "idempotency_key_in_use").into_response(),
-        Mood::Hang => std::future::pending().await,
-        _ => reply.into_response(),
-    })
+    stand_in.call(kind, &headers, parameters.into()).await
 }
 
 /// The entries that have the query's values for their parameters.
 async fn list(
-    State(ledger): State<Ledger>,
+    State(StandIn { ledger, .. }): State<StandIn>,
     Path(kind): Path<Kind>,
     Query(query): Query<HashMap<String, String>>,
 ) -> Result<Json<Vec<Value>>, Broken> {
@@ -127,7 +193,7 @@ async fn list(
 }
 
 async fn set_mood(
-    State(ledger): State<Ledger>,
+    State(StandIn { ledger, .. }): State<StandIn>,
     Path(kind): Path<Kind>,
     name: String,
 ) -> Result<String, Broken> {
@@ -136,4 +202,14 @@ async fn set_mood(
     let mood = serde_json::from_value(json!(name)).map_err(unknown)?;
     ledger.set_mood(kind, mood).await.map_err(broken)?;
     Ok(format!("From now on those calls {name}.\n"))
+}
+
+async fn delivery(State(stand_in): State<StandIn>) -> String {
+    json!(*stand_in.webhooks.delivery.lock()).as_str().unwrap_or_default().into()
+}
+
+async fn set_delivery(State(stand_in): State<StandIn>, name: String) -> Result<(), Broken> {
+    let unknown = |_| (StatusCode::BAD_REQUEST, "Send once, early, twice or never.\n".into());
+    *stand_in.webhooks.delivery.lock() = serde_json::from_value(json!(name)).map_err(unknown)?;
+    Ok(())
 }
