@@ -9,6 +9,8 @@ have() {
         # A library, which MariaDB loads.
         galera) compgen -G '/usr/lib*/galera*/libgalera_smm.so' ;;
         chromium) [[ -n ${CHROMIUM:-} ]] || command -v chromium{-headless-shell,,-browser} google-chrome ;;
+        # Debian's Python cannot make an environment without this module.
+        venv) python3 -c 'import ensurepip' 2>/dev/null ;;
         *) command -v "$1" ;;
     esac >/dev/null
 }

@@ -16,6 +16,7 @@ mod middleware;
 mod payments;
 #[cfg(feature = "servers")]
 mod redis_failovers;
+mod shop;
 #[cfg(feature = "servers")]
 mod stripe;
 #[cfg_attr(not(feature = "servers"), expect(dead_code))]

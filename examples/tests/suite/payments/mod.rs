@@ -3,7 +3,7 @@
 #[path = "../../../payments/app.rs"]
 mod app;
 #[path = "../../../checkout/auth.rs"]
-mod auth;
+pub mod auth;
 #[path = "../../../payments/crash.rs"]
 #[expect(dead_code, reason = "only the example's own process is ever told to die")]
 mod crash;
