@@ -203,7 +203,7 @@ fn a_wait_is_checked_at_growing_intervals_and_once_more_at_its_limit() {
         checks.push(at);
     }
     assert_eq!(checks[..5], [0, 5000, 10_000, 15_000, 22_500].map(Duration::from_millis));
-    assert_eq!((checks.len(), checks.last()), (27, Some(&DAY)));
+    assert_eq!((checks.len(), checks.last()), (26, Some(&DAY)));
     assert_eq!((status.phase, status.cause), (Phase::Undoing, Some(Cause::WaitLimit)));
 }
 
