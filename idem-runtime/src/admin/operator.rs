@@ -123,6 +123,7 @@ impl Operator {
             return Err(MendError::Invalid("Give a reason, of 2,000 bytes at most."));
         }
         Ok(Note {
+            id: Some(rand::random()),
             at: unix_millis(),
             age: Duration::ZERO,
             operator: self.name.clone(),

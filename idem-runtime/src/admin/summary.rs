@@ -219,7 +219,7 @@ pub struct Intervention {
 
 impl Intervention {
     pub(super) fn of(note: &Note) -> Self {
-        let Note { at, age, operator, verb, reason } = note.clone();
+        let Note { at, age, operator, verb, reason, .. } = note.clone();
         Self { operator, at: time(at), age, verb, reason }
     }
 }

@@ -59,6 +59,9 @@ pub(crate) enum ValueSource {
 /// What an operator did.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Note {
+    /// A random number, by which a verb tells its own write from that of a second click.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) id: Option<u32>,
     /// Unix milliseconds.
     pub(crate) at: u64,
     /// The operation's age at that time.

@@ -265,7 +265,8 @@ fn checkpoints_and_the_list_of_routes_are_pinned() {
         Entry::Step(Step { name: "a".into(), at, value, source })
     };
     let age = Duration::from_millis(2);
-    let note = Note { at: 1, age, operator: "o".into(), verb: "v".into(), reason: "r".into() };
+    let note =
+        Note { id: None, at: 1, age, operator: "o".into(), verb: "v".into(), reason: "r".into() };
     let note_json = hex::encode(r#"{"at":1,"age":2,"operator":"o","verb":"v","reason":"r"}"#);
     for (entry, letter, rest) in [
         (step(Some("7"), ValueSource::Ran), "4b", "0000000000000003016137"),

@@ -138,8 +138,14 @@ fn step(at: u64, value: Option<&'static str>, source: ValueSource) -> Content {
 
 #[test]
 fn the_links_of_format_2_are_read() {
-    let note =
-        Note { at: 1, age: ms(0), operator: "o".into(), verb: "v".into(), reason: "r".into() };
+    let note = Note {
+        id: None,
+        at: 1,
+        age: ms(0),
+        operator: "o".into(),
+        verb: "v".into(),
+        reason: "r".into(),
+    };
     let note = Content::Entry(Entry::Note(note));
     let note_json = hex::encode(r#"{"at":1,"operator":"o","verb":"v","reason":"r"}"#);
     let spent_json =

@@ -143,5 +143,5 @@ fn conclude(world: &World, key: usize, number: usize, outcome: Result<(), MendEr
 /// No two notes of an operation are alike.
 pub(super) fn note(number: usize) -> Note {
     let (operator, verb, reason) = ("on call".into(), String::new(), number.to_string());
-    Note { at: 0, age: std::time::Duration::ZERO, operator, verb, reason }
+    Note { id: None, at: 0, age: std::time::Duration::ZERO, operator, verb, reason }
 }
