@@ -43,10 +43,9 @@ impl Judge<'_> {
         require(Promise::KeepsItsDeadline, is_in_time || is_resumed)
     }
 
-    /// When a method's wait got its value, if it has had to wait for that. Its deadline then starts anew.
+    /// When a method's wait got its value. Its deadline then starts anew.
     fn end_of_wait(&self, method: Phase, by: Time) -> Option<Time> {
-        let has_waited = self.checks_of(method).any(|check| check.says_yes == Some(false));
-        self.ledger.recorded_at(wait_of(method).0).filter(|at| has_waited && *at <= by)
+        self.ledger.recorded_at(wait_of(method).0).filter(|at| *at <= by)
     }
 
     /// How long a try was due and had no turn, while none of its method's calls was in doubt.
