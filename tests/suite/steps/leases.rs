@@ -42,7 +42,7 @@ async fn a_renewal_in_time_costs_one_write() {
 async fn a_renewal_that_lands_after_a_retry_has_read_the_operation_voids_its_takeover() {
     let (store, idempotency) = Scripted::new();
     held(App::default().routes().layer(idempotency)).await;
-    store.on_claims(Fault::Hold);
+    store.on_writes(|_| Fault::Hold);
     sleep(MINUTE / 2 + Duration::from_millis(1)).await;
     let (other, app) = (Scripted::around(store.inner()), App::default());
     other.on_takeovers(Fault::Hold);
