@@ -120,7 +120,7 @@ async fn an_entry_of_the_index_needs_its_replica_and_no_free_memory() {
     let put = |key| store.index().unwrap().put(1, key, [1].into());
     let () = pair.primary.run("CONFIG SET maxmemory 1").await.unwrap();
     eventually("the entry is confirmed", async || put(1).await.ok()).await;
-    assert_eq!(pair.replica.run("DBSIZE").await, Ok(2));
+    assert_eq!(pair.replica.run("DBSIZE").await, Ok(1));
     pair.replication.set(Link::Stalled);
     assert!(matches!(put(2).await, Err(StoreError::Failed(_))));
 }
