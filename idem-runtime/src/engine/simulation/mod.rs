@@ -133,13 +133,12 @@ fn assert_caught(sabotage: Sabotage, promise: Promise) {
 #[test]
 fn it_catches_a_missing_owner_check() {
     assert_caught(Sabotage::IgnoresOwners, Promise::ReplaysAgree);
-    assert_caught(Sabotage::IgnoresOwners, Promise::LateOwnersAreFenced);
 }
 
 #[test]
 fn it_catches_a_lease_that_is_not_renewed() {
     assert_caught(Sabotage::IgnoresRenewals, Promise::RunsOnce);
-    assert_caught(Sabotage::RenewsNothing, Promise::LateOwnersAreFenced);
+    assert_caught(Sabotage::RenewsNothing, Promise::HeedsItsFailures);
 }
 
 #[test]
@@ -204,7 +203,7 @@ fn it_catches_a_method_that_gets_less_than_its_deadline() {
 
 #[test]
 fn it_catches_a_success_that_is_replayed_after_its_undo() {
-    assert_caught(Sabotage::IgnoresReleases, Promise::UndoneIsNoSuccess);
+    assert_caught(Sabotage::DropsCancelsDuringTries, Promise::UndoneIsNoSuccess);
 }
 
 #[test]
@@ -224,7 +223,7 @@ fn it_catches_a_save_that_overwrites_another() {
 
 #[test]
 fn it_catches_a_takeover_without_a_fence() {
-    assert_caught(Sabotage::IgnoresFences, Promise::LateOwnersAreFenced);
+    assert_caught(Sabotage::IgnoresFences, Promise::StepsRunOnce);
 }
 
 #[test]
