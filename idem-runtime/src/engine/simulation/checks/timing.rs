@@ -105,6 +105,10 @@ impl Judge<'_> {
                     self.ledger.saves.iter().any(|it| it.waits && it.phase == method && it.at < at);
                 let start =
                     anew.filter(|_| has_waited).map_or(self.start_of(method, route), |it| it.ended);
+                // An operator who resumes a parked wait ends it, so the deadline starts then.
+                let resumes =
+                    self.mends(Choice::Resume).filter(|it| has_waited && it.method == method);
+                let start = resumes.map(|it| it.began).fold(start, Time::min);
                 at + ROUNDING >= start.saturating_add(route.deadline)
             };
             let may_park = |method| {
