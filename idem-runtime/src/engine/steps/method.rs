@@ -288,6 +288,8 @@ pub(super) async fn store(
             Phase::Undoing => status.start_undo(Cause::Refused, now),
             _ => status.start_continuing(now),
         }
+        // The store's clock may be ahead of `now` by that much, and the phase has its whole deadline.
+        status.discount(state.age_lag);
         if !status.is_saga() {
             status.park(Cause::Refused, now);
         }
