@@ -182,6 +182,10 @@ fn pass_time(state: &mut OperationState) -> Change {
     let (now, status) = (state.age(), &mut state.status);
     let is_settling = status.settles_at() > now;
     status.options.settle_time = Duration::ZERO;
+    // A call's end is noted with a margin for slow replies.
+    for doubt in status.left_in_doubt.iter_mut().chain([&mut status.in_phase.doubt]) {
+        doubt.at = doubt.at.min(now);
+    }
     if let Some(wait) = &mut status.in_phase.wait {
         wait.gives_up_at = now.saturating_sub(Duration::from_millis(5));
     } else if status.is_active() && !is_settling {
