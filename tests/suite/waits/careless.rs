@@ -32,7 +32,7 @@ async fn a_run_that_ignores_not_yet_ships_nothing_until_it_is_paid() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_success_that_is_told_before_the_payment_is_not_stored_and_ends_with_a_person() {
+async fn no_client_is_told_of_a_success_while_the_bank_says_not_yet() {
     let hasty: Run = |bank, steps| {
         Box::pin(async move {
             bank.call(steps, "intent").await?;
@@ -42,11 +42,11 @@ async fn a_success_that_is_told_before_the_payment_is_not_stored_and_ends_with_a
     };
     let (bank, store) = (Bank::pending(), MemoryStore::new());
     let open = || Shop::with(Idempotency::new(store.clone()), &bank, hasty);
-    open().pay("K").await.ran(201);
+    open().pay("K").await.refused(503, "try_again");
     sleep(5 * DAY).await;
     let shop = open();
     sleep(MINUTE).await;
-    assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Parked, "intent"));
+    assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Undone, "intent refund"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -119,18 +119,19 @@ async fn no_step_follows_an_ignored_none() {
 }
 
 #[tokio::test]
-async fn a_success_after_none_is_parked_unless_it_comes_true() {
+async fn a_success_after_none_is_not_sent_and_the_bank_decides_the_end() {
     for (approves, end) in [
         (true, (SagaState::Finished, books(Some("sold"), &["succeeded"]))),
-        (false, (SagaState::Parked, books(Some("held"), &["requires_payment_method"]))),
+        (false, (SagaState::Undone, books(None, &["canceled"]))),
     ] {
         let tried = Tried::with(Mistake::FinishesAfterNone).await;
+        assert_eq!(tried.status, 503);
         tried.world.decide(tried.order.id, approves).await;
         assert_eq!(tried.end().await, end);
     }
     let tried = Tried::with(Mistake::FinishesAfterNone).await;
     tried.run_out_of_time().await;
-    assert_eq!(tried.end().await.0, SagaState::Parked);
+    assert_eq!(tried.end().await.0, SagaState::Undone);
 }
 
 #[tokio::test]

@@ -100,6 +100,8 @@ impl Try {
     pub(super) fn of_saga(self, returned: &Returned) -> Conclusion {
         match (returned, self.gap) {
             (Returned::Waiting { .. } | Returned::Done, _) if self.is_waiting => Conclusion::Wait,
+            // Its own check has just said that this success has not happened.
+            (Returned::Finished { .. }, _) if self.is_waiting => Conclusion::Fail,
             (Returned::Finished { has_then: true, .. }, None) => {
                 Conclusion::GoOn(Phase::Continuing)
             }
