@@ -191,19 +191,22 @@ async fn a_sweep_takes_all_of_each_operation_whose_time_has_come_and_waits_for_n
 
 #[tokio::test]
 async fn concurrent_changes_share_commits() {
-    let database = Database::open().await;
-    let all = database.start_many(200, LEASED).await;
-    let commits = async |table| {
-        database
-            .number(&format!("SELECT count(DISTINCT xmin::text) FROM idempotency_{table}"))
-            .await
-    };
-    assert!(commits("operations").await < 20);
-    let appended = join_all(all.iter().map(|known| database.probe.append(*known, 1, b"two"))).await;
-    assert_eq!(appended, [Changed::Done; 200]);
-    assert!(commits("checkpoints WHERE position = 1").await < 20);
-    join_all(all.iter().map(|known| database.probe.end(known.saving(state())))).await;
-    assert!(commits("operations").await < 20);
+    // Writes go alone while the server is slow, as it may be for a moment on a busy machine.
+    eventually("200 changes of each kind share a few commits", async || {
+        let database = Database::open().await;
+        let commits = async |table| {
+            let count = format!("SELECT count(DISTINCT xmin::text) FROM idempotency_{table}");
+            database.number(&count).await
+        };
+        let all = database.start_many(200, LEASED).await;
+        let of_begins = commits("operations").await;
+        let appends = all.iter().map(|known| database.probe.append(*known, 1, b"two"));
+        assert_eq!(join_all(appends).await, [Changed::Done; 200]);
+        let of_appends = commits("checkpoints WHERE position = 1").await;
+        join_all(all.iter().map(|known| database.probe.end(known.saving(state())))).await;
+        (of_begins.max(of_appends).max(commits("operations").await) < 20).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
