@@ -209,7 +209,7 @@ mod tests {
         let (waits, waiting) =
             (Try { is_waiting: true, ..ROLLED_BACK }, Returned::Waiting { answer: Bytes::new() });
         assert_eq!([waits, ROLLED_BACK, WHOLE].map(|it| it.of_saga(&waiting)), [Wait, Fail, Fail]);
-        assert_eq!(of_saga(waits), [Promise, Promise, UNDO, Wait, Fail]);
+        assert_eq!(of_saga(waits), [Fail, Fail, UNDO, Wait, Fail]);
     }
 
     #[test]
