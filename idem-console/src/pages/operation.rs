@@ -77,7 +77,8 @@ impl Arrival {
 
 fn has_failed_since(operation: &Summary, verb: &Intervention) -> bool {
     let is_parked_again = verb.verb == "resume" && operation.stage == Stage::Parked;
-    is_parked_again || operation.last_failure.as_ref().is_some_and(|it| it.at > verb.age)
+    // Times are whole milliseconds, and the try that a verb sets off can fail within the same one.
+    is_parked_again || operation.last_failure.as_ref().is_some_and(|it| it.at >= verb.age)
 }
 
 pub(super) async fn show(
