@@ -2,6 +2,7 @@
 
 mod answer;
 pub(crate) mod checkpoint;
+pub(crate) mod doubt;
 pub(crate) mod ending;
 pub(crate) mod envelope;
 pub(crate) mod lists;

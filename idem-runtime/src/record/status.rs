@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Generation, Unreadable,
     checkpoint::Note,
+    doubt::Doubt,
     ending::{Cause, Ending},
     envelope::Codec,
     json,
@@ -191,24 +192,6 @@ pub(crate) struct InPhase {
     pub(crate) has_strayed: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) wait: Option<Wait>,
-}
-
-/// The calls that may have had an effect, and have no value.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Doubt {
-    /// The steps whose last call failed or was dropped.
-    pub(crate) steps: BTreeSet<String>,
-    /// An owner has crashed since the last call's checkpoint, perhaps within a call.
-    pub(crate) is_unnamed: bool,
-    /// When the last of those calls ended.
-    #[serde(with = "as_millis")]
-    pub(crate) at: Duration,
-}
-
-impl Doubt {
-    pub(crate) fn exists(&self) -> bool {
-        self.is_unnamed || !self.steps.is_empty()
-    }
 }
 
 /// A `wait` step that has no value yet.

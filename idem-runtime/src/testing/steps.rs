@@ -184,7 +184,7 @@ fn pass_time(state: &mut OperationState) -> Change {
     status.options.settle_time = Duration::ZERO;
     // A call's end is noted with a margin for slow replies.
     for doubt in status.left_in_doubt.iter_mut().chain([&mut status.in_phase.doubt]) {
-        doubt.at = doubt.at.min(now);
+        doubt.end_call(doubt.ended_at().min(now));
     }
     if let Some(wait) = &mut status.in_phase.wait {
         wait.gives_up_at = now.saturating_sub(Duration::from_millis(5));

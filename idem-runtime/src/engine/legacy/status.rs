@@ -13,10 +13,11 @@ use crate::{
     identity::{Masked, RecordId},
     record::{
         Generation,
+        doubt::Doubt,
         ending::Cause,
         status::{
-            Doubt, FailedTry, Hook, InPhase, Naming, Options, Origin, Phase, Standing, Status,
-            Told, as_millis,
+            FailedTry, Hook, InPhase, Naming, Options, Origin, Phase, Standing, Status, Told,
+            as_millis,
         },
     },
 };
@@ -124,8 +125,11 @@ impl OldStatus {
         }
         // Such a status does not say whether its last failure was a call. Going forward, it may be.
         if let (Phase::Forward, Some(failure)) = (self.phase, &self.failure) {
-            let steps = failure.step.iter().cloned().collect();
-            self.doubt = Doubt { steps, is_unnamed: failure.step.is_none(), at: self.touched };
+            match &failure.step {
+                Some(step) => self.doubt.start_call(step.clone()),
+                None => self.doubt.note_crash(self.touched),
+            }
+            self.doubt.end_call(self.touched);
         }
         self
     }

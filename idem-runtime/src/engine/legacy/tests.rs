@@ -18,7 +18,7 @@ use crate::{
         checkpoint::{Entry, Note, Step, ValueSource},
         ending::Cause,
         envelope::Codec,
-        status::{Doubt, Hook, Phase, Standing, Status, Told},
+        status::{Hook, Phase, Standing, Status, Told},
     },
 };
 
@@ -113,12 +113,13 @@ fn a_failure_from_before_sagas_leaves_a_call_in_doubt_going_forward() {
     let (json, at) = (EARLIER_STATUS.replace("undoing", "forward"), ms(8));
     let failed = upgraded(BEFORE_SAGAS, &json);
     assert_eq!((failed.in_phase.deadline, failed.naming.shared_with_run), (ms(7), None));
-    assert_eq!(
-        failed.in_phase.doubt,
-        Doubt { steps: ["charge".into()].into(), is_unnamed: false, at }
-    );
+    let doubt = |status: Status| {
+        let doubt = status.in_phase.doubt;
+        (Vec::from_iter(doubt.steps().clone()), doubt.is_unnamed(), doubt.ended_at())
+    };
+    assert_eq!(doubt(failed), (vec!["charge".into()], false, at));
     let crashed = upgraded(BEFORE_SAGAS, &json.replace(r#""charge""#, "null"));
-    assert_eq!(crashed.in_phase.doubt, Doubt { is_unnamed: true, at, ..Doubt::default() });
+    assert_eq!(doubt(crashed), (vec![], true, at));
 }
 
 /// Also checks that no truncation of the fixed part reads as something else.

@@ -229,7 +229,7 @@ async fn restore(
                    operation has ended and its answer has expired.";
     status.failure =
         Some(FailedTry { step: None, status: None, at: age, message: Some(message.into()) });
-    (status.in_phase.doubt.is_unnamed, status.in_phase.doubt.at) = (true, age);
+    status.in_phase.doubt.note_crash(age);
     status.options.has_on_parked |= calls.engine.setup.on_parked.is_some();
     status.park(Cause::LostKey, age);
     telemetry::parked(key, &status.route, "the store has lost its key");
@@ -331,7 +331,7 @@ fn take_in_first(
 }
 
 fn note_crash(status: &mut Status, at: Duration, now: Duration, log: &Log) {
-    let (failure, at) = (status.failure.clone(), at.max(status.in_phase.doubt.at));
+    let (failure, at) = (status.failure.clone(), at.max(status.in_phase.doubt.ended_at()));
     status.note_crash("The process stopped, or lost its link to the store.", at, log);
     status.make_due(now);
     // An owner that panicked or hung has said so itself.

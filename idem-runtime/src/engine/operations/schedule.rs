@@ -128,7 +128,7 @@ impl Status {
     /// The undo starts no earlier, so that a call in doubt can land first.
     pub(crate) fn settles_at(&self) -> Duration {
         let doubt = self.left_in_doubt.as_ref();
-        doubt.map_or(Duration::ZERO, |doubt| doubt.at + self.options.settle_time)
+        doubt.map_or(Duration::ZERO, |doubt| doubt.ended_at() + self.options.settle_time)
     }
 
     /// The pause after a try that has failed.

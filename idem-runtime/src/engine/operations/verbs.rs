@@ -132,8 +132,8 @@ pub(crate) fn has_stale_call(state: &OperationState) -> bool {
     let doubt = &status.in_phase.doubt;
     // No step starts until a given value is read, so that value stands for the call of a crash.
     let is_given = log.steps().any(|it| it.is_given() && it.name.starts_with(prefix_in(status)));
-    let lacks_value = doubt.steps.iter().any(|name| log.step(name).is_none());
-    state.age() >= status.in_phase.deadline && (lacks_value || doubt.is_unnamed && !is_given)
+    let lacks_value = doubt.steps().iter().any(|name| log.step(name).is_none());
+    state.age() >= status.in_phase.deadline && (lacks_value || doubt.is_unnamed() && !is_given)
 }
 
 impl Verb {
@@ -259,8 +259,8 @@ fn stored_name(
     let prefix = prefix_in(status);
     let own = format!("{prefix}{}", step.strip_prefix(prefix).unwrap_or(step));
     let is_stored_name = match log.step(step) {
-        Some(found) => !found.is_final() || !status.in_phase.doubt.steps.contains(&own),
-        None => status.left_in_doubt.as_ref().is_some_and(|it| it.steps.contains(step)),
+        Some(found) => !found.is_final() || !status.in_phase.doubt.steps().contains(&own),
+        None => status.left_in_doubt.as_ref().is_some_and(|it| it.steps().contains(step)),
     };
     let name = if is_stored_name { step.to_owned() } else { own };
     match log.step(&name) {

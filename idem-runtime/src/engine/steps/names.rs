@@ -10,7 +10,8 @@ use crate::{
     engine::operations::log::{Log, MAX_STEPS},
     record::{
         checkpoint::Step,
-        status::{Doubt, InPhase, Phase, Status},
+        doubt::Doubt,
+        status::{InPhase, Phase, Status},
     },
 };
 
@@ -205,7 +206,7 @@ impl Names {
             ));
         }
         let recorded = self.unread(log).map(|step| (&step.name, "is recorded and lies unread"));
-        let called = in_phase.doubt.steps.iter().map(|name| (name, "may have had its effect"));
+        let called = in_phase.doubt.steps().iter().map(|name| (name, "may have had its effect"));
         let waited = in_phase.wait.iter().map(|wait| (&wait.step, "is still waiting"));
         let skipped = called.chain(waited).filter(|(name, _)| !self.read.contains(*name));
         match recorded.chain(skipped).next().filter(|_| self.must_retrace) {
@@ -225,7 +226,8 @@ impl Names {
     /// Whether a step has no value now that the try has returned. The text follows "returned `Ok`".
     pub(super) fn gap(&self, log: &Log, status: &Status) -> Option<(Gap, String)> {
         let no_value = |name: &String| format!("while the step {name:?} had no value");
-        if let Some(name) = status.in_phase.doubt.steps.iter().find(|name| log.step(name).is_none())
+        if let Some(name) =
+            status.in_phase.doubt.steps().iter().find(|name| log.step(name).is_none())
         {
             return Some((Gap::InDoubt, no_value(name)));
         }
@@ -234,7 +236,7 @@ impl Names {
             0 => status.has_called,
             _ => self.unread(log).next().is_some(),
         };
-        if status.in_phase.doubt.is_unnamed && self.must_retrace && is_early() {
+        if status.in_phase.doubt.is_unnamed() && self.must_retrace && is_early() {
             return Some((Gap::InDoubt, "without retracing the try that crashed".into()));
         }
         if let Some(call) = status.left_in_doubt.as_ref().and_then(|doubt| self.overlooked(doubt)) {
@@ -258,8 +260,9 @@ impl Names {
     fn overlooked(&self, doubt: &Doubt) -> Option<String> {
         let is_overlooked =
             |name: &&String| self.missed.contains(*name) && !self.keyed.contains(*name);
-        let named = doubt.steps.iter().find(is_overlooked).map(|name| format!("the call {name:?}"));
-        let after_crash = doubt.is_unnamed && !self.missed.is_empty() && self.keyed.is_empty();
+        let named =
+            doubt.steps().iter().find(is_overlooked).map(|name| format!("the call {name:?}"));
+        let after_crash = doubt.is_unnamed() && !self.missed.is_empty() && self.keyed.is_empty();
         named.or_else(|| after_crash.then(|| "a step of the try that crashed".into()))
     }
 

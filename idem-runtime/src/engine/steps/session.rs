@@ -229,7 +229,7 @@ impl Session {
                 has_effects: state.has_effects(),
                 gap,
                 is_waiting: this_try.is_waiting,
-                has_crashed: state.status.in_phase.doubt.is_unnamed,
+                has_crashed: state.status.in_phase.doubt.is_unnamed(),
                 has_client: self.route.is_some(),
                 is_promised: state.status.told == Told::Promise,
             };

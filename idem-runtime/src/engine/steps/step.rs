@@ -59,7 +59,7 @@ pub(super) async fn reach(session: &Session, name: &str, span: &Span) -> Result<
         status.in_phase.has_strayed |= matches!(reached, Err(Fault::Strayed(_)));
         this_try.is_waiting = false;
         for name in this_try.names.all_stored(name).iter().filter(|_| matches!(reached, Ok(true))) {
-            status.in_phase.doubt.steps.remove(name);
+            status.in_phase.doubt.clear(|step| step == name);
             status.in_phase.rolled_back.remove(name);
             if status.in_phase.wait.as_ref().is_some_and(|wait| wait.step == *name) {
                 status.end_wait(now);
@@ -134,7 +134,7 @@ pub(super) async fn prepare(
         // This call needs a save anyway, so even a crash within it leaves its name.
         if is_first_call {
             (status.has_called, this_try.is_unsaved) = (true, true);
-            status.in_phase.doubt.steps.insert(stored.clone());
+            status.in_phase.doubt.start_call(stored.clone());
         }
         is_first_call.then_some(stored)
     });
@@ -149,7 +149,7 @@ pub(super) async fn prepare(
         if let Some(stored) = first_call {
             session.hold.change(|status, _| {
                 status.has_called = false;
-                status.in_phase.doubt.steps.remove(&stored);
+                status.in_phase.doubt.clear(|step| step == stored);
             });
         }
     })
@@ -162,7 +162,7 @@ pub(super) struct InDoubt<'a>(&'a Session);
 impl<'a> InDoubt<'a> {
     pub(super) fn begin(session: &'a Session, name: &str) -> Self {
         session.with(|this_try, state| {
-            state.status.in_phase.doubt.steps.insert(this_try.names.stored(name));
+            state.status.in_phase.doubt.start_call(this_try.names.stored(name));
         });
         Self(session)
     }
@@ -171,7 +171,8 @@ impl<'a> InDoubt<'a> {
 impl Drop for InDoubt<'_> {
     fn drop(&mut self) {
         let state = &mut *self.0.hold.state.lock();
-        state.status.in_phase.doubt.at = state.age() + state.age_lag;
+        let ended_at = state.age() + state.age_lag;
+        state.status.in_phase.doubt.end_call(ended_at);
     }
 }
 
@@ -186,8 +187,7 @@ pub(super) async fn record(
     let json = json.map_err(|fault| misused(session, name, fault)).ok();
     session.pass(name, Moment::BeforeCheckpoint)?;
     slot.uncancellable(session.append(finished(session, name, json, ValueSource::Ran))).await?;
-    // A try that crashed had got no further than the first call without a value.
-    session.hold.change(|status, _| status.in_phase.doubt.is_unnamed = false);
+    session.hold.change(|status, _| status.in_phase.doubt.note_retraced());
     after_checkpoint(session, name).await
 }
 

@@ -80,10 +80,10 @@ impl Status {
         // The status says so before a first call, so without that none can have been made. Nor can any
         // follow a wait that has no value.
         if (self.has_called || log.has_effects()) && wait.is_none() {
-            (doubt.is_unnamed, doubt.at) = (true, now.max(doubt.at));
+            doubt.note_crash(now);
         }
         let waits = wait.as_ref().map(|wait| &wait.step);
-        let step = doubt.steps.first().or(rolled_back.first()).or(waits).cloned();
+        let step = doubt.steps().first().or(rolled_back.first()).or(waits).cloned();
         self.note_failure(FailedTry { step, status: None, at: now, message: Some(message.into()) });
     }
 
@@ -100,9 +100,9 @@ impl Status {
 
     /// Checkpoints are written without the status, which may thus be behind them.
     pub(crate) fn catch_up_with(&mut self, log: &Log) {
-        let is_open = |name: &String| log.step(name).is_none_or(|step| step.is_given());
-        self.in_phase.doubt.steps.retain(is_open);
-        self.in_phase.rolled_back.retain(is_open);
+        let is_open = |name: &str| log.step(name).is_none_or(|step| step.is_given());
+        self.in_phase.doubt.clear(|name| !is_open(name));
+        self.in_phase.rolled_back.retain(|name| is_open(name));
         let waited_for = self.in_phase.wait.as_ref().and_then(|wait| log.step(&wait.step));
         if let Some(step) = waited_for.filter(|step| !step.is_given()) {
             self.end_wait(step.at);
@@ -230,8 +230,7 @@ impl Status {
         if let Some(wait) = &mut self.in_phase.wait {
             (wait.asked_at, wait.is_over) = (asked_at, asked_at >= wait.gives_up_at);
         }
-        // A try that crashed had got no further than this step.
-        self.in_phase.doubt.is_unnamed = false;
+        self.in_phase.doubt.note_retraced();
     }
 
     /// The try has returned, to wait for its next check.

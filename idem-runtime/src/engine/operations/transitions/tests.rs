@@ -7,7 +7,10 @@ use crate::{
         setup::Setup,
     },
     identity::Masked,
-    record::status::{Doubt, Options, Origin},
+    record::{
+        doubt::Doubt,
+        status::{Options, Origin},
+    },
 };
 
 const NOW: Duration = Duration::ZERO;
@@ -119,18 +122,17 @@ fn a_saga_that_gives_up_is_undone_unless_that_needs_a_person() {
 
 #[test]
 fn an_undo_has_the_whole_deadline_from_when_its_doubts_have_settled() {
-    let starts = |doubt: Doubt| {
+    let starts = |note: fn(&mut Doubt, Duration), at| {
         let mut status = saga();
-        status.in_phase.doubt = doubt;
+        note(&mut status.in_phase.doubt, at);
         status.request_undo(Cause::Operator, HOUR);
         let Some((NextAction::Try, at)) = next(&status) else { panic!("{status:?}") };
         assert_eq!(status.in_phase.deadline, at + DEADLINE);
         at
     };
-    let crash = |at| Doubt { is_unnamed: true, at, ..Doubt::default() };
-    assert_eq!(starts(Doubt { at: HOUR, ..Doubt::default() }), HOUR);
-    assert_eq!(starts(crash(HOUR - MINUTE)), HOUR + MINUTE);
-    assert_eq!(starts(crash(HOUR - 3 * MINUTE)), HOUR);
+    assert_eq!(starts(Doubt::end_call, HOUR), HOUR);
+    assert_eq!(starts(Doubt::note_crash, HOUR - MINUTE), HOUR + MINUTE);
+    assert_eq!(starts(Doubt::note_crash, HOUR - 3 * MINUTE), HOUR);
 }
 
 #[test]
@@ -145,7 +147,7 @@ fn the_first_cause_stands() {
 fn time_in_a_queue_counts_only_while_a_call_is_in_doubt() {
     let mut status = saga();
     status.discount(HOUR);
-    status.in_phase.doubt.steps.insert("charge".into());
+    status.in_phase.doubt.start_call("charge".into());
     status.discount(HOUR);
     assert_eq!(status.in_phase.deadline, DEADLINE + HOUR);
 }

@@ -1,0 +1,68 @@
+//! The calls to other services that may have had an effect, although they have no value.
+//!
+//! 1. A call is in doubt from its start. The owner stores that with its next status, so a call costs no
+//!    write but its checkpoint. Only an operation's first call is stored before it starts. An
+//!    operation that shows neither a doubt nor a recorded effect has thus had none.
+//! 2. If the owner crashes, nobody knows whether it had started another call. The doubt then has no name.
+//! 3. A call's checkpoint ends its doubt. It also ends one that has no name, as a wait's answer does: the
+//!    owner that crashed cannot have got past the first step without a value.
+//! 4. When an undo is decided on, it takes the doubt with it. It waits for those calls to land, and must
+//!    look for their effects.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::status::as_millis;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Doubt {
+    /// The steps whose last call has started, and has no checkpoint.
+    steps: BTreeSet<String>,
+    /// An owner has crashed since the last checkpoint, perhaps within a call.
+    is_unnamed: bool,
+    /// The operation's age when the last of those calls ended.
+    #[serde(with = "as_millis")]
+    at: Duration,
+}
+
+impl Doubt {
+    pub(crate) fn exists(&self) -> bool {
+        self.is_unnamed || !self.steps.is_empty()
+    }
+
+    pub(crate) fn steps(&self) -> &BTreeSet<String> {
+        &self.steps
+    }
+
+    pub(crate) fn is_unnamed(&self) -> bool {
+        self.is_unnamed
+    }
+
+    pub(crate) fn ended_at(&self) -> Duration {
+        self.at
+    }
+
+    pub(crate) fn start_call(&mut self, step: String) {
+        self.steps.insert(step);
+    }
+
+    /// The call has returned or has been dropped. It may still land.
+    pub(crate) fn end_call(&mut self, at: Duration) {
+        self.at = at;
+    }
+
+    pub(crate) fn note_crash(&mut self, at: Duration) {
+        (self.is_unnamed, self.at) = (true, at.max(self.at));
+    }
+
+    /// A try has come to the first step without a value, and knows how that stands.
+    pub(crate) fn note_retraced(&mut self) {
+        self.is_unnamed = false;
+    }
+
+    /// Ends the doubt about the steps that have a checkpoint, or whose call was not made after all.
+    pub(crate) fn clear(&mut self, is_clear: impl Fn(&str) -> bool) {
+        self.steps.retain(|step| !is_clear(step));
+    }
+}
