@@ -77,6 +77,11 @@ impl Step {
         self.source == ValueSource::Given
     }
 
+    /// Whether the step has run to its end, or code has used the value that an operator gave it.
+    pub(crate) fn has_run(&self) -> bool {
+        self.source == ValueSource::Ran
+    }
+
     pub(crate) fn is_withdrawal(&self) -> bool {
         self.is_given() && self.value.is_none()
     }

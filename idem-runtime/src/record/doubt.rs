@@ -61,8 +61,8 @@ impl Doubt {
         self.is_unnamed = false;
     }
 
-    /// Ends the doubt about the steps that have a checkpoint, or whose call was not made after all.
-    pub(crate) fn clear(&mut self, is_clear: impl Fn(&str) -> bool) {
-        self.steps.retain(|step| !is_clear(step));
+    /// The step has its checkpoint, or its call was not made after all.
+    pub(crate) fn clear(&mut self, step: &str) {
+        self.steps.remove(step);
     }
 }

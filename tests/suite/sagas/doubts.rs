@@ -1,7 +1,7 @@
 //! A call that has no value may still have landed.
 
 use idem_runtime::{
-    Idempotency, Refusal,
+    Idempotency, MemoryStore, Refusal,
     operations::{Cause, Ending, Stage},
     testing::pass_deadline,
 };
@@ -197,4 +197,21 @@ async fn a_value_for_the_call_in_doubt_does_not_skip_the_undos_step_of_that_name
     shop.mend(async |operator, seen| operator.resolve(seen, "charge", "ch_1").await).await;
     sleep(3 * MINUTE).await;
     assert_eq!((shop.ending().await.0, &*bank.effects()), (Ending::Undone, "charge refund"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_value_that_is_given_and_withdrawn_leaves_its_call_in_doubt() {
+    let (bank, store) = (Bank::default(), MemoryStore::new());
+    let shop = Shop::open(Idempotency::new(store.clone()), &bank, CAREFUL);
+    // An instance without the saga cannot see that a value has the wrong type.
+    let desk = Shop::without_saga(Idempotency::new(store), &bank, CAREFUL.handler);
+    bank.set("charge", Act::LosesReply);
+    shop.pay().await.refused(503, "try_again");
+    desk.mend(async |operator, seen| operator.resolve(seen, "charge", &7).await).await;
+    shop.failure("expected a string").await;
+    desk.mend(async |operator, seen| operator.withdraw(seen, "charge").await).await;
+    assert!(shop.unfinished().await.unwrap().summary.has_call_in_doubt);
+    shop.mend(async |operator, seen| operator.undo(seen).await).await;
+    sleep(3 * MINUTE).await;
+    assert_eq!(bank.effects(), "charge refund");
 }

@@ -10,13 +10,14 @@ use tracing::{Span, field::Empty};
 use super::{
     injector::Moment,
     names::{Fault, MAX_NAME_BYTES},
-    session::{SagaTry, Session},
+    session::{SagaTry, Session, ThisTry},
     slot::{StepsSlot, Stop},
     values,
 };
 use crate::{
     engine::{
         holder::Holder,
+        operations::state::OperationState,
         transaction::{Lent, slot::TransactionSlot},
     },
     record::checkpoint::{Entry, Step, ValueSource},
@@ -54,17 +55,11 @@ pub(super) async fn owner(slot: &StepsSlot) -> Result<&Session, Refusal> {
 /// Says whether the step has a checkpoint.
 pub(super) async fn reach(session: &Session, name: &str, span: &Span) -> Result<bool, Refusal> {
     let reached = session.with(|this_try, state| {
-        let (now, status) = (state.age(), &mut state.status);
+        let status = &mut state.status;
         let reached = this_try.names.reach(&state.log, &status.in_phase, name);
         status.in_phase.has_strayed |= matches!(reached, Err(Fault::Strayed(_)));
         this_try.is_waiting = false;
-        for name in this_try.names.all_stored(name).iter().filter(|_| matches!(reached, Ok(true))) {
-            status.in_phase.doubt.clear(|step| step == name);
-            status.in_phase.rolled_back.remove(name);
-            if status.in_phase.wait.as_ref().is_some_and(|wait| wait.step == *name) {
-                status.end_wait(now);
-            }
-        }
+        note_checkpoint(this_try, state, name);
         reached
     });
     let is_recorded = reached
@@ -80,7 +75,17 @@ pub(super) async fn own_value<T: DeserializeOwned>(
     name: &str,
 ) -> Result<T, Refusal> {
     let step = session.with(|this_try, state| this_try.names.own(&state.log, name).cloned());
-    value_of(slot, session, step.ok_or(Refusal::Misconfigured)?).await
+    let value = value_of(slot, session, step.ok_or(Refusal::Misconfigured)?).await?;
+    session.with(|this_try, state| note_checkpoint(this_try, state, name));
+    Ok(value)
+}
+
+fn note_checkpoint(this_try: &mut ThisTry, state: &mut OperationState, name: &str) {
+    let Some(checkpoint) = this_try.names.own(&state.log, name) else { return };
+    let now = state.age();
+    for stored in this_try.names.all_stored(name) {
+        state.status.note_checkpoint(&stored, checkpoint, now);
+    }
 }
 
 pub(super) async fn value_of<T: DeserializeOwned>(
@@ -149,7 +154,7 @@ pub(super) async fn prepare(
         if let Some(stored) = first_call {
             session.hold.change(|status, _| {
                 status.has_called = false;
-                status.in_phase.doubt.clear(|step| step == stored);
+                status.in_phase.doubt.clear(&stored);
             });
         }
     })

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::log::Log;
 use crate::record::{
     Generation,
+    checkpoint::Step,
     ending::{Cause, Ending},
     status::{
         End, Event, FailedTry, History, Hook, InPhase, Naming, Owner, Phase, Requests, Standing,
@@ -100,12 +101,25 @@ impl Status {
 
     /// Checkpoints are written without the status, which may thus be behind them.
     pub(crate) fn catch_up_with(&mut self, log: &Log) {
-        let is_open = |name: &str| log.step(name).is_none_or(|step| step.is_given());
-        self.in_phase.doubt.clear(|name| !is_open(name));
-        self.in_phase.rolled_back.retain(|name| is_open(name));
-        let waited_for = self.in_phase.wait.as_ref().and_then(|wait| log.step(&wait.step));
-        if let Some(step) = waited_for.filter(|step| !step.is_given()) {
-            self.end_wait(step.at);
+        let InPhase { doubt, rolled_back, wait, .. } = &self.in_phase;
+        let open = doubt.steps().iter().chain(rolled_back).chain(wait.iter().map(|it| &it.step));
+        for step in open.filter_map(|name| log.step(name)).collect::<Vec<_>>() {
+            self.note_checkpoint(&step.name, step, step.at);
+        }
+    }
+
+    /// What has started under `name` has this checkpoint. An operator's value settles nothing until
+    /// code has read it, since it can be withdrawn until then.
+    pub(crate) fn note_checkpoint(&mut self, name: &str, checkpoint: &Step, now: Duration) {
+        if checkpoint.is_given() {
+            return;
+        }
+        if checkpoint.has_run() {
+            self.in_phase.doubt.clear(name);
+        }
+        self.in_phase.rolled_back.remove(name);
+        if self.in_phase.wait.as_ref().is_some_and(|wait| wait.step == name) {
+            self.end_wait(now);
         }
     }
 
