@@ -48,10 +48,6 @@ pub(crate) struct Status {
     pub(crate) requests: Requests,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) told: Told,
-    /// A `run` step has started while nothing else had had an effect. It may have had one without a
-    /// checkpoint.
-    #[serde(skip_serializing_if = "is_default")]
-    pub(crate) has_called: bool,
     /// What was in doubt when the undo was decided on.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) left_in_doubt: Option<Doubt>,
@@ -334,6 +330,11 @@ impl History {
 impl Status {
     pub(crate) fn is_saga(&self) -> bool {
         self.route.starts_with(SAGA_ROUTE)
+    }
+
+    /// Whether a call of the present phase is in doubt, or one that its undo must look for.
+    pub(crate) fn has_doubt(&self) -> bool {
+        self.in_phase.doubt.exists() || self.left_in_doubt.is_some()
     }
 
     pub(crate) fn is_active(&self) -> bool {

@@ -223,7 +223,7 @@ const UNFINISHED: &str = concat!(
     r#""doubt":{"steps":["undo/refund"],"is_unnamed":true,"at":8},"rolled_back":["undo/free"],"#,
     r#""has_strayed":true,"wait":{"step":"undo/paid","since":1,"asked_at":2,"gives_up_at":3,"#,
     r#""is_over":true,"answer":"1"}},"owner":{"holding":1},"requests":{"undo":"cancelled","wake":true},"#,
-    r#""told":"response","has_called":true,"left_in_doubt":{"steps":["charge"],"is_unnamed":false,"at":6},"#,
+    r#""told":"response","left_in_doubt":{"steps":["charge"],"is_unnamed":false,"at":6},"#,
     r#""cause":"deadline","failure":{"step":"undo/refund","status":503,"at":8,"message":"no"},"#,
     r#""failure_before_undo":{"step":null,"status":null,"at":7,"message":null},"#,
     r#""naming":{"renames":{"charge":"pay"},"shared_with_run":"continuing","needs_saga":true},"#,

@@ -208,7 +208,7 @@ async fn a_value_that_is_given_and_withdrawn_leaves_its_call_in_doubt() {
     bank.set("charge", Act::LosesReply);
     shop.pay().await.refused(503, "try_again");
     desk.mend(async |operator, seen| operator.resolve(seen, "charge", &7).await).await;
-    shop.failure("expected a string").await;
+    shop.failure("does not read as").await;
     desk.mend(async |operator, seen| operator.withdraw(seen, "charge").await).await;
     assert!(shop.unfinished().await.unwrap().summary.has_call_in_doubt);
     shop.mend(async |operator, seen| operator.undo(seen).await).await;

@@ -186,7 +186,6 @@ impl OldStatus {
                 (None, true) => Told::Promise,
                 (None, false) => Told::Nothing,
             },
-            has_called: self.has_called,
             left_in_doubt: self.left_in_doubt,
             cause: self.cause,
             failure: self.failure,
@@ -198,14 +197,24 @@ impl OldStatus {
             ..Status::default()
         };
         // A saga's value was recorded after its status, and before its first call.
-        if status.is_saga() && self.shares_names.is_none() && log.saga().is_none() {
-            status.has_called = false;
-        }
-        // The status said so before a first call, so none can have been made.
-        if !status.has_called && !log.has_effects() {
-            status.in_phase.doubt = Doubt::default();
-        }
+        let lacks_value = status.is_saga() && self.shares_names.is_none() && log.saga().is_none();
         status.catch_up_with(log);
+        if self.has_called && !lacks_value {
+            note_first_call(&mut status, self.touched, log);
+        } else if !log.has_effects() {
+            // The status said so before a first call, so none can have been made.
+            (status.in_phase.doubt, status.left_in_doubt) = (Doubt::default(), None);
+        }
         status
+    }
+}
+
+/// Earlier formats say only that a first call has started. Unless it has a checkpoint, it is in doubt.
+pub(super) fn note_first_call(status: &mut Status, at: Duration, log: &Log) {
+    if !log.has_effects() && !status.has_doubt() {
+        match status.phase {
+            Phase::Undoing => status.left_in_doubt.get_or_insert_default().note_crash(at),
+            Phase::Forward | Phase::Continuing => status.in_phase.doubt.note_crash(at),
+        }
     }
 }

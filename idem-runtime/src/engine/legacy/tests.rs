@@ -85,7 +85,7 @@ fn a_status_of_format_2_keeps_all_that_it_says() {
         r#""standing":{"parked":{"at":9,"why":"deadline","alert":"done"}},"phase":"undoing","#,
         r#""in_phase":{"deadline":7,"tries":6,"retry_at":10,"#,
         r#""doubt":{"steps":["undo/refund"],"is_unnamed":true,"at":8},"rolled_back":["undo/free"],"#,
-        r#""has_strayed":true},"told":"promise","has_called":true,"#,
+        r#""has_strayed":true},"told":"promise","#,
         r#""left_in_doubt":{"steps":["charge"],"is_unnamed":false,"at":6},"cause":"deadline","#,
         r#""failure":{"step":"undo/refund","status":503,"at":8,"message":"no"},"#,
         r#""naming":{"renames":{"charge":"pay"},"shared_with_run":"continuing","needs_saga":false}}"#,
@@ -120,6 +120,17 @@ fn a_failure_from_before_sagas_leaves_a_call_in_doubt_going_forward() {
     assert_eq!(doubt(failed), (vec!["charge".into()], false, at));
     let crashed = upgraded(BEFORE_SAGAS, &json.replace(r#""charge""#, "null"));
     assert_eq!(doubt(crashed), (vec![], true, at));
+}
+
+#[test]
+fn a_first_call_without_a_checkpoint_is_in_doubt_even_if_no_failure_names_it() {
+    let json =
+        EARLIER_STATUS.replace(r#"{"step":"charge","status":502,"at":8,"message":"no"}"#, "null");
+    for json in [json.replace("undoing", "forward"), json] {
+        assert!(upgraded(BEFORE_SAGAS, &json).has_doubt());
+        let no_call = json.replace(r#""has_called":true"#, r#""has_called":false"#);
+        assert!(!upgraded(BEFORE_SAGAS, &no_call).has_doubt());
+    }
 }
 
 /// Also checks that no truncation of the fixed part reads as something else.

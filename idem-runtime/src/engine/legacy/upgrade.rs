@@ -9,7 +9,7 @@ use super::{
     entries::{self, FirstEntry},
     link::first_link,
     log::LinkedLog,
-    status::{OldStatus, Stored},
+    status::{OldStatus, Stored, note_first_call},
 };
 use crate::{
     engine::{
@@ -319,13 +319,15 @@ fn take_in_first(
     if let InStore::Nothing(beginning) = &mut state.in_store {
         beginning.age = age;
     }
-    (status.origin.began_at, status.has_called) = (began_at, true);
+    status.origin.began_at = began_at;
+    let log = links.to_log();
+    note_first_call(status, age, &log);
     status.in_phase.tries = links.recoveries();
     // Its recovery function may have taken another way than the handler would.
     status.naming.needs_saga = links.recoveries() > 0;
     status.make_due(age);
     if vacancy == Some(Vacancy::Crashed) {
-        note_crash(status, age, age, &links.to_log());
+        note_crash(status, age, age, &log);
     }
     Some(links.entries().collect())
 }

@@ -205,14 +205,14 @@ impl OperationState {
     pub(crate) fn has_begun(&self) -> bool {
         let status = &self.status;
         self.log.has_values()
-            || status.has_called
+            || status.has_doubt()
             || status.phase != Phase::Forward
             || !status.is_active()
     }
 
     /// Whether a step has had an effect, or may have.
     pub(crate) fn has_effects(&self) -> bool {
-        self.status.has_called || self.log.has_effects()
+        self.status.has_doubt() || self.log.has_effects()
     }
 
     /// What stands in for its request, for an owner that has none.

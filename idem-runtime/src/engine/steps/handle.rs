@@ -166,7 +166,7 @@ impl Steps {
             let Some(json) = checked.map(|value| values::encode(&value)) else {
                 span.record("outcome", "waiting");
                 session.with(|this_try, state| {
-                    state.status.note_not_yet(asked_at);
+                    state.status.note_not_yet(asked_at, &state.log);
                     this_try.is_waiting = true;
                 });
                 return Ok(None);

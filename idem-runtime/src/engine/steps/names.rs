@@ -232,10 +232,7 @@ impl Names {
             return Some((Gap::InDoubt, no_value(name)));
         }
         // A try that has returned early cannot know that the one which crashed had got no further.
-        let is_early = || match log.count_of_steps() {
-            0 => status.has_called,
-            _ => self.unread(log).next().is_some(),
-        };
+        let is_early = || log.count_of_steps() == 0 || self.unread(log).next().is_some();
         if status.in_phase.doubt.is_unnamed() && self.must_retrace && is_early() {
             return Some((Gap::InDoubt, "without retracing the try that crashed".into()));
         }

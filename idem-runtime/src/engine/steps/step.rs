@@ -138,7 +138,7 @@ pub(super) async fn prepare(
         }
         // This call needs a save anyway, so even a crash within it leaves its name.
         if is_first_call {
-            (status.has_called, this_try.is_unsaved) = (true, true);
+            this_try.is_unsaved = true;
             status.in_phase.doubt.start_call(stored.clone());
         }
         is_first_call.then_some(stored)
@@ -153,7 +153,6 @@ pub(super) async fn prepare(
         // The call will not be made, so there is nothing to undo.
         if let Some(stored) = first_call {
             session.hold.change(|status, _| {
-                status.has_called = false;
                 status.in_phase.doubt.clear(&stored);
             });
         }

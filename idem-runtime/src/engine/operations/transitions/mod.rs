@@ -77,10 +77,11 @@ impl Status {
         if !self.is_active() {
             return;
         }
+        let has_effects = self.has_doubt() || log.has_effects();
         let InPhase { doubt, rolled_back, wait, .. } = &mut self.in_phase;
         // The status says so before a first call, so without that none can have been made. Nor can any
         // follow a wait that has no value.
-        if (self.has_called || log.has_effects()) && wait.is_none() {
+        if has_effects && wait.is_none() {
             doubt.note_crash(now);
         }
         let waits = wait.as_ref().map(|wait| &wait.step);
@@ -240,11 +241,15 @@ impl Status {
     }
 
     /// The check that began at `asked_at` has said "not yet".
-    pub(crate) fn note_not_yet(&mut self, asked_at: Duration) {
+    pub(crate) fn note_not_yet(&mut self, asked_at: Duration, log: &Log) {
         if let Some(wait) = &mut self.in_phase.wait {
             (wait.asked_at, wait.is_over) = (asked_at, asked_at >= wait.gives_up_at);
         }
-        self.in_phase.doubt.note_retraced();
+        // A first call that an earlier release has stored has no name, and a deploy may have put this
+        // wait before it. Its doubt is then the only sign that there is anything to undo.
+        if log.has_effects() {
+            self.in_phase.doubt.note_retraced();
+        }
     }
 
     /// The try has returned, to wait for its next check.
@@ -307,7 +312,7 @@ impl Status {
         (self.origin.seed, self.origin.generation) = (None, Generation::default());
         (self.in_phase, self.requests, self.naming) =
             (InPhase::default(), Requests::default(), Naming::default());
-        (self.has_called, self.left_in_doubt) = (false, None);
+        self.left_in_doubt = None;
         self.release(now);
         if !has_ending {
             self.erase_history();

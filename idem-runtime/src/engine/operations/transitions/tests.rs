@@ -8,6 +8,7 @@ use crate::{
     },
     identity::Masked,
     record::{
+        checkpoint::{Entry, ValueSource},
         doubt::Doubt,
         status::{Options, Origin},
     },
@@ -38,9 +39,14 @@ fn saga() -> Status {
             ..Options::default()
         },
         in_phase: InPhase { deadline: DEADLINE, ..InPhase::default() },
-        has_called: true,
         ..Status::default()
     }
+}
+
+/// The log of a saga that has had an effect.
+fn charged() -> Log {
+    let (name, value) = ("charge".into(), Some("1".into()));
+    [Ok(Entry::Step(Step { name, at: NOW, value, source: ValueSource::Ran }))].into_iter().collect()
 }
 
 fn next(status: &Status) -> Option<(NextAction, Duration)> {
@@ -55,7 +61,7 @@ fn fail(status: &mut Status, at: Duration) {
 fn check(status: &mut Status, at: Duration, meanwhile: impl FnOnce(&mut Status)) -> bool {
     status.take(1);
     status.start_check("paid".into(), DAY, at);
-    status.note_not_yet(at);
+    status.note_not_yet(at, &charged());
     meanwhile(status);
     status.start_waiting(None, at);
     status.release(at)
@@ -267,9 +273,9 @@ fn a_cancel_outlasts_a_try_that_parks_its_saga() {
 fn a_crash_within_a_check_leaves_no_call_in_doubt() {
     let mut status = saga();
     check(&mut status, NOW, |_| ());
-    status.note_lost_owner(MINUTE, &Log::default());
+    status.note_lost_owner(MINUTE, &charged());
     assert!(!status.in_phase.doubt.exists());
     status.end_wait(MINUTE);
-    status.note_lost_owner(HOUR, &Log::default());
+    status.note_lost_owner(HOUR, &charged());
     assert!(status.in_phase.doubt.exists());
 }
