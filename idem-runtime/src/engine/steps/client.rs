@@ -8,8 +8,9 @@ use super::{
     beginning,
     conclusion::{Conclusion, ResponseInfo},
     method::{self, Verdict},
-    session::{SagaTry, Session},
+    session::Session,
     slot::{Context, StepsSlot, Stop},
+    this_try::SagaTry,
 };
 use crate::{
     engine::{

@@ -14,12 +14,12 @@ use super::{
     beginning::EarlierUse,
     method::{self, Started},
     saga::Saga,
-    session::SagaTry,
     slot::{Context, StepsSlot},
     step::{
         InDoubt, begin, commit, misused, own_value, owner, prepare, reach, record, step_span,
         value_of,
     },
+    this_try::SagaTry,
     values,
 };
 use crate::{

@@ -10,8 +10,9 @@ use super::{
     injector::CrashInjector,
     saga::{Failure, Remedy},
     sagas::{Registered, Returned},
-    session::{SagaTry, Session},
+    session::Session,
     slot::{StepsSlot, Stop},
+    this_try::SagaTry,
 };
 use crate::{
     engine::{

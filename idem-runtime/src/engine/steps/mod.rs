@@ -1,9 +1,9 @@
 //! What the app's code sees of an operation: `Steps` and `Saga`, and the rules of one try.
 //!
 //! - A try is one call of a handler ([`client`]) or of a saga's method ([`method`]), by the owner of
-//!   the operation. [`session`] is what its steps share.
-//! - [`names`] says which step may start, and [`conclusion`] what follows from how the try has
-//!   returned. Neither does I/O.
+//!   the operation. Each [`step`] reaches the store through the try's [`session`].
+//! - [`names`] says which step may start, [`this_try`] how that changes the status, and [`conclusion`] what
+//!   follows from how the try has returned. None of the three does I/O.
 //! - When a step cannot go on, it never returns. The owner drops the handler and leaves.
 
 mod beginning;
@@ -22,6 +22,7 @@ mod shape;
 mod sketch;
 pub(crate) mod slot;
 mod step;
+mod this_try;
 pub(crate) mod values;
 
 pub(crate) use self::{

@@ -1,18 +1,16 @@
-//! What the steps of one try share.
+//! One try's link to its operation, through which its steps read and write that.
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    beginning::{self, EarlierUse},
+    beginning::{self},
     conclusion::Try,
     injector::{CrashInjector, Moment},
-    method::Verdict,
-    names::Names,
     slot::Stop,
+    this_try::ThisTry,
 };
 use crate::{
     engine::{
@@ -31,14 +29,13 @@ use crate::{
         Writer,
         checkpoint::Entry,
         ending::Cause,
-        status::{End, FailedTry, Phase, Told},
+        status::{End, Told},
     },
     refusal::Refusal,
     store::{Priority, StoreError, operations::Changed},
     telemetry,
 };
 
-const MAX_MESSAGE_BYTES: usize = 1024;
 /// An owner learns of a request to undo from its writes. If it has made none for this long, it asks
 /// before its next step.
 const NEWS_LIMIT: Duration = Duration::from_millis(250);
@@ -52,47 +49,13 @@ pub(super) struct Session {
     pub(super) this_try: Mutex<ThisTry>,
 }
 
-pub(super) struct ThisTry {
-    pub(super) names: Names,
-    pub(super) saga: SagaTry,
-    /// The value of a saga that is not recorded yet. It is before any step starts.
-    pub(super) unrecorded_saga: Option<Bytes>,
-    /// The status has changes that must be stored before the next step.
-    pub(super) is_unsaved: bool,
-    /// When the store last showed that nobody has asked for an undo.
-    pub(super) heard_at: Instant,
-    pub(super) earlier_use: EarlierUse,
-    /// Its last step is a `wait` that has said "not yet".
-    pub(super) is_waiting: bool,
-    /// Why the steps were stopped, for an operator.
-    pub(super) misuse: Option<String>,
-}
-
-/// How far this try has got with its saga.
-#[derive(Default)]
-pub(super) enum SagaTry {
-    #[default]
-    NotStarted,
-    Running,
-    Returned(Verdict),
-}
-
 impl Session {
     pub(super) fn new(
         hold: &Arc<Hold>,
         route: Option<Arc<str>>,
         injector: Option<CrashInjector>,
     ) -> Arc<Self> {
-        let this_try = Mutex::new(ThisTry {
-            names: Names::new(Phase::Forward, ""),
-            saga: SagaTry::NotStarted,
-            unrecorded_saga: None,
-            is_unsaved: false,
-            heard_at: Instant::now(),
-            earlier_use: EarlierUse::Unknown,
-            is_waiting: false,
-            misuse: None,
-        });
+        let this_try = Mutex::new(ThisTry::new());
         Arc::new(Self { hold: Arc::clone(hold), route, injector, this_try })
     }
 
@@ -219,22 +182,8 @@ impl Session {
         }
     }
 
-    /// What is known of the try that has just returned, and the end of a sentence about any step
-    /// that has no value.
     pub(super) fn review(&self) -> (Try, Option<String>) {
-        self.with(|this_try, state| {
-            let (gap, fault) = this_try.names.gap(&state.log, &state.status).unzip();
-            let tried = Try {
-                has_begun: state.has_begun(),
-                has_effects: state.has_effects(),
-                gap,
-                is_waiting: this_try.is_waiting,
-                has_crashed: state.status.in_phase.doubt.is_unnamed(),
-                has_client: self.route.is_some(),
-                is_promised: state.status.told == Told::Promise,
-            };
-            (tried, fault)
-        })
+        self.with(|this_try, state| this_try.review(state, self.route.is_some()))
     }
 
     /// Its client is told of a success that is not stored.
@@ -247,13 +196,7 @@ impl Session {
 
     /// `status` is `None` for a try that gave no response.
     pub(super) fn note_failure(&self, status: Option<u16>, message: Option<String>) {
-        self.with(|this_try, state| {
-            let message = this_try.misuse.take().or(message);
-            let message =
-                message.map(|it| it[..it.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned());
-            let (step, at) = (this_try.names.unrecorded.clone(), state.age());
-            state.status.note_failure(FailedTry { step, status, at, message });
-        });
+        self.with(|this_try, state| this_try.note_failure(state, status, message));
     }
 
     /// Notes why the steps could not go on. Gives how the owner leaves, and what the client is told.

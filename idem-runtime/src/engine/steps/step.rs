@@ -9,15 +9,14 @@ use tracing::{Span, field::Empty};
 
 use super::{
     injector::Moment,
-    names::{Fault, MAX_NAME_BYTES},
-    session::{SagaTry, Session, ThisTry},
+    names::MAX_NAME_BYTES,
+    session::Session,
     slot::{StepsSlot, Stop},
     values,
 };
 use crate::{
     engine::{
         holder::Holder,
-        operations::state::OperationState,
         transaction::{Lent, slot::TransactionSlot},
     },
     record::checkpoint::{Entry, Step, ValueSource},
@@ -43,7 +42,7 @@ pub(super) fn misused(session: &Session, name: &str, fault: String) -> Refusal {
 
 /// The session of a try that may run steps.
 pub(super) async fn owner(slot: &StepsSlot) -> Result<&Session, Refusal> {
-    let is_in_saga = |session: &Session| matches!(session.this_try.lock().saga, SagaTry::Running);
+    let is_in_saga = |session: &Session| session.this_try.lock().is_in_saga();
     slot.session().filter(|session| is_in_saga(session) || !session.needs_saga()).ok_or_else(|| {
         telemetry::misconfigured(
             "only a saga can go on with this operation, and the handler calls a step itself: call \
@@ -54,16 +53,8 @@ pub(super) async fn owner(slot: &StepsSlot) -> Result<&Session, Refusal> {
 
 /// Says whether the step has a checkpoint.
 pub(super) async fn reach(session: &Session, name: &str, span: &Span) -> Result<bool, Refusal> {
-    let reached = session.with(|this_try, state| {
-        let status = &mut state.status;
-        let reached = this_try.names.reach(&state.log, &status.in_phase, name);
-        status.in_phase.has_strayed |= matches!(reached, Err(Fault::Strayed(_)));
-        this_try.is_waiting = false;
-        note_checkpoint(this_try, state, name);
-        reached
-    });
-    let is_recorded = reached
-        .map_err(|(Fault::Misuse(fault) | Fault::Strayed(fault))| misused(session, name, fault))?;
+    let reached = session.with(|this_try, state| this_try.reach(state, name));
+    let is_recorded = reached.map_err(|fault| misused(session, name, fault))?;
     span.record("outcome", if is_recorded { "replayed" } else { "ran" });
     Ok(is_recorded)
 }
@@ -76,16 +67,8 @@ pub(super) async fn own_value<T: DeserializeOwned>(
 ) -> Result<T, Refusal> {
     let step = session.with(|this_try, state| this_try.names.own(&state.log, name).cloned());
     let value = value_of(slot, session, step.ok_or(Refusal::Misconfigured)?).await?;
-    session.with(|this_try, state| note_checkpoint(this_try, state, name));
+    session.with(|this_try, state| this_try.note_checkpoint(state, name));
     Ok(value)
-}
-
-fn note_checkpoint(this_try: &mut ThisTry, state: &mut OperationState, name: &str) {
-    let Some(checkpoint) = this_try.names.own(&state.log, name) else { return };
-    let now = state.age();
-    for stored in this_try.names.all_stored(name) {
-        state.status.note_checkpoint(&stored, checkpoint, now);
-    }
 }
 
 pub(super) async fn value_of<T: DeserializeOwned>(
@@ -118,30 +101,11 @@ pub(super) async fn prepare(
 ) -> Result<(), Stop> {
     session.check_may_go_on()?;
     let first_call = session.with(|this_try, state| {
-        let is_first_call = is_call && !state.has_effects();
-        let (stored, now, status) = (this_try.names.stored(name), state.age(), &mut state.status);
-        status.in_phase.has_strayed = false;
-        // A handler's operation follows its route, if a deploy has moved that.
-        let is_handlers = matches!(this_try.saga, SagaTry::NotStarted);
-        if let Some(route) =
-            session.route.as_deref().filter(|it| is_handlers && **it != status.route)
-        {
-            (status.route, this_try.is_unsaved) = (route.to_owned(), true);
+        if let Some(route) = &session.route {
+            this_try.follow_route(&mut state.status, route);
         }
-        if let Some(wait) = &mut status.in_phase.wait {
-            let waited_for = std::mem::replace(&mut wait.step, stored.clone());
-            (wait.is_over, this_try.is_unsaved) =
-                (false, this_try.is_unsaved || waited_for != stored);
-            if !this_try.names.all_stored(name).contains(&waited_for) {
-                status.end_wait(now);
-            }
-        }
-        // This call needs a save anyway, so even a crash within it leaves its name.
-        if is_first_call {
-            this_try.is_unsaved = true;
-            status.in_phase.doubt.start_call(stored.clone());
-        }
-        is_first_call.then_some(stored)
+        this_try.before_step(state, name);
+        (is_call && this_try.before_call(state, name)).then(|| this_try.names.stored(name))
     });
     let ready = async {
         slot.uncancellable(session.save()).await?;
