@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ops::ControlFlow::{Break, Continue},
     sync::{Arc, atomic::Ordering::SeqCst},
     time::Duration,
 };
@@ -12,20 +13,16 @@ use uuid::Uuid;
 
 use super::{
     beginning::EarlierUse,
+    commit,
     method::{self, Started},
     saga::Saga,
     slot::{Context, StepsSlot},
-    step::{
-        InDoubt, begin, commit, misused, own_value, owner, prepare, reach, record, step_span,
-        value_of,
-    },
-    this_try::SagaTry,
+    step::{Kind, reach, value_of},
     values,
 };
 use crate::{
     engine::{
         attempt,
-        policy::LONGEST,
         transaction::slot::{AnyTx, TransactionSlot},
     },
     record::status::Phase,
@@ -98,25 +95,14 @@ impl Steps {
     where
         T: Serialize + DeserializeOwned,
     {
-        if let Context::DryRun(run) = self.0.context() {
-            return Ok(self.0.or_stop(async { run.step(name) }).await);
-        }
-        let (slot, span) = (&*self.0, step_span(name));
-        let session = slot.or_stop(owner(slot)).await;
-        if !slot.or_stop(reach(session, name, &span)).await {
-            // The store's futures are large. Unboxed, they would be in the frame of each caller of a
-            // step, and a debug build would run out of stack.
-            slot.or_stop(Box::pin(prepare(slot, session, name, true)).instrument(span.clone()))
-                .await;
-            let label = session.this_try.lock().names.own_key_label(name);
-            let key = attempt::downstream_key(self.seed(), &label);
-            let call = InDoubt::begin(session, name);
-            let json = values::encode(&step(key).instrument(span.clone()).await?);
-            drop(call);
-            slot.or_stop(Box::pin(record(slot, session, name, json)).instrument(span.clone()))
-                .await;
-        }
-        Ok(slot.or_stop(own_value(slot, session, name).instrument(span)).await)
+        let new = match reach(&self.0, name, Kind::Call).await {
+            Break(value) => return Ok(value),
+            Continue(new) => new,
+        };
+        let (key, call) = new.start_call().await;
+        let json = values::encode(&step(key).instrument(new.span.clone()).await?);
+        drop(call);
+        Ok(new.record(json).await)
     }
 
     /// Asks whether something outside has happened, unless that is recorded. `check` gives
@@ -141,40 +127,17 @@ impl Steps {
     where
         T: Serialize + DeserializeOwned,
     {
-        if let Context::DryRun(run) = self.0.context() {
-            return Ok(Some(self.0.or_stop(async { run.step(name) }).await));
-        }
-        let (slot, span) = (&*self.0, step_span(name));
-        let session = slot.or_stop(owner(slot)).await;
-        let in_saga = async {
-            let fault =
-                "is a `wait` outside a saga, where nothing would ask again: use `Steps::start`";
-            let is_in_saga =
-                session.with(|it, _| matches!(it.saga, SagaTry::Running) || it.names.is_test);
-            is_in_saga.then_some(()).ok_or_else(|| misused(session, name, fault.into()))
+        let new = match reach(&self.0, name, Kind::Wait).await {
+            Break(value) => return Ok(Some(value)),
+            Continue(new) => new,
         };
-        slot.or_stop(in_saga).await;
-        if !slot.or_stop(reach(session, name, &span)).await {
-            slot.or_stop(Box::pin(prepare(slot, session, name, false)).instrument(span.clone()))
-                .await;
-            let asked_at = session.with(|this_try, state| {
-                let now = state.age();
-                state.status.start_check(this_try.names.stored(name), limit.min(LONGEST), now);
-                now
-            });
-            let checked = check().instrument(span.clone()).await?;
-            let Some(json) = checked.map(|value| values::encode(&value)) else {
-                span.record("outcome", "waiting");
-                session.with(|this_try, state| {
-                    state.status.note_not_yet(asked_at, &state.log);
-                    this_try.is_waiting = true;
-                });
-                return Ok(None);
-            };
-            slot.or_stop(Box::pin(record(slot, session, name, json)).instrument(span.clone()))
-                .await;
-        }
-        Ok(Some(slot.or_stop(own_value(slot, session, name).instrument(span)).await))
+        let asked_at = new.start_check(limit).await;
+        let json = check().instrument(new.span.clone()).await?.map(|value| values::encode(&value));
+        let Some(json) = json else {
+            new.note_not_yet(asked_at);
+            return Ok(None);
+        };
+        Ok(Some(new.record(json).await))
     }
 
     /// Runs `step` in a transaction unless it has a recorded value. Its writes commit exactly once,
@@ -222,40 +185,26 @@ impl Steps {
         X: AnyTx,
         T: Serialize + DeserializeOwned,
     {
-        if let Context::DryRun(run) = self.0.context() {
-            return Ok(self.0.or_stop(async { run.step(name) }).await);
-        }
-        let (slot, span) = (&*self.0, step_span(name));
-        let session = slot.or_stop(owner(slot)).await;
-        if !slot.or_stop(reach(session, name, &span)).await {
-            let (transaction, mut tx) = TransactionSlot::with_tx::<X>();
-            let lent = slot
-                .or_stop(
-                    Box::pin(begin(slot, session, name, &transaction)).instrument(span.clone()),
-                )
-                .await;
-            // The `Tx` is dropped with this future, so that the transaction can be recalled.
-            let run = async move {
-                let value = step(&mut tx).await?;
-                // A value that does not read back would fail every retry, so it must not commit.
-                Ok((values::encode_readable(&value), undoes_writes(&value)))
-            };
-            let result = slot.or_stop(lent.in_time(run).instrument(span.clone())).await;
-            match result {
-                Ok((json, undoes)) => {
-                    slot.or_stop(
-                        Box::pin(commit(slot, session, lent, name, json, undoes))
-                            .instrument(span.clone()),
-                    )
-                    .await
-                }
-                Err(error) => {
-                    lent.abort().await;
-                    return Err(error);
-                }
+        let new = match reach(&self.0, name, Kind::Commit).await {
+            Break(value) => return Ok(value),
+            Continue(new) => new,
+        };
+        let (transaction, mut tx) = TransactionSlot::with_tx::<X>();
+        let lent = new.or_stop(commit::begin(&new, &transaction)).await;
+        // The `Tx` is dropped with this future, so that the transaction can be recalled.
+        let run = async move {
+            let value = step(&mut tx).await?;
+            // A value that does not read back would fail every retry, so it must not commit.
+            Ok((values::encode_readable(&value), undoes_writes(&value)))
+        };
+        match new.slot.or_stop(lent.in_time(run).instrument(new.span.clone())).await {
+            Ok((json, undoes)) => new.or_stop(commit::finish(&new, lent, json, undoes)).await,
+            Err(error) => {
+                lent.abort().await;
+                return Err(error);
             }
         }
-        Ok(slot.or_stop(own_value(slot, session, name).instrument(span)).await)
+        Ok(new.value().await)
     }
 
     /// The value of the step `name`, if that has finished. This is how a saga's `then` and `undo`

@@ -8,6 +8,7 @@
 
 mod beginning;
 mod client;
+mod commit;
 pub(crate) mod conclusion;
 pub(crate) mod dry_run;
 pub(crate) mod handle;
