@@ -6,8 +6,8 @@ use futures_util::future::BoxFuture;
 
 use super::{
     beginning,
-    conclusion::{Conclusion, ResponseInfo},
-    method::{self, Verdict},
+    conclusion::{Conclusion, HandlerConclusion, ResponseInfo},
+    method,
     session::Session,
     slot::{Context, StepsSlot, Stop},
     this_try::SagaTry,
@@ -26,7 +26,7 @@ use crate::{
     },
     record::{
         ending::{Cause, Ended, Ending},
-        status::End,
+        status::{End, Phase},
     },
     refusal::Refusal,
 };
@@ -126,20 +126,23 @@ async fn try_handler<O: Output>(
             after_steps(session, &mut output, info).await
         }
         // The handler has no say here, so it cannot make a failure look final.
-        SagaTry::Returned(Verdict::Unfinished(refusal)) => {
+        SagaTry::Returned(Err(refusal)) => {
             return Ok((Exit::RELEASE, Reply::refused(refusal)));
         }
-        SagaTry::Returned(Verdict::Promised) if !info.is_refusal() => (Exit::RELEASE, true),
-        SagaTry::Returned(Verdict::Waiting) => (Exit::RELEASE, true),
-        SagaTry::Returned(Verdict::Answered(answer)) => {
+        SagaTry::Returned(Ok(Conclusion::Promise(_))) if !info.is_refusal() => {
+            (Exit::RELEASE, true)
+        }
+        SagaTry::Returned(Ok(Conclusion::Wait(_))) => (Exit::RELEASE, true),
+        SagaTry::Returned(Ok(Conclusion::Answer(answer))) => {
+            let ended = answer.ended(session);
             output.hold_back();
             // Any other response is made anew for each retry, so a passing fault of the handler
             // does not become the saga's answer.
-            let record = match is_final(&mut output, &info, answer.ended, &session.hold.task) {
+            let record = match is_final(&mut output, &info, ended, &session.hold.task) {
                 true => output.capture(answer.writer(session)).await,
                 false => answer.unrendered(session)?,
             };
-            (method::store(session, answer.ended, answer.next, record).await, true)
+            (method::store(session, ended, answer.next, record).await, true)
         }
         // The handler has returned before it came to its saga, or has dropped that.
         _ if info.is_refusal() && session.has_begun() => {
@@ -182,23 +185,25 @@ async fn after_steps(
         output.hold_back();
     }
     let exit = match conclusion {
-        Conclusion::End if !tried.has_begun => {
+        HandlerConclusion::End if !tried.has_begun => {
             Exit::End(End::Discarded, output.capture(session.writer()).await)
         }
-        Conclusion::End => {
+        HandlerConclusion::End => {
             let ended =
                 Ended { how: Ending::Finished, cause: session.hold.change(|it, _| it.cause) };
             Exit::End(End::Reached(ended.how), output.capture(session.writer().ending(ended)).await)
         }
-        Conclusion::GoOn(phase) => {
+        HandlerConclusion::Undo => {
             session.note_failure(Some(info.status.as_u16()), info.message);
             let ended = Ended { how: Ending::Undone, cause: Some(Cause::Refused) };
             let record = output.capture(session.writer().ending(ended)).await;
-            method::store(session, ended, Some(phase), record).await
+            method::store(session, ended, Some(Phase::Undoing), record).await
         }
-        _ => leave_unfinished(session, &info, output.may_have_effects()),
+        HandlerConclusion::Promise | HandlerConclusion::Fail => {
+            leave_unfinished(session, &info, output.may_have_effects())
+        }
     };
-    (exit, conclusion != Conclusion::Fail)
+    (exit, conclusion != HandlerConclusion::Fail)
 }
 
 /// Leaves the operation after a response that is sent but not stored.

@@ -2,10 +2,14 @@
 //!
 //! One rule holds throughout: no operation ends on a step that has no value.
 
+use bytes::Bytes;
 use http::StatusCode;
 
-use super::{saga::Remedy, sagas::Returned};
-use crate::{engine::policy::KeepRule, record::status::Phase};
+use super::{saga::Failure, sagas::Returned};
+use crate::{
+    engine::policy::KeepRule,
+    record::{ending::Ending, status::Phase},
+};
 
 /// What an output says beyond whether `keep` would store it.
 #[derive(Clone, Debug)]
@@ -42,20 +46,50 @@ pub(crate) enum Gap {
     InDoubt,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What follows a call of a saga's method, unless that has failed.
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum Conclusion {
-    /// The operation ends, and its key gets its answer for good.
+    /// `run` has its answer, which is stored for every retry.
+    Answer(Answer),
+    /// `run` has finished while a step has no value. This answer is sent but not stored, and the operation
+    /// stays unfinished.
+    Promise(Bytes),
+    /// The operation waits for its next check. Any answer is sent but not stored.
+    Wait(Option<Bytes>),
+    /// `then` or `undo` has succeeded.
+    Done,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Answer {
+    pub(super) json: Bytes,
+    /// How the operation ends if nobody steps in.
+    pub(super) ending: Ending,
+    /// The phase that must come before that end, if any must.
+    pub(super) next: Option<Phase>,
+}
+
+/// Why a call of a saga's method has failed.
+#[derive(Debug, PartialEq)]
+pub(super) enum Setback {
+    Failed(Failure),
+    /// It has returned `Ok` while a step had no value.
+    Gap,
+    /// Its code does not fit the operation, in the way that this sentence says.
+    Strayed(String),
+}
+
+/// What follows the response of a handler that calls its steps itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum HandlerConclusion {
+    /// The operation ends, and the response is stored.
     End,
-    /// The answer is stored, and the operation goes on in this phase without its client.
-    GoOn(Phase),
-    /// The client is told of a success. That is not stored, and the operation stays unfinished.
+    /// The response is a refusal, and is stored. A call is in doubt, so the operation needs an undo.
+    Undo,
+    /// The response is a success. It is not stored, and the operation stays unfinished.
     Promise,
-    /// The operation waits for its next check.
-    Wait,
-    /// The operation stays unfinished.
+    /// The same for any other response.
     Fail,
-    /// The operation waits for a person.
-    Park,
 }
 
 /// What is known of an operation when a try returns.
@@ -83,48 +117,68 @@ impl Try {
         info: &ResponseInfo,
         keep: KeepRule,
         is_kept: bool,
-    ) -> Conclusion {
+    ) -> HandlerConclusion {
         // A caller such as a webhook's sender takes a 4xx for a failure, and comes back.
         let is_final = info.is_refusal() && self.has_begun && keep != KeepRule::Only2xx;
         match self.gap {
-            Some(Gap::InDoubt) if is_final => Conclusion::GoOn(Phase::Undoing),
-            _ if is_final && self.has_crashed => Conclusion::GoOn(Phase::Undoing),
-            _ if is_final => Conclusion::End,
-            Some(_) if info.is_success() && self.has_begun => Conclusion::Promise,
-            Some(Gap::RolledBack) if info.is_refusal() && is_kept => Conclusion::End,
-            None if is_kept && !(info.asks_for_retry && self.has_begun) => Conclusion::End,
-            _ => Conclusion::Fail,
+            Some(Gap::InDoubt) if is_final => HandlerConclusion::Undo,
+            _ if is_final && self.has_crashed => HandlerConclusion::Undo,
+            _ if is_final => HandlerConclusion::End,
+            Some(_) if info.is_success() && self.has_begun => HandlerConclusion::Promise,
+            Some(Gap::RolledBack) if info.is_refusal() && is_kept => HandlerConclusion::End,
+            None if is_kept && !(info.asks_for_retry && self.has_begun) => HandlerConclusion::End,
+            _ => HandlerConclusion::Fail,
         }
     }
 
-    pub(super) fn of_saga(self, returned: &Returned) -> Conclusion {
-        match (returned, self.gap) {
-            (Returned::Waiting { .. } | Returned::Done, _) if self.is_waiting => Conclusion::Wait,
-            // Its own check has just said that this success has not happened.
-            (Returned::Finished { .. }, _) if self.is_waiting => Conclusion::Fail,
-            (Returned::Finished { has_then: true, .. }, None) => {
-                Conclusion::GoOn(Phase::Continuing)
-            }
-            (Returned::Finished { .. } | Returned::Done, None) => Conclusion::End,
-            (Returned::Finished { .. }, Some(_)) if self.has_client => Conclusion::Promise,
+    pub(super) fn of_saga(self, returned: Returned) -> Result<Conclusion, Setback> {
+        let answered = |json, ending, next| Ok(Conclusion::Answer(Answer { json, ending, next }));
+        match returned {
+            Returned::Finished { answer, has_then } => match self.gap {
+                // Its own check has just said that this success has not happened.
+                _ if self.is_waiting => Err(Setback::Gap),
+                None => answered(answer, Ending::Finished, has_then.then_some(Phase::Continuing)),
+                Some(_) if self.has_client => Ok(Conclusion::Promise(answer)),
+                Some(_) => Err(Setback::Gap),
+            },
             // Only a person can tell the client that its success no longer holds.
-            (Returned::Refused { .. }, _) if self.is_promised && !self.has_client => {
-                Conclusion::Park
+            Returned::Refused { .. } if self.is_promised && !self.has_client => {
+                Err(Setback::Failed(Failure::park(
+                    "The saga has refused, but its client was told of success before.",
+                )))
             }
-            (Returned::Refused { .. }, _) if self.has_effects => Conclusion::GoOn(Phase::Undoing),
-            (Returned::Refused { .. }, _) => Conclusion::End,
-            (Returned::Failed(failure), _) if failure.remedy == Remedy::Park => Conclusion::Park,
-            _ => Conclusion::Fail,
+            Returned::Refused { answer } => {
+                answered(answer, Ending::Undone, self.has_effects.then_some(Phase::Undoing))
+            }
+            Returned::Waiting { answer } if self.is_waiting => Ok(Conclusion::Wait(Some(answer))),
+            Returned::Waiting { .. } => Err(Setback::Strayed(
+                "The saga returned `Waiting`, but its last step was no `wait` that gave `None`."
+                    .into(),
+            )),
+            Returned::Done if self.is_waiting => Ok(Conclusion::Wait(None)),
+            Returned::Done if self.gap.is_some() => Err(Setback::Gap),
+            Returned::Done => Ok(Conclusion::Done),
+            Returned::Failed(failure) => Err(Setback::Failed(failure)),
+            Returned::Unreadable(fault) => Err(Setback::Strayed(fault)),
+        }
+    }
+}
+
+impl Conclusion {
+    /// What `Steps::start` gives its handler.
+    pub(super) fn json(&self) -> Option<&Bytes> {
+        match self {
+            Self::Answer(Answer { json, .. }) | Self::Promise(json) => Some(json),
+            Self::Wait(json) => json.as_ref(),
+            Self::Done => None,
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
-
-    use super::{Conclusion::*, *};
-    use crate::engine::steps::saga::Failure;
+    use super::{HandlerConclusion::*, *};
+    use crate::engine::steps::saga::Remedy;
 
     const WHOLE: Try = Try {
         has_begun: true,
@@ -137,22 +191,37 @@ mod tests {
     };
     const IN_DOUBT: Try = Try { gap: Some(Gap::InDoubt), ..WHOLE };
     const ROLLED_BACK: Try = Try { gap: Some(Gap::RolledBack), ..WHOLE };
-    const UNDO: Conclusion = GoOn(Phase::Undoing);
-    const THEN: Conclusion = GoOn(Phase::Continuing);
 
     /// What follows a success, a final refusal, a request to retry and a failure.
-    fn of_handler(of: Try, keep: KeepRule, is_kept: bool) -> [Conclusion; 4] {
+    fn of_handler(of: Try, keep: KeepRule, is_kept: bool) -> [HandlerConclusion; 4] {
         [200, 402, 429, 500].map(|status| {
             of.of_handler(&ResponseInfo::of(StatusCode::from_u16(status).unwrap()), keep, is_kept)
         })
     }
 
+    fn what_follows(of: Try, returned: Returned) -> &'static str {
+        match of.of_saga(returned) {
+            Ok(Conclusion::Answer(Answer { ending, next, .. })) => match (ending, next) {
+                (Ending::Finished, None) => "finish",
+                (Ending::Finished, Some(Phase::Continuing)) => "then",
+                (Ending::Undone, None) => "refuse",
+                (Ending::Undone, Some(Phase::Undoing)) => "undo",
+                other => panic!("{other:?}"),
+            },
+            Ok(Conclusion::Promise(_)) => "promise",
+            Ok(Conclusion::Wait(_)) => "wait",
+            Ok(Conclusion::Done) => "done",
+            Err(Setback::Failed(Failure { remedy: Remedy::Park, .. })) => "park",
+            Err(_) => "fail",
+        }
+    }
+
     /// What follows `Finished` without and with a `then`, `Refused`, `Ok(())` and a failure.
-    fn of_saga(of: Try) -> [Conclusion; 5] {
+    fn of_saga(of: Try) -> [&'static str; 5] {
         let finished = |has_then| Returned::Finished { answer: Bytes::new(), has_then };
         let refused = Returned::Refused { answer: Bytes::new() };
         [finished(false), finished(true), refused, Returned::Done, Returned::Failed("".into())]
-            .map(|returned| of.of_saga(&returned))
+            .map(|returned| what_follows(of, returned))
     }
 
     #[test]
@@ -171,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_handler_ends_on_a_step_without_a_value_only_by_refusing_after_a_rollback() {
-        assert_eq!(of_handler(IN_DOUBT, KeepRule::All, true), [Promise, UNDO, Fail, Fail]);
+        assert_eq!(of_handler(IN_DOUBT, KeepRule::All, true), [Promise, Undo, Fail, Fail]);
         assert_eq!(of_handler(ROLLED_BACK, KeepRule::All, true), [Promise, End, Fail, Fail]);
         let first = Try { has_begun: false, ..ROLLED_BACK };
         assert_eq!(of_handler(first, KeepRule::All, true), [Fail, End, Fail, Fail]);
@@ -180,40 +249,46 @@ mod tests {
     #[test]
     fn a_handlers_refusal_after_a_crash_leaves_a_doubt() {
         let crashed = Try { has_crashed: true, ..WHOLE };
-        assert_eq!(of_handler(crashed, KeepRule::All, true), [End, UNDO, Fail, End]);
+        assert_eq!(of_handler(crashed, KeepRule::All, true), [End, Undo, Fail, End]);
     }
 
     #[test]
     fn a_saga_ends_on_a_step_without_a_value_only_through_its_undo() {
-        assert_eq!(of_saga(WHOLE), [End, THEN, UNDO, End, Fail]);
+        assert_eq!(of_saga(WHOLE), ["finish", "then", "undo", "done", "fail"]);
         for gap in [IN_DOUBT, ROLLED_BACK] {
-            assert_eq!(of_saga(gap), [Promise, Promise, UNDO, Fail, Fail]);
-            assert_eq!(of_saga(Try { has_client: false, ..gap }), [Fail, Fail, UNDO, Fail, Fail]);
+            assert_eq!(of_saga(gap), ["promise", "promise", "undo", "fail", "fail"]);
+            assert_eq!(
+                of_saga(Try { has_client: false, ..gap }),
+                ["fail", "fail", "undo", "fail", "fail"]
+            );
         }
     }
 
     #[test]
     fn a_refusal_needs_no_undo_before_any_effect() {
-        assert_eq!(of_saga(Try { has_effects: false, ..WHOLE })[2], End);
+        assert_eq!(of_saga(Try { has_effects: false, ..WHOLE })[2], "refuse");
     }
 
     #[test]
     fn a_promise_is_taken_back_only_by_telling_the_client() {
         let promised = Try { is_promised: true, ..WHOLE };
-        assert_eq!(of_saga(promised)[2], UNDO);
-        assert_eq!(of_saga(Try { has_client: false, ..promised })[2], Park);
+        assert_eq!(of_saga(promised)[2], "undo");
+        assert_eq!(of_saga(Try { has_client: false, ..promised })[2], "park");
     }
 
     #[test]
     fn only_a_try_that_ends_on_a_wait_can_wait_and_it_can_still_refuse() {
         let (waits, waiting) =
             (Try { is_waiting: true, ..ROLLED_BACK }, Returned::Waiting { answer: Bytes::new() });
-        assert_eq!([waits, ROLLED_BACK, WHOLE].map(|it| it.of_saga(&waiting)), [Wait, Fail, Fail]);
-        assert_eq!(of_saga(waits), [Fail, Fail, UNDO, Wait, Fail]);
+        assert_eq!(
+            [waits, ROLLED_BACK, WHOLE].map(|it| what_follows(it, waiting.clone())),
+            ["wait", "fail", "fail"]
+        );
+        assert_eq!(of_saga(waits), ["fail", "fail", "undo", "wait", "fail"]);
     }
 
     #[test]
     fn a_failure_can_ask_for_a_person() {
-        assert_eq!(WHOLE.of_saga(&Returned::Failed(Failure::park("disputed"))), Park);
+        assert_eq!(what_follows(WHOLE, Returned::Failed(Failure::park("disputed"))), "park");
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use bytes::Bytes;
 
 use super::{
-    conclusion::Conclusion,
+    conclusion::{Answer, Conclusion, Setback},
     handle::Steps,
     injector::CrashInjector,
     saga::{Failure, Remedy},
@@ -37,31 +37,6 @@ use crate::{
 /// So much of a subject is kept for an operator. All of it counts towards who holds it.
 const MAX_SHOWN_SUBJECT_BYTES: usize = 1024;
 
-/// What one call of a method has come to.
-#[derive(Clone)]
-pub(super) enum Verdict {
-    Answered(Answered),
-    /// `run` has finished while a step has no value. Its answer is sent but not stored.
-    Promised,
-    /// It waits. Any answer is sent but not stored.
-    Waiting,
-    /// `then` or `undo` has succeeded.
-    Done,
-    /// The operation is to be tried again or is parked, and its client is told this.
-    Unfinished(Refusal),
-}
-
-/// The answer of `run`, which is yet to be stored.
-#[derive(Clone)]
-pub(super) struct Answered {
-    json: Bytes,
-    has_subject: bool,
-    /// How the operation ends if nobody steps in.
-    pub(super) ended: Ended,
-    /// The phase that follows the answer, if any does.
-    pub(super) next: Option<Phase>,
-}
-
 /// A saga as its handler has started it.
 pub(super) struct Started {
     pub(super) saga: Registered,
@@ -79,12 +54,9 @@ pub(super) async fn start(
     let (slot, saga) = (Arc::clone(&steps.0), started.saga.clone());
     slot.or_stop(async { become_saga(session, started) }).await;
     let returned = call(session, &saga, steps).await;
-    let verdict = slot.or_stop(slot.uncancellable(judge(session, &returned))).await;
-    session.this_try.lock().saga = SagaTry::Returned(verdict.clone());
-    match verdict {
-        Verdict::Unfinished(refusal) => Err(refusal),
-        _ => returned.answer().cloned().ok_or(Refusal::Misconfigured),
-    }
+    let concluded = slot.or_stop(slot.uncancellable(conclude(session, returned))).await;
+    session.this_try.lock().saga = SagaTry::Returned(concluded.clone());
+    concluded?.json().cloned().ok_or(Refusal::Misconfigured)
 }
 
 fn become_saga(
@@ -128,23 +100,23 @@ async fn try_method(session: &Arc<Session>) -> Result<Exit, Stop> {
         .with(|_, state| (state.status.route.clone(), state.status.phase, state.has_effects()));
     let saga = session.engine().setup.sagas.of_route(&route).ok_or(Refusal::Misconfigured)?;
     let mut counted = RecoveryCounter::start(&route, phase == Phase::Undoing);
-    let verdict = if phase == Phase::Undoing && !has_effects {
-        Verdict::Done
+    let concluded = if phase == Phase::Undoing && !has_effects {
+        Ok(Conclusion::Done)
     } else {
         session.check_readable()?;
         session.this_try.lock().saga = SagaTry::Running;
         let slot = StepsSlot::owned_by(session, &saga.route);
         let mut steps = slot.lend().ok_or(Refusal::Misconfigured)?;
         let returned = slot.until_stopped(async move { call(session, &saga, &mut steps).await });
-        judge(session, &returned.await?).await?
+        conclude(session, returned.await?).await?
     };
-    let (outcome, exit) = match verdict {
-        Verdict::Answered(it) => {
-            ("finished", store(session, it.ended, it.next, it.unrendered(session)?).await)
+    let (outcome, exit) = match concluded {
+        Ok(Conclusion::Answer(it)) => {
+            ("finished", store(session, it.ended(session), it.next, it.unrendered(session)?).await)
         }
-        Verdict::Done => ("finished", end_after_response(session, phase)?),
-        Verdict::Waiting => ("waiting", Exit::RELEASE),
-        Verdict::Promised | Verdict::Unfinished(_) => ("failed", Exit::RELEASE),
+        Ok(Conclusion::Done) => ("finished", end_after_response(session, phase)?),
+        Ok(Conclusion::Wait(_)) => ("waiting", Exit::RELEASE),
+        Ok(Conclusion::Promise(_)) | Err(_) => ("failed", Exit::RELEASE),
     };
     counted.outcome = outcome;
     Ok(exit)
@@ -182,55 +154,42 @@ async fn call(session: &Session, saga: &Registered, steps: &mut Steps) -> Return
     }
 }
 
-async fn judge(session: &Session, returned: &Returned) -> Result<Verdict, Stop> {
+/// Notes in the status what follows from how a method has `returned`. The inner error is for its client.
+async fn conclude(
+    session: &Session,
+    returned: Returned,
+) -> Result<Result<Conclusion, Refusal>, Stop> {
     // Even a saga without a step takes its subject, and leaves a history.
     if session.this_try.lock().unrecorded_saga.is_some() {
         session.save().await?;
     }
-    let (tried, fault) = session.review();
-    let (cause, has_subject) = session.hold.change(|it, _| (it.cause, it.origin.subject.is_some()));
-    let strays = |message: String| {
+    let (tried, gap) = session.review();
+    let failure = |setback| {
+        let message = match setback {
+            Setback::Failed(failure) => return failure,
+            Setback::Gap => {
+                format!("The saga returned `Ok` {}.", gap.as_deref().unwrap_or_default())
+            }
+            Setback::Strayed(message) => message,
+        };
         tracing::error!(id = %session.id(), "a saga's try has failed: {message}");
         // If no step has failed in this try, it has passed by one of an earlier try.
         session
             .with(|it, state| state.status.in_phase.has_strayed |= it.names.unrecorded.is_none());
         Failure::from(message)
     };
-    let no_value =
-        || strays(format!("The saga returned `Ok` {}.", fault.as_deref().unwrap_or_default()));
-    let answered = |json: &Bytes, next| {
-        let ended = match returned {
-            Returned::Finished { .. } => Ended { how: Ending::Finished, cause },
-            _ => Ended { how: Ending::Undone, cause: cause.or(Some(Cause::Refused)) },
-        };
-        Ok(Verdict::Answered(Answered { json: json.clone(), has_subject, ended, next }))
-    };
-    let failure = match (tried.of_saga(returned), returned.answer(), returned) {
-        (Conclusion::End, Some(json), _) => return answered(json, None),
-        (Conclusion::GoOn(phase), Some(json), _) => return answered(json, Some(phase)),
-        (Conclusion::End, None, _) => return Ok(Verdict::Done),
-        (Conclusion::Wait, answer, _) => {
-            let text = |json: &Bytes| String::from_utf8_lossy(json).into_owned();
-            let answer = answer.filter(|_| has_subject).map(text);
-            session.hold.change(|status, now| status.start_waiting(answer, now));
-            return Ok(Verdict::Waiting);
+    let concluded = tried.of_saga(returned).map_err(|setback| fail(session, failure(setback)));
+    match &concluded {
+        Ok(Conclusion::Wait(answer)) => {
+            session.hold.change(|status, now| status.start_waiting(answer.as_deref(), now));
         }
-        (Conclusion::Promise, ..) => {
+        Ok(Conclusion::Promise(_)) => {
             session.promise();
-            fail(session, no_value());
-            return Ok(Verdict::Promised);
+            fail(session, failure(Setback::Gap));
         }
-        (.., Returned::Failed(failure)) => failure.clone(),
-        (.., Returned::Refused { .. }) => {
-            Failure::park("The saga has refused, but its client was told of success before.")
-        }
-        (.., Returned::Unreadable(fault)) => strays(fault.clone()),
-        (.., Returned::Waiting { .. }) => strays(
-            "The saga returned `Waiting`, but its last step was no `wait` that gave `None`.".into(),
-        ),
-        (.., Returned::Finished { .. } | Returned::Done) => no_value(),
-    };
-    Ok(Verdict::Unfinished(fail(session, failure)))
+        Ok(Conclusion::Answer(_) | Conclusion::Done) | Err(_) => {}
+    }
+    Ok(concluded)
 }
 
 /// Notes a failed try, and gives what its client is told.
@@ -253,17 +212,23 @@ pub(super) fn fail(session: &Session, Failure { message, remedy }: Failure) -> R
     refusal
 }
 
-impl Answered {
+impl Answer {
+    pub(super) fn ended(&self, session: &Session) -> Ended {
+        let refused = (self.ending == Ending::Undone).then_some(Cause::Refused);
+        Ended { how: self.ending, cause: session.hold.change(|it, _| it.cause).or(refused) }
+    }
+
     /// Makes the key's last record of a response to this answer.
     pub(super) fn writer<'a>(&'a self, session: &'a Session) -> Writer<'a> {
-        let saga_answer = self.has_subject.then_some(&*self.json);
-        Writer { saga_answer, ..session.writer().ending(self.ended) }
+        let has_subject = session.hold.change(|status, _| status.origin.subject.is_some());
+        let saga_answer = has_subject.then_some(&*self.json);
+        Writer { saga_answer, ..session.writer().ending(self.ended(session)) }
     }
 
     /// That record, if no handler has made a lasting response.
     pub(super) fn unrendered(&self, session: &Session) -> Result<Arc<[u8]>, Refusal> {
         let seed = session.engine().secrets.mask(session.id(), session.seed()?);
-        Ok(self.writer(session).unrendered(self.ended, seed, &self.json))
+        Ok(self.writer(session).unrendered(self.ended(session), seed, &self.json))
     }
 }
 

@@ -37,17 +37,6 @@ pub(crate) enum Returned {
     Unreadable(String),
 }
 
-impl Returned {
-    pub(super) fn answer(&self) -> Option<&Bytes> {
-        match self {
-            Self::Finished { answer, .. } | Self::Refused { answer } | Self::Waiting { answer } => {
-                Some(answer)
-            }
-            Self::Done | Self::Failed(_) | Self::Unreadable(_) => None,
-        }
-    }
-}
-
 /// A saga with its state.
 pub(crate) trait AnySaga: Send + Sync {
     /// Calls the method of `phase` on the saga whose value is the JSON `value`.

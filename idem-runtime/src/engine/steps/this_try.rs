@@ -5,13 +5,13 @@ use tokio::time::Instant;
 
 use super::{
     beginning::EarlierUse,
-    conclusion::Try,
-    method::Verdict,
+    conclusion::{Conclusion, Try},
     names::{Fault, Names},
 };
 use crate::{
     engine::operations::state::OperationState,
     record::status::{FailedTry, Phase, Status, Told},
+    refusal::Refusal,
 };
 
 const MAX_MESSAGE_BYTES: usize = 1024;
@@ -38,7 +38,8 @@ pub(super) enum SagaTry {
     #[default]
     NotStarted,
     Running,
-    Returned(Verdict),
+    /// After an `Err`, the operation is to be tried again or is parked, and its client is told this.
+    Returned(Result<Conclusion, Refusal>),
 }
 
 impl ThisTry {

@@ -253,8 +253,11 @@ impl Status {
     }
 
     /// The try has returned, to wait for its next check.
-    pub(crate) fn start_waiting(&mut self, answer: Option<String>, now: Duration) {
+    pub(crate) fn start_waiting(&mut self, answer: Option<&[u8]>, now: Duration) {
         let next_check = self.next_check(now);
+        // Only a look-up by its subject reads the answer.
+        let answer = answer.filter(|_| self.origin.subject.is_some());
+        let answer = answer.map(|json| String::from_utf8_lossy(json).into_owned());
         self.in_phase.wait.iter_mut().for_each(|wait| wait.answer.clone_from(&answer));
         (self.in_phase.tries, self.failure) = (0, None);
         self.set_due(next_check, false);
