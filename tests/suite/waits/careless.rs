@@ -50,6 +50,26 @@ async fn no_client_is_told_of_a_success_while_the_bank_says_not_yet() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn no_client_is_told_of_a_success_after_a_check_that_has_failed() {
+    let swallows: Run = |bank, steps| {
+        Box::pin(async move {
+            bank.call(steps, "intent").await?;
+            Ok(match bank.wait(steps, "paid").await {
+                Ok(false) => Outcome::Waiting(Checkout::Authenticate),
+                _ => Outcome::Finished(Checkout::Paid),
+            })
+        })
+    };
+    let bank = Bank::pending();
+    bank.set(|rules| rules.failing.insert("paid"));
+    let shop = Shop::with(Idempotency::default(), &bank, swallows);
+    shop.pay("K").await.refused(503, "try_again");
+    bank.set(|rules| rules.failing.remove("paid"));
+    sleep(6 * DAY).await;
+    assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Undone, "intent refund"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn waiting_without_a_wait_is_a_failure_that_ends_with_a_person() {
     let forgets: Run = |bank, steps| {
         Box::pin(async move {

@@ -40,8 +40,10 @@ impl ResponseInfo {
 /// A step that has no value when its try returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Gap {
-    /// It has had no effect: a `commit` that has rolled back, or a `wait`.
+    /// It is a `commit` that has rolled back, and so has had no effect.
     RolledBack,
+    /// It is a `wait`, whose check has failed or has said "not yet".
+    Waiting,
     /// It is a call, which may have landed.
     InDoubt,
 }
@@ -135,8 +137,8 @@ impl Try {
         let answered = |json, ending, next| Ok(Conclusion::Answer(Answer { json, ending, next }));
         match returned {
             Returned::Finished { answer, has_then } => match self.gap {
-                // Its own check has just said that this success has not happened.
-                _ if self.is_waiting => Err(Setback::Gap),
+                // Nothing has shown that what it waits for has happened.
+                gap if gap == Some(Gap::Waiting) || self.is_waiting => Err(Setback::Gap),
                 None => answered(answer, Ending::Finished, has_then.then_some(Phase::Continuing)),
                 Some(_) if self.has_client => Ok(Conclusion::Promise(answer)),
                 Some(_) => Err(Setback::Gap),

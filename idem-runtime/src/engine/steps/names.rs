@@ -250,7 +250,8 @@ impl Names {
             .iter()
             .chain(waited)
             .find(|name| !self.read.contains(*name));
-        self.unrecorded.as_ref().or(skipped).map(|name| (Gap::RolledBack, no_value(name)))
+        let gap = if status.in_phase.wait.is_some() { Gap::Waiting } else { Gap::RolledBack };
+        self.unrecorded.as_ref().or(skipped).map(|name| (gap, no_value(name)))
     }
 
     /// The call in doubt that an undo has taken for one that never happened.
