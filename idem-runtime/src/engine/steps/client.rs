@@ -5,9 +5,9 @@ use std::sync::{Arc, atomic::Ordering::SeqCst};
 use futures_util::future::BoxFuture;
 
 use super::{
-    beginning,
+    answer, beginning,
     conclusion::{Conclusion, HandlerConclusion, ResponseInfo},
-    method,
+    failure,
     session::Session,
     slot::{Context, StepsSlot, Stop},
     this_try::SagaTry,
@@ -80,7 +80,7 @@ async fn serve<O: Output>(
     let turn = async {
         let tried = Box::pin(try_handler(&session, &slot, handler)).await;
         let (mut exit, reply) = tried.unwrap_or_else(|stop| {
-            let (exit, refusal) = session.stopped(stop);
+            let (exit, refusal) = failure::stopped(&session, stop);
             (exit, Reply::refused(refusal))
         });
         if hold.change(|status, _| !status.is_saga()) && session.has_begun() {
@@ -142,13 +142,13 @@ async fn try_handler<O: Output>(
                 true => output.capture(answer.writer(session)).await,
                 false => answer.unrendered(session)?,
             };
-            (method::store(session, ended, answer.next, record).await, true)
+            (answer::store(session, ended, answer.next, record).await, true)
         }
         // The handler has returned before it came to its saga, or has dropped that.
         _ if info.is_refusal() && session.has_begun() => {
             let message =
                 format!("The handler answered {} before its saga had ended.", info.status);
-            return Ok((Exit::RELEASE, Reply::refused(method::fail(session, message.into()))));
+            return Ok((Exit::RELEASE, Reply::refused(failure::fail(session, message.into()))));
         }
         _ => {
             // A client that is told of success will not come back to start the saga again.
@@ -197,7 +197,7 @@ async fn after_steps(
             session.note_failure(Some(info.status.as_u16()), info.message);
             let ended = Ended { how: Ending::Undone, cause: Some(Cause::Refused) };
             let record = output.capture(session.writer().ending(ended)).await;
-            method::store(session, ended, Some(Phase::Undoing), record).await
+            answer::store(session, ended, Some(Phase::Undoing), record).await
         }
         HandlerConclusion::Promise | HandlerConclusion::Fail => {
             leave_unfinished(session, &info, output.may_have_effects())

@@ -1,36 +1,29 @@
 //! Calls the method of a saga's present phase, and acts on what it returns.
 
-use std::sync::{Arc, atomic::Ordering::SeqCst};
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::{
-    conclusion::{Answer, Conclusion, Setback},
+    answer::{end_after_response, store},
+    conclusion::{Conclusion, Setback},
+    failure::{self, fail},
     handle::Steps,
     injector::CrashInjector,
-    saga::{Failure, Remedy},
+    saga::Failure,
     sagas::{Registered, Returned},
     session::Session,
     slot::{StepsSlot, Stop},
     this_try::SagaTry,
 };
 use crate::{
-    engine::{
-        operations::{
-            exit::Exit,
-            hold::Hold,
-            state::{InStore, OperationState},
-            write::{Change, WriteId},
-        },
-        policy::LONGEST,
+    engine::operations::{
+        exit::Exit,
+        hold::Hold,
+        state::{InStore, OperationState},
     },
-    record::{
-        Writer,
-        ending::{Cause, Ended, Ending},
-        status::{End, Phase, Told},
-    },
+    record::status::Phase,
     refusal::Refusal,
-    store::{Priority, operations::Changed},
     telemetry::{self, RecoveryCounter},
 };
 
@@ -91,7 +84,7 @@ fn become_saga(
 /// Makes one try without a client, at whichever method is due.
 pub(crate) async fn try_alone(hold: &Arc<Hold>, injector: Option<CrashInjector>) -> Exit {
     let session = Session::new(hold, None, injector);
-    try_method(&session).await.unwrap_or_else(|stop| session.stopped(stop).0)
+    try_method(&session).await.unwrap_or_else(|stop| failure::stopped(&session, stop).0)
 }
 
 async fn try_method(session: &Arc<Session>) -> Result<Exit, Stop> {
@@ -120,19 +113,6 @@ async fn try_method(session: &Arc<Session>) -> Result<Exit, Stop> {
     };
     counted.outcome = outcome;
     Ok(exit)
-}
-
-/// Ends an operation whose `then` or `undo` has succeeded. Its key keeps any response that it has had.
-fn end_after_response(session: &Session, phase: Phase) -> Result<Exit, Refusal> {
-    let how = if phase == Phase::Undoing { Ending::Undone } else { Ending::Finished };
-    let state = session.hold.state.lock();
-    let (writer, ended) = (session.writer(), Ended { how, cause: state.status.cause });
-    let record = match state.log.response().filter(|_| state.status.told == Told::Response) {
-        Some(response) => (writer.with_ending(response.clone(), ended))
-            .map_err(|unreadable| telemetry::unavailable(session.id(), unreadable))?,
-        None => writer.ending(ended).finished(Refusal::Undone.status(), std::iter::empty(), None),
-    };
-    Ok(Exit::End(End::Reached(how), record))
 }
 
 async fn call(session: &Session, saga: &Registered, steps: &mut Steps) -> Returned {
@@ -190,86 +170,4 @@ async fn conclude(
         Ok(Conclusion::Answer(_) | Conclusion::Done) | Err(_) => {}
     }
     Ok(concluded)
-}
-
-/// Notes a failed try, and gives what its client is told.
-pub(super) fn fail(session: &Session, Failure { message, remedy }: Failure) -> Refusal {
-    session.note_failure(Some(Refusal::StoreUnavailable.status().as_u16()), Some(message));
-    let refusal = session.hold.change(|status, now| match remedy {
-        Remedy::Park => {
-            status.park(Cause::Failure, now);
-            Refusal::Parked
-        }
-        Remedy::RetryAfter(pause) => {
-            status.in_phase.retry_at = now + pause.min(LONGEST);
-            Refusal::TryAgain { after: pause.min(LONGEST) }
-        }
-        Remedy::BackOff => Refusal::TryAgain { after: status.back_off() },
-    });
-    if refusal != Refusal::Parked {
-        telemetry::try_failed(session.id(), session.this_try.lock().names.unrecorded.as_deref());
-    }
-    refusal
-}
-
-impl Answer {
-    pub(super) fn ended(&self, session: &Session) -> Ended {
-        let refused = (self.ending == Ending::Undone).then_some(Cause::Refused);
-        Ended { how: self.ending, cause: session.hold.change(|it, _| it.cause).or(refused) }
-    }
-
-    /// Makes the key's last record of a response to this answer.
-    pub(super) fn writer<'a>(&'a self, session: &'a Session) -> Writer<'a> {
-        let has_subject = session.hold.change(|status, _| status.origin.subject.is_some());
-        let saga_answer = has_subject.then_some(&*self.json);
-        Writer { saga_answer, ..session.writer().ending(self.ended(session)) }
-    }
-
-    /// That record, if no handler has made a lasting response.
-    pub(super) fn unrendered(&self, session: &Session) -> Result<Arc<[u8]>, Refusal> {
-        let seed = session.engine().secrets.mask(session.id(), session.seed()?);
-        Ok(self.writer(session).unrendered(self.ended(session), seed, &self.json))
-    }
-}
-
-/// Stores what the client gets from now on. It is the key's last record, or waits in the log until
-/// the phase `next` is over.
-pub(super) async fn store(
-    session: &Session,
-    ended: Ended,
-    next: Option<Phase>,
-    record: Arc<[u8]>,
-) -> Exit {
-    let hold = &session.hold;
-    let Some(phase) = next else {
-        hold.change(|status, _| status.cause = ended.cause);
-        return Exit::End(End::Reached(ended.how), record);
-    };
-    let is_saga = session.with(|_, state| {
-        state.adopt(&hold.engine);
-        state.unstored_response = Some(Bytes::from_owner(record));
-        let (now, status) = (state.age(), &mut state.status);
-        status.told = Told::Response;
-        match phase {
-            Phase::Undoing => status.start_undo(Cause::Refused, now),
-            _ => status.start_continuing(now),
-        }
-        // The store's clock may be ahead of `now` by that much, and the phase has its whole deadline.
-        status.discount(state.age_lag);
-        if !status.is_saga() {
-            status.park(Cause::Refused, now);
-        }
-        status.is_saga()
-    });
-    let plan = |state: &OperationState| {
-        let mut status = state.status.clone();
-        hold.is_overruled.fetch_or(status.obey_undo_request(state.age()), SeqCst);
-        Change::to(&status)
-    };
-    let calls = hold.calls().at(Priority::Outcome);
-    // After an error, the release stores the same.
-    match is_saga && matches!(hold.write(calls, WriteId::random(), plan).await, Ok(Changed::Done)) {
-        true => Exit::GoOn,
-        false => Exit::RELEASE,
-    }
 }

@@ -6,11 +6,13 @@
 //!   follows from how the try has returned. None of the three does I/O.
 //! - When a step cannot go on, it never returns. The owner drops the handler and leaves.
 
+mod answer;
 mod beginning;
 mod client;
 mod commit;
 pub(crate) mod conclusion;
 pub(crate) mod dry_run;
+mod failure;
 pub(crate) mod handle;
 pub(crate) mod injector;
 mod method;

@@ -18,19 +18,13 @@ use crate::{
         calls::refusal,
         holder::{self, Holder},
         operations::{
-            exit::{Exit, HUNG},
             hold::Hold,
             state::OperationState,
             write::{Change, WriteId},
         },
     },
     identity::RecordId,
-    record::{
-        Writer,
-        checkpoint::Entry,
-        ending::Cause,
-        status::{End, Told},
-    },
+    record::{Writer, checkpoint::Entry, status::Told},
     refusal::Refusal,
     store::{Priority, StoreError, operations::Changed},
     telemetry,
@@ -197,36 +191,6 @@ impl Session {
     /// `status` is `None` for a try that gave no response.
     pub(super) fn note_failure(&self, status: Option<u16>, message: Option<String>) {
         self.with(|this_try, state| this_try.note_failure(state, status, message));
-    }
-
-    /// Notes why the steps could not go on. Gives how the owner leaves, and what the client is told.
-    pub(super) fn stopped(&self, stop: Stop) -> (Exit, Refusal) {
-        let refusal = match stop {
-            Stop::UndoRequested => Refusal::InProgress,
-            Stop::OutOfTime => self.give_up(),
-            Stop::Hung => {
-                self.note_failure(None, Some(HUNG.into()));
-                self.give_up()
-            }
-            Stop::Failed(refusal) => {
-                self.note_failure(Some(refusal.status().as_u16()), Some(refusal.to_string()));
-                refusal
-            }
-            Stop::KeyWasLost(record) => {
-                return (Exit::End(End::Discarded, record), Refusal::InProgress);
-            }
-        };
-        (Exit::RELEASE, refusal)
-    }
-
-    fn give_up(&self) -> Refusal {
-        let state = &mut *self.hold.state.lock();
-        if !state.has_begun() {
-            return telemetry::overloaded("the deadline passed before the first step could start");
-        }
-        state.adopt(self.engine());
-        state.status.give_up(Cause::Deadline, state.age());
-        if state.status.is_active() { Refusal::InProgress } else { Refusal::Parked }
     }
 }
 
