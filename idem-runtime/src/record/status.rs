@@ -43,7 +43,7 @@ pub(crate) struct Status {
     pub(crate) phase: Phase,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) in_phase: InPhase,
-    pub(crate) owner: Owner,
+    pub(crate) owner: LastOwner,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) requests: Requests,
     #[serde(skip_serializing_if = "is_default")]
@@ -210,13 +210,13 @@ pub(crate) struct Wait {
 /// The last owner, by its random token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Owner {
+pub(crate) enum LastOwner {
     /// It has not left. Once its lease is over, it has crashed.
     Holding(u64),
     Left(u64),
 }
 
-impl Default for Owner {
+impl Default for LastOwner {
     fn default() -> Self {
         Self::Left(0)
     }

@@ -30,7 +30,7 @@ use crate::{
         Generation, Progress, State, Unreadable, Vacancy,
         checkpoint::Entry,
         ending::Cause,
-        status::{FailedTry, Owner, Phase, Status},
+        status::{FailedTry, LastOwner, Phase, Status},
     },
     refusal::Refusal,
     store::{
@@ -154,7 +154,7 @@ async fn held_first(
 }
 
 fn as_held(mut state: OperationState, log: Log) -> OperationState {
-    state.status.owner = Owner::Holding(0);
+    state.status.owner = LastOwner::Holding(0);
     OperationState { log, ..state }
 }
 

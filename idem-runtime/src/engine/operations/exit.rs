@@ -124,12 +124,12 @@ pub(crate) async fn hold_and_leave<T>(
 /// Sends an owner's last write once.
 pub(super) async fn send(hold: Arc<Hold>, last: LastRecord<Leaving>) -> Result<Write, StoreError> {
     let calls = hold.engine.calls(Priority::Outcome, hold.task.caller()).sending_once();
-    let is_unbegun = hold.state.lock().version().is_none();
-    if let Some(key) = hold.key.as_ref().filter(|_| is_unbegun) {
+    let is_stored = hold.state.lock().is_stored();
+    if let Some(key) = hold.key.as_ref().filter(|_| !is_stored) {
         let LastRecord { bytes, lifetime, .. } = last.clone();
         let written = key.send(&LastRecord { bytes, lifetime, intent: () }).await?;
         let is_blocked = matches!(&written, Write::Blocked(found) if **found != *last.bytes);
-        if !is_blocked || !hold.has_begun_after_all(calls).await? {
+        if !is_blocked || !hold.is_stored_after_all(calls).await? {
             return Ok(written);
         }
     }

@@ -30,7 +30,7 @@ use crate::{
     record::{
         Progress,
         checkpoint::Entry,
-        status::{self, Status},
+        status::{LastOwner, Status},
     },
     refusal::Refusal,
     store::{
@@ -183,7 +183,7 @@ impl Hold {
                         self.pace.note_renewal(&self.task.policy, sent);
                     }
                     let state = &mut *self.state.lock();
-                    if state.version().is_none() {
+                    if !state.is_stored() {
                         state.age_lag = sent.elapsed();
                     }
                     state.apply(&self.engine, prepared);
@@ -230,7 +230,7 @@ impl Hold {
     }
 
     /// Says whether the store has an operation that this owner has begun, although no reply said so.
-    pub(super) async fn has_begun_after_all(&self, calls: Calls<'_>) -> Result<bool, StoreError> {
+    pub(super) async fn is_stored_after_all(&self, calls: Calls<'_>) -> Result<bool, StoreError> {
         let _writing = self.writing.lock().await;
         Ok(self.catch_up(calls).await? != Ownership::Lost)
     }
@@ -245,8 +245,8 @@ impl Hold {
             return Ok(Ownership::Lost);
         };
         match stored.status.owner {
-            status::Owner::Holding(token) if token == self.token => {}
-            status::Owner::Left(token) if token == self.token => return Ok(Ownership::Left),
+            LastOwner::Holding(token) if token == self.token => {}
+            LastOwner::Left(token) if token == self.token => return Ok(Ownership::Left),
             _ => return Ok(Ownership::Lost),
         }
         if let InStore::Version(it) = &mut stored.in_store {
@@ -292,7 +292,7 @@ impl Holder for Hold {
                 (state.id, state.version(), state.status.owner)
             };
             let is_renewed = match (version, &self.key) {
-                _ if owner != status::Owner::Holding(self.token) => return Ok(false),
+                _ if owner != LastOwner::Holding(self.token) => return Ok(false),
                 (Some(version), _) => {
                     let renew = || store.renew(id, version, self.task.policy.lease);
                     calls.send("renew", renew).await? == Changed::Done

@@ -17,7 +17,7 @@ use crate::{
         Unreadable, Writer,
         checkpoint::Entry,
         stage::Stage,
-        status::{InPhase, Origin, Owner, Phase, Status},
+        status::{InPhase, LastOwner, Origin, Phase, Status},
     },
     refusal::Refusal,
     store::{
@@ -117,13 +117,13 @@ impl OperationState {
     }
 
     pub(crate) fn open(engine: &Engine, loaded: Loaded) -> Result<Self, Unreadable> {
-        Self::as_stored(engine, loaded).map(Self::settled)
+        Self::as_stored(engine, loaded).map(Self::caught_up)
     }
 
     /// An operation without its log, as a list has it.
     pub(crate) fn listed(engine: &Engine, stored: Stored) -> Result<Self, Unreadable> {
         let opened = Self::as_stored(engine, Loaded { stored, checkpoints: Vec::new() })?;
-        Ok(Self { log: Log::unread(), ..opened }.settled())
+        Ok(Self { log: Log::unread(), ..opened }.caught_up())
     }
 
     pub(super) fn as_stored(engine: &Engine, loaded: Loaded) -> Result<Self, Unreadable> {
@@ -149,11 +149,11 @@ impl OperationState {
         })
     }
 
-    /// Draws the conclusions that a crashed owner could not.
-    fn settled(mut self) -> Self {
+    /// Brings this copy up to date with its log, and with the crash of an owner whose lease has run out.
+    fn caught_up(mut self) -> Self {
         let now = self.age();
         self.status.catch_up_with(&self.log);
-        if !self.is_leased() && matches!(self.status.owner, Owner::Holding(_)) {
+        if !self.is_leased() && matches!(self.status.owner, LastOwner::Holding(_)) {
             self.needs_fence = self.status.is_active();
             self.status.note_lost_owner(now, &self.log);
         }
@@ -185,7 +185,12 @@ impl OperationState {
         }
     }
 
-    /// `None` until it has begun.
+    /// Whether its first write has been made.
+    pub(crate) fn is_stored(&self) -> bool {
+        matches!(self.in_store, InStore::Version(_))
+    }
+
+    /// `None` until it is stored.
     pub(crate) fn version(&self) -> Option<u64> {
         match &self.in_store {
             InStore::Nothing(_) => None,
@@ -196,12 +201,13 @@ impl OperationState {
     pub(crate) fn is_leased(&self) -> bool {
         match &self.in_store {
             // Its owner has the lease of its key.
-            InStore::Nothing(_) => matches!(self.status.owner, Owner::Holding(_)),
+            InStore::Nothing(_) => matches!(self.status.owner, LastOwner::Holding(_)),
             InStore::Version(stored) => matches!(stored.expects, Expects::Version(_)),
         }
     }
 
-    /// Whether it must come to an ending: it has a saga or a step, or may have.
+    /// Whether it must come to an ending, since it has a saga or a step, or may have. Until then it can
+    /// be discarded, even if it is stored.
     pub(crate) fn has_begun(&self) -> bool {
         let status = &self.status;
         self.log.has_values()

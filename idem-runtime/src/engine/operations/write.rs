@@ -15,7 +15,7 @@ use crate::{
         checkpoint::Entry,
         ending::Cause,
         stage::Stage,
-        status::{End, Event, Owner, Phase, Standing, Status, Told},
+        status::{End, Event, LastOwner, Phase, Standing, Status, Told},
     },
     store::{
         StoreError,
@@ -159,7 +159,7 @@ impl OperationState {
         let until = |at: Duration| at.saturating_sub(self.age()).min(FOREVER);
         let queue = engine.queue(&status.route, status.line(&engine.setup));
         let next = match (status.owner, status.next_action(&engine.setup), status.history()) {
-            (Owner::Holding(_), ..) => Next::Leased { queue, lease: status.options.lease },
+            (LastOwner::Holding(_), ..) => Next::Leased { queue, lease: status.options.lease },
             (_, Some((_, at)), _) => Next::Due { queue, after: until(at) },
             (_, None, Some(history)) => Next::Deleted { after: until(history.kept_until) },
             (_, None, None) => Next::Idle,

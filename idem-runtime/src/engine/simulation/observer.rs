@@ -16,7 +16,7 @@ use crate::{
     record::{
         checkpoint::Entry,
         stage::Stage,
-        status::{Owner, Standing, Status},
+        status::{LastOwner, Standing, Status},
     },
     store::operations::OperationId,
 };
@@ -60,7 +60,7 @@ impl World {
                 },
                 phase: status.phase,
                 waits: status.in_phase.wait.is_some(),
-                has_owner: matches!(status.owner, Owner::Holding(_)),
+                has_owner: matches!(status.owner, LastOwner::Holding(_)),
                 tries: status.revision.tries,
                 due: match status.standing {
                     Standing::Active { due_at, .. } => {

@@ -153,7 +153,7 @@ async fn try_handler<O: Output>(
         _ => {
             // A client that is told of success will not come back to start the saga again.
             if info.is_success() && session.this_try.lock().unrecorded_saga.is_some() {
-                session.save().await?;
+                session.store_changes().await?;
             }
             (leave_unfinished(session, &info, false), info.is_success())
         }

@@ -141,7 +141,7 @@ async fn conclude(
 ) -> Result<Result<Conclusion, Refusal>, Stop> {
     // Even a saga without a step takes its subject, and leaves a history.
     if session.this_try.lock().unrecorded_saga.is_some() {
-        session.save().await?;
+        session.store_changes().await?;
     }
     let (tried, gap) = session.review();
     let failure = |setback| {

@@ -127,14 +127,15 @@ impl Session {
         }
     }
 
-    /// Stores what must be there before a step starts. The first call begins the operation.
-    pub(super) async fn save(&self) -> Result<(), Stop> {
-        let (saga, is_unsaved, is_new) = self.with(|this_try, state| {
-            (this_try.unrecorded_saga.clone(), this_try.is_unsaved, state.version().is_none())
+    /// Stores what must be there before a step starts. The first time, that is the store's `begin`. Later it
+    /// is a `save`, which only a new label, name or route or a first call needs.
+    pub(super) async fn store_changes(&self) -> Result<(), Stop> {
+        let (saga, is_unsaved, is_stored) = self.with(|this_try, state| {
+            (this_try.unrecorded_saga.clone(), this_try.is_unsaved, state.is_stored())
         });
         let plan =
             |state: &OperationState| Change::to(&state.status).with(saga.clone().map(Entry::Saga));
-        if is_new {
+        if !is_stored {
             beginning::begin(self, plan).await?;
         } else if is_unsaved || saga.is_some() {
             self.as_owner(self.hold.write(self.hold.calls(), WriteId::random(), plan).await)?;

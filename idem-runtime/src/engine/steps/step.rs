@@ -136,7 +136,7 @@ impl<'a> NewStep<'a> {
             self.kind == Kind::Call && this_try.before_call(state, name)
         });
         let ready = async {
-            slot.uncancellable(session.save()).await?;
+            slot.uncancellable(session.store_changes()).await?;
             session.confirm_lease().await?;
             session.check_may_go_on()?;
             session.pass(name, Moment::BeforeStart)

@@ -8,8 +8,8 @@ use crate::record::{
     checkpoint::Step,
     ending::{Cause, Ending},
     status::{
-        End, Event, FailedTry, History, Hook, InPhase, Naming, Owner, Phase, Requests, Standing,
-        Status, Told, Wait,
+        End, Event, FailedTry, History, Hook, InPhase, LastOwner, Naming, Phase, Requests,
+        Standing, Status, Told, Wait,
     },
 };
 
@@ -19,7 +19,7 @@ pub(crate) const KEY_MEMORY: Duration = Duration::from_hours(7 * 24);
 /// Owners, and how their tries end.
 impl Status {
     pub(super) fn take(&mut self, token: u64) {
-        self.owner = Owner::Holding(token);
+        self.owner = LastOwner::Holding(token);
         if let Standing::Active { is_asked_for, .. } = &mut self.standing {
             *is_asked_for = false;
             self.revision.tries = self.revision.tries.wrapping_add(1);
@@ -29,8 +29,8 @@ impl Status {
     /// The owner leaves, and what others have asked for meanwhile takes effect. Says whether that, or
     /// a wait's limit, has overruled what the try came to.
     pub(crate) fn release(&mut self, now: Duration) -> bool {
-        let (Owner::Holding(token) | Owner::Left(token)) = self.owner;
-        self.owner = Owner::Left(token);
+        let (LastOwner::Holding(token) | LastOwner::Left(token)) = self.owner;
+        self.owner = LastOwner::Left(token);
         self.revision.tries = self.revision.tries.wrapping_add(self.is_active().into());
         let is_overruled = self.obey_undo_request(now);
         if std::mem::take(&mut self.requests.wake) {
@@ -94,7 +94,7 @@ impl Status {
         self.note_crash("The process stopped, or lost its link to the store.", now, log);
         self.make_due(now);
         // If that owner is still there, it must not take this for its own last write.
-        self.owner = Owner::default();
+        self.owner = LastOwner::default();
         // If it leaves after all, an operator who has seen this crash must look again.
         self.revision.tries = self.revision.tries.wrapping_add(1 << 16);
         self.release(now);
@@ -274,8 +274,8 @@ impl Status {
     pub(crate) fn wake(&mut self, now: Duration) {
         match self.owner {
             _ if !self.is_active() => {}
-            Owner::Holding(_) => self.requests.wake = true,
-            Owner::Left(_) => {
+            LastOwner::Holding(_) => self.requests.wake = true,
+            LastOwner::Left(_) => {
                 self.in_phase.wait.iter_mut().for_each(|wait| wait.is_over = false);
                 self.ask_for_try(now);
             }
@@ -285,7 +285,7 @@ impl Status {
     /// Decides to undo it. If a try is running, that happens when its owner leaves.
     pub(crate) fn request_undo(&mut self, cause: Cause, now: Duration) {
         self.requests.undo = Some(cause);
-        if let Owner::Left(_) = self.owner {
+        if let LastOwner::Left(_) = self.owner {
             self.obey_undo_request(now);
         }
     }
