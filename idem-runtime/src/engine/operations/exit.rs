@@ -50,14 +50,8 @@ pub(crate) enum Exit {
 #[derive(Clone, Copy)]
 pub(crate) struct Leaving {
     write: WriteId,
-    aim: Aim,
-}
-
-#[derive(Clone, Copy)]
-enum Aim {
-    End(End),
-    /// The record is what the key becomes if the operation turns out to have had no effect.
-    Release,
+    /// Without an end, the record is what the key becomes if the operation turns out to have had no effect.
+    end: Option<End>,
 }
 
 impl Exit {
@@ -65,16 +59,16 @@ impl Exit {
 
     pub(super) fn last_record(self, hold: &Hold) -> LastRecord<Leaving> {
         let (task, writer) = (&hold.task, hold.engine.writer(&hold.task));
-        let last = |aim, bytes, lifetime| LastRecord {
+        let last = |end, bytes, lifetime| LastRecord {
             bytes,
             lifetime,
-            intent: Leaving { write: WriteId::random(), aim },
+            intent: Leaving { write: WriteId::random(), end },
         };
         let vacancy = match self {
-            Self::End(end, record) => return last(Aim::End(end), record, task.policy.ttl),
+            Self::End(end, record) => return last(Some(end), record, task.policy.ttl),
             Self::Drop => {
                 let open = writer.vacant(Vacancy::Open, Token::random(), &Progress::Plain);
-                return last(Aim::End(End::Dropped), open, SHORTEST);
+                return last(Some(End::Dropped), open, SHORTEST);
             }
             Self::Crash(message) => {
                 let state = &mut *hold.state.lock();
@@ -90,11 +84,11 @@ impl Exit {
         if let Some(LastRecord { bytes, lifetime, .. }) =
             hold.key.as_ref().map(|it| it.vacant(vacancy))
         {
-            return last(Aim::Release, bytes, lifetime);
+            return last(None, bytes, lifetime);
         }
         let Origin { generation, is_inherited, .. } = hold.state.lock().status.origin;
         let progress = Progress::Unbegun { generation, is_inherited };
-        last(Aim::Release, writer.vacant(vacancy, Token::random(), &progress), task.policy.ttl)
+        last(None, writer.vacant(vacancy, Token::random(), &progress), task.policy.ttl)
     }
 }
 
@@ -139,13 +133,13 @@ pub(super) async fn send(hold: Arc<Hold>, last: LastRecord<Leaving>) -> Result<W
 
 fn plan(hold: &Hold, state: &OperationState, last: &LastRecord<Leaving>) -> Change {
     let record = KeyRecord { record: Arc::clone(&last.bytes), lifetime: last.lifetime };
-    match last.intent.aim {
-        Aim::End(End::Reached(Ending::Finished) | End::Dropped) if state.status.must_undo() => {}
-        Aim::End(end) => return state.ending(&hold.engine, end, record, None),
-        Aim::Release if !state.has_begun() => {
-            return state.ending(&hold.engine, End::Discarded, record, None);
-        }
-        Aim::Release => {}
+    let end = match last.intent.end {
+        Some(End::Reached(Ending::Finished) | End::Dropped) if state.status.must_undo() => None,
+        None if !state.has_begun() => Some(End::Discarded),
+        end => end,
+    };
+    if let Some(end) = end {
+        return state.ending(&hold.engine, end, record, None);
     }
     let mut status = state.status.clone();
     hold.is_overruled.fetch_or(status.release(state.age()), SeqCst);
