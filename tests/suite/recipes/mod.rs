@@ -5,6 +5,7 @@ mod endpoints;
 mod forms;
 mod manual;
 mod mysql;
+mod old_middleware;
 mod operations;
 mod options;
 mod payments;
