@@ -8,6 +8,7 @@ mod mysql;
 mod old_middleware;
 mod operations;
 mod options;
+mod outbox;
 mod payments;
 mod queues;
 mod rate_limit;
