@@ -16,6 +16,7 @@ mod refusals;
 mod reloads;
 mod slow_webhooks;
 mod sqlite;
+mod step_timeout;
 mod transactions;
 mod webhooks;
 
