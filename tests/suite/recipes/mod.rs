@@ -63,3 +63,10 @@ fn every_rust_sample_in_the_manual_is_tested() {
     assert!(untested.is_empty(), "no source file has these samples:\n\n{}", untested.join("\n\n"));
     assert!(quoted > 0, "no sample was found");
 }
+
+/// The first sample cannot compile alone, and the second is a doctest.
+#[test]
+fn the_readme_opens_with_the_handler_of_its_app() {
+    let samples: Vec<_> = rust_samples(include_str!("../../../README.md")).collect();
+    assert!(samples[1].contains(samples[0]));
+}
