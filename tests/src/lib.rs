@@ -7,6 +7,7 @@ mod postgres;
 mod process;
 mod proxy;
 mod redis;
+mod unfinished;
 
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ pub use crate::{
     process::{Process, free_port, unless_stopped},
     proxy::{Link, Proxy},
     redis::{Deployment, Failover, Redis, Shard},
+    unfinished::AllUnfinished,
 };
 
 /// Polls `check` until it gives a value. Panics after a time that only a hang would take.

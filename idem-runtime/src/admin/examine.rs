@@ -1,9 +1,7 @@
 //! Reads all that is known of an operation.
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-
 use super::{
-    AT_ONCE, Filter, Name, Operation,
+    Name, Operation,
     summary::{History, Unfinished},
 };
 use crate::{
@@ -21,19 +19,25 @@ use crate::{
 impl Idempotency {
     /// All that is known of one unfinished operation. `None` if it has ended, or has begun no step.
     pub async fn examine(&self, operation: &Operation) -> Result<Option<Unfinished>, Refusal> {
-        let state = match &operation.0 {
-            Name::Exactly(id) => {
-                OperationState::load(self.calls(), Which::Id(*id), Source::Any).await?
-            }
-            _ => {
+        let wanted = match operation.0 {
+            Name::Exactly(id) => Some(id),
+            _ => None,
+        };
+        let mut state = match wanted {
+            Some(id) => OperationState::load(self.calls(), Which::Id(id), Source::Any).await?,
+            None => None,
+        };
+        // Only its key leads to an operation that an earlier release holds.
+        if state.is_none() {
+            state =
                 match LiveKey::read(self.calls(), self.record_id(operation)?, Source::Any).await? {
                     Some(found) if record::is_finished(&found.bytes) => None,
                     Some(found) => Box::pin(self.operation_under(&found)).await?,
                     // The store may have lost the key alone.
                     None => self.latest(operation).await?,
-                }
-            }
-        };
+                };
+        }
+        let state = state.filter(|state| wanted.is_none_or(|id| id == state.id));
         Ok(state.and_then(|state| Unfinished::of(&self.engine, &state)))
     }
 
@@ -41,33 +45,6 @@ impl Idempotency {
     /// [history](Self::keep_history_for) is gone. Of a key that has had several, this is the last.
     pub async fn history(&self, operation: &Operation) -> Result<Option<History>, Refusal> {
         Ok(self.latest(operation).await?.and_then(|state| History::of(&self.engine, &state)))
-    }
-
-    /// All of the namespace's operations that have begun their [`Steps`](crate::Steps) and not
-    /// ended, oldest first. It reads every step of each, so for more than a few use
-    /// [`list`](Self::list). Unlike that, it also has those that an instance of an earlier release
-    /// is running.
-    pub async fn unfinished(&self) -> Result<Vec<Unfinished>, Refusal> {
-        self.upgrade_earlier_releases().await?;
-        // These come first, so that one which is moved meanwhile is not missed.
-        let held = Box::pin(legacy::held(self.calls())).await?;
-        let (mut filter, mut unfinished) = (Filter::default().limit(usize::MAX), Vec::new());
-        loop {
-            let page = self.list(&filter).await?;
-            let examine = |seen| async move { self.examine(&Operation::from(seen)).await };
-            let seen: Vec<_> = page.operations.iter().map(|summary| summary.seen).collect();
-            let examined: Vec<_> =
-                stream::iter(seen).map(examine).buffered(AT_ONCE).try_collect().await?;
-            unfinished.extend(examined.into_iter().flatten());
-            let Some(next) = page.next else { break };
-            filter = filter.after(next);
-        }
-        for held in held.iter().filter_map(|state| Unfinished::of(&self.engine, state)) {
-            if unfinished.iter().all(|it: &Unfinished| it.id != held.id) {
-                unfinished.insert(unfinished.partition_point(|it| it.age >= held.age), held);
-            }
-        }
-        Ok(unfinished)
     }
 
     /// `None` too where the namespace has had no operation, since such an app may lack their tables.

@@ -1,6 +1,6 @@
 //! Counts, lists and searches operations, a page at a time.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{collections::BTreeMap, fmt, mem::take, str::FromStr};
 
 use futures_util::future::try_join_all;
 
@@ -27,6 +27,9 @@ use crate::{
 /// No label or subject is longer, so neither is a search.
 const MAX_SEARCH_BYTES: usize = 1024;
 const MAX_PAGE_SIZE: usize = 500;
+/// An operation that an earlier release holds has no position in the store. It counts as begun at this
+/// time, which is before all others.
+const HELD_AT: i64 = -(1 << 44);
 
 /// Answers "is anything wrong?".
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -260,21 +263,27 @@ impl Idempotency {
     /// # Ok(()) }
     /// ```
     pub async fn list(&self, filter: &Filter) -> Result<Listed, Refusal> {
-        self.upgrade_earlier_releases().await?;
-        let (places, mut after) =
-            (self.places_to_search(filter).await?, filter.after.map(|it| it.0));
+        let start = filter.after.map(|it| it.0);
+        let mut after = start.filter(|it| it.began_at != HELD_AT);
+        // These are read first, so that one which is moved meanwhile is not missed.
+        let mut held = BTreeMap::new();
+        if self.upgrade_earlier_releases().await? && after.is_none() {
+            let placed = |it: OperationState| (Position { began_at: HELD_AT, id: it.id }, it);
+            held.extend(Box::pin(legacy::held(self.calls())).await?.into_iter().map(placed));
+            held.retain(|position, _| Some(*position) > start);
+        }
+        let places = self.places_to_search(filter).await?;
         let (mut operations, mut last, mut batch) = (Vec::new(), None, filter.limit + 1);
         loop {
-            let found = self.find_in_order(&places, after, batch).await?;
+            let mut found = self.find_in_order(&places, after, batch).await?;
             let is_all = found.len() < batch;
-            for stored in found {
-                let position = stored.position;
-                after = Some(position);
-                // One that does not open is left to an instance that has its key.
-                let opened = OperationState::listed(&self.engine, stored).ok();
-                let Some(state) = opened.filter(|state| filter.admits(state)) else {
-                    continue;
-                };
+            after = found.last().map(|it| it.position);
+            found.retain(|it| !held.contains_key(&Position { began_at: HELD_AT, ..it.position }));
+            // One that does not open is left to an instance that has its key.
+            let open =
+                |it: Stored| Some((it.position, OperationState::listed(&self.engine, it).ok()?));
+            let opened = take(&mut held).into_iter().chain(found.into_iter().filter_map(open));
+            for (position, state) in opened.filter(|(_, state)| filter.admits(state)) {
                 if operations.len() == filter.limit {
                     return Ok(Listed { operations, next: last });
                 }
@@ -328,12 +337,10 @@ impl Idempotency {
         Ok(in_order.into_values().take(limit).collect())
     }
 
-    /// Lets a process that has only just started see the operations of earlier releases.
-    pub(super) async fn upgrade_earlier_releases(&self) -> Result<(), Refusal> {
+    /// Lets a process that has only just started see the operations of earlier releases. Says whether
+    /// those have had any.
+    pub(super) async fn upgrade_earlier_releases(&self) -> Result<bool, Refusal> {
         self.engine.index().and(self.engine.operations())?;
-        Box::pin(legacy::upgrade_all(self.calls()))
-            .await
-            .map(drop)
-            .map_err(|error| refusal("index", error))
+        Box::pin(legacy::upgrade_all(self.calls())).await.map_err(|error| refusal("index", error))
     }
 }

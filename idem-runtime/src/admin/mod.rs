@@ -90,7 +90,7 @@ impl Operation {
         Self(Name::Key { scope, method: None, name: name.to_owned(), key: Key::from_value(key) })
     }
 
-    /// The operation that a log or [`unfinished`](Idempotency::unfinished) has named by its id.
+    /// The operation that a log or [`list`](Idempotency::list) has named by its id.
     pub fn with_id(id: RecordId) -> Self {
         Self(Name::Id(id))
     }

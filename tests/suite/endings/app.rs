@@ -33,7 +33,7 @@ use idem_runtime::{
     operations::{MendError, Stage},
     sqlite,
 };
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 use serde::{Deserialize, Serialize};
 use sqlx::{MySql, Postgres, Sqlite};
 use tokio::{sync::watch, time::Instant};

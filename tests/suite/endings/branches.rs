@@ -14,6 +14,7 @@ use futures_util::{StreamExt, stream};
 use idem_runtime::{
     Idempotency, Keyring, Steps, idempotent, operations::Stage, testing::crash_at_each_point,
 };
+use idem_tests::AllUnfinished;
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 

@@ -1,7 +1,7 @@
 //! The deadline, parked operations, and what becomes of a key after its operation.
 
 use idem_runtime::{Idempotency, KeyState, MemoryStore, Refusal, operations::Stage};
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 use tokio::time::{Instant, sleep};
 

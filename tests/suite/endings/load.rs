@@ -8,7 +8,7 @@ use idem_runtime::{
     Idempotency, Operation, PostgresStore, Scope, idempotent,
     operations::{Filter, Stage},
 };
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 use metrics_util::debugging::DebuggingRecorder;
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;

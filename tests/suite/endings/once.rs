@@ -3,7 +3,7 @@
 use std::{future::ready, time::Duration};
 
 use idem_runtime::{Idempotency, OnceError, Refusal, Steps, Tx, sqlite};
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use idem_runtime::{KeyState, Operation, Unfinished, operations::Stage, testing::pass_deadline};
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 
 use super::{HOUR, MINUTE};
 use crate::released::{

@@ -11,7 +11,7 @@ use idem_runtime::{
     Idempotency, KeyState, Scope, Unfinished,
     operations::{Cause, Ending, Stage},
 };
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

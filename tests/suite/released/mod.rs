@@ -22,6 +22,7 @@ use idem_runtime::{
     Idempotency,
     client::{FileJournal, Journal},
 };
+use idem_tests::AllUnfinished;
 use serde_json::{Map, Value, json};
 
 use self::{

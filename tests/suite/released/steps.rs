@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use idem_runtime::{KeyState, Operation};
-use idem_tests::eventually;
+use idem_runtime::{KeyState, Operation, operations::Filter};
+use idem_tests::{AllUnfinished, eventually};
 use serde_json::{Value, json};
 
 use super::{
@@ -66,6 +66,13 @@ pub async fn unfinished_payments_are_listed_and_keep_their_keys(kind: Kind) {
             shop.idempotency.drain().await;
             let listed = shop.idempotency.unfinished().await.unwrap();
             assert_eq!(listed.len(), Fate::UNFINISHED.len(), "{setup:?}: {listed:?}");
+            let (mut filter, mut paged) = (Some(Filter::default().limit(2)), Vec::new());
+            while let Some(this_page) = filter {
+                let page = shop.idempotency.list(&this_page).await.unwrap();
+                paged.extend(page.operations.iter().map(|it| it.id));
+                filter = page.next.map(|next| this_page.after(next));
+            }
+            assert_eq!(paged, listed.iter().map(|it| it.id).collect::<Vec<_>>(), "{setup:?}");
             for fate in Fate::UNFINISHED {
                 let route = format!("POST {}", fate.path());
                 let entry = listed.iter().find(|entry| entry.route == route).unwrap();

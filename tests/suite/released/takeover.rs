@@ -8,7 +8,7 @@ use idem_runtime::{
     Failure, Idempotency, Outcome, Saga, Steps, Unfinished,
     operations::{MendError, Stage},
 };
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

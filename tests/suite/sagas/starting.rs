@@ -5,6 +5,7 @@ use idem_runtime::{
     Failure, Idempotency, MemoryStore, OnceError, Outcome, Refusal, Saga, Steps, idempotent,
     operations::{Ending, Stage},
 };
+use idem_tests::AllUnfinished;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use tower::ServiceExt;

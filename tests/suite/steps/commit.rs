@@ -11,7 +11,7 @@ use axum::{
 use idem_runtime::{
     Idempotency, Isolation, PostgresStore, Steps, Tx, idempotent, testing::crash_at_each_point,
 };
-use idem_tests::{Link, Proxy, eventually};
+use idem_tests::{AllUnfinished, Link, Proxy, eventually};
 use sqlx::postgres::PgPoolOptions;
 
 use super::app::App;

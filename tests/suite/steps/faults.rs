@@ -13,7 +13,7 @@ use idem_runtime::{
     Idempotency, Keyring, MemoryStore, Operation, Scope, Steps, StoreError, idempotent,
     store::Write, testing::crash_at_each_point,
 };
-use idem_tests::Link;
+use idem_tests::{AllUnfinished, Link};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::{body::Bytes, http::Response};
 use futures_util::future::join_all;
 use idem_runtime::{Idempotency, KeyState, Keyring, MemoryStore, Operation, Refusal, store::Entry};
-use idem_tests::{Link, eventually};
+use idem_tests::{AllUnfinished, Link, eventually};
 use metrics_util::debugging::DebuggingRecorder;
 use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};

@@ -4,6 +4,7 @@ use idem_runtime::{
     Idempotency, KeyState, Keyring, MemoryStore, Operation, SagaState,
     operations::{Cause, Ending, Stage},
 };
+use idem_tests::AllUnfinished;
 use metrics_util::debugging::DebuggingRecorder;
 use tokio::time::sleep;
 

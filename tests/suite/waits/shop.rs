@@ -18,7 +18,7 @@ use idem_runtime::{
     Failure, Idempotency, Outcome, Refusal, Saga, SagaState, Steps, Subject, Unfinished,
     idempotent, operations::Filter,
 };
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tower::ServiceExt;

@@ -19,6 +19,7 @@ use idem_runtime::{
     Attempt, Idempotency, KeyState, MemoryStore, RedisStore, Refusal, Store, idempotent,
     operations::Stage,
 };
+use idem_tests::AllUnfinished;
 use serde::{Deserialize, Serialize};
 use tokio::{net::TcpListener, time::sleep};
 

@@ -12,7 +12,7 @@ mod steps;
 use axum::http::StatusCode;
 use futures_util::future::join_all;
 use idem_runtime::{KeyState, Scope};
-use idem_tests::eventually;
+use idem_tests::{AllUnfinished, eventually};
 
 use self::pair::{Pair, Reply, Trouble};
 use super::{FIRST, FOURTH, SECOND, THIRD, payments::Kind, site::Site};
