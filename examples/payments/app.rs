@@ -41,7 +41,7 @@ impl App {
             .saga::<Payment>(provider.clone())
             .default_deadline(deadline)
             .settle_time(SETTLE_TIME)
-            .on_parked(|payment| tracing::error!(labels = ?payment.labels, "this needs a person"));
+            .on_parked(|it| tracing::error!(labels = ?it.summary.labels, "this needs a person"));
 
         let router = Router::new()
             .route("/payments", post(pay))

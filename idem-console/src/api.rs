@@ -97,7 +97,7 @@ async fn next_step(
     let operation = idempotency.examine(&Operation::with_id(id)).await?;
     let operation =
         operation.ok_or_else(|| Problem::not_found("No unfinished operation has this id."))?;
-    let step = idempotency.next_step(operation.seen).await?;
+    let step = idempotency.next_step(operation.summary.seen).await?;
     Ok(Json(json!(
         step.map(|it| json!({ "name": it.name, "type": it.type_name, "shape": it.shape }))
     )))

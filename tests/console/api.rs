@@ -29,7 +29,7 @@ async fn it_has_the_data_of_the_pages(shop: Shop) {
     assert_eq!(first["operations"][0]["labels"], json!({ "order": "1041" }));
     let after = first["next"].as_str().unwrap();
     let second = get(&format!("/console/api/operations?limit=1&after={after}")).await;
-    assert_eq!(second["operations"][0]["id"], json!(parked.id));
+    assert_eq!(second["operations"][0]["id"], json!(parked.summary.id));
     assert_eq!(second["operations"][0]["verbs"], json!(["resume", "resolve", "close"]));
     assert_eq!(second["next"], Value::Null);
 
@@ -84,7 +84,7 @@ async fn it_has_every_verb(shop: Shop) {
 async fn a_value_keeps_every_digit_and_may_be_null(shop: Shop) {
     let stuck = shop.parked("1042").await;
     for value in ["123456789012345678901234567890", "null"] {
-        let seen = shop.examine("/rent", "1042").await.unwrap().seen;
+        let seen = shop.examine("/rent", "1042").await.unwrap().summary.seen;
         let body = format!(r#"{{"seen":"{seen}","reason":"why","step":"charge","value":{value}}}"#);
         shop.post_json(&format!("{}/resolve", json_of(&stuck)), body).send().await.shows(204, &[]);
         shop.get(&json_of(&stuck)).send().await.shows(200, &[&format!(r#""value":{value},"#)]);
@@ -93,10 +93,14 @@ async fn a_value_keeps_every_digit_and_may_be_null(shop: Shop) {
 
 async fn a_refusal_is_a_problem_with_a_code(shop: Shop) {
     let stale = shop.stuck("1042").await;
-    shop.idempotency.operator("grace", "why").resolve(stale.seen, "charge", "ch_0").await.unwrap();
+    shop.idempotency
+        .operator("grace", "why")
+        .resolve(stale.summary.seen, "charge", "ch_0")
+        .await
+        .unwrap();
     act(&shop, &stale, "withdraw", json!({ "step": "charge" })).await.shows(204, &[]);
     let undo = |body: String| shop.post_json(&format!("{}/undo", json_of(&stale)), body).send();
-    let seen = stale.seen.to_string();
+    let seen = stale.summary.seen.to_string();
     let cases = [
         (undo(json!({ "seen": seen, "reason": "why" }).to_string()).await, 409, "changed"),
         (undo("{".into()).await, 400, "invalid"),

@@ -17,7 +17,7 @@ fn reads(shop: &Shop, stuck: &Unfinished) -> Vec<Call> {
 
 /// Each of these would take effect, if it were let through.
 fn actions(shop: &Shop, stuck: &Unfinished) -> Vec<Call> {
-    let seen = stuck.seen.to_string();
+    let seen = stuck.summary.seen.to_string();
     let form = format!("seen={seen}&reason=why&step=charge&value=1&status=200");
     let body =
         json!({ "seen": seen, "reason": "why", "step": "charge", "value": 1, "status": 200 });
@@ -42,7 +42,7 @@ fn actions(shop: &Shop, stuck: &Unfinished) -> Vec<Call> {
 }
 
 async fn assert_untouched(shop: &Shop, stuck: &Unfinished) {
-    assert_eq!(shop.examine("/pay", "1042").await.unwrap().seen, stuck.seen);
+    assert_eq!(shop.examine("/pay", "1042").await.unwrap().summary.seen, stuck.summary.seen);
 }
 
 async fn a_visitor_who_is_not_signed_in_gets_nothing(shop: Shop) {

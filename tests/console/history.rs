@@ -11,8 +11,8 @@ use crate::shop::{CARD, Shop, operation};
 async fn an_ended_order_is_found_with_how_it_ended_and_who_acted(shop: Shop) {
     let (_, undone, closed) = (shop.stuck("1").await, shop.stuck("2").await, shop.stuck("3").await);
     let operator = shop.idempotency.operator("bob", "Ticket 7");
-    operator.undo(undone.seen).await.unwrap();
-    operator.close(closed.seen, Response::new("settled")).await.unwrap();
+    operator.undo(undone.summary.seen).await.unwrap();
+    operator.close(closed.summary.seen, Response::new("settled")).await.unwrap();
     shop.ended("/pay", "2").await;
     shop.finish("1").await;
     let cases: [(_, _, &[_]); 3] = [
@@ -70,12 +70,12 @@ async fn an_ended_order_is_found_with_how_it_ended_and_who_acted(shop: Shop) {
 async fn each_operation_of_a_key_keeps_its_page_after_the_key_has_expired(shop: Shop) {
     let shop = shop.another(|it| it.default_ttl(Duration::from_millis(200))).await;
     let first = shop.stuck("1042").await;
-    shop.idempotency.operator("bob", "The first").undo(first.seen).await.unwrap();
+    shop.idempotency.operator("bob", "The first").undo(first.summary.seen).await.unwrap();
     let key = operation("/pay", "1042");
     let has_expired =
         async || shop.idempotency.inspect(&key).await.unwrap().is_none().then_some(());
     eventually("the key has expired", has_expired).await;
-    let by_id = shop.get(&format!("/console/operations?q={}", first.id)).send().await;
+    let by_id = shop.get(&format!("/console/operations?q={}", first.summary.id)).send().await;
     shop.follow(by_id).await.shows(200, &["The first", "no longer has its response"]);
 
     shop.stuck("1042").await;

@@ -68,7 +68,7 @@ async fn one_form_resumes_a_group_and_only_what_it_showed(shop: Shop) {
         shop.ended("/pay", &order.to_string()).await;
     }
     assert_eq!(shop.provider.charges.load(SeqCst), 120);
-    assert_eq!(shop.examine("/pay", "121").await.unwrap().seen, unseen.seen);
+    assert_eq!(shop.examine("/pay", "121").await.unwrap().summary.seen, unseen.summary.seen);
 }
 
 async fn stale_calls_are_left_out_unless_they_are_included(shop: Shop) {
@@ -104,7 +104,7 @@ async fn one_form_undoes_those_of_a_list_that_have_an_undo(shop: Shop) {
     for order in ["1", "2", "3"] {
         assert_eq!(shop.outcome("/pay", order).await.0, 410);
     }
-    assert_eq!(shop.examine("/rent", "1042").await.unwrap().seen, no_saga.seen);
+    assert_eq!(shop.examine("/rent", "1042").await.unwrap().summary.seen, no_saga.summary.seen);
 }
 
 async fn a_script_that_resumes_each_page_reaches_all(shop: Shop) {

@@ -81,7 +81,7 @@ async fn finished_undone_and_closed_look_different(shop: Shop) {
     let (finished, undone, closed) =
         (shop.stuck("1").await, shop.stuck("2").await, shop.stuck("3").await);
     let response = Response::new("settled");
-    shop.idempotency.operator("ada", "why").close(closed.seen, response).await.unwrap();
+    shop.idempotency.operator("ada", "why").close(closed.summary.seen, response).await.unwrap();
     shop.run_out("2").await;
     shop.finish("1").await;
     for (operation, texts) in [
@@ -109,7 +109,9 @@ async fn the_search_takes_a_label_or_an_id(shop: Shop) {
         search(query).await.shows(200, &["order 1042"]).lacks(uuid);
     }
     search(&format!("q={uuid}")).await.shows(200, &[&format!("order {uuid}")]);
-    shop.follow(search(&format!("q={}", stuck.id)).await).await.shows(200, &["<h1>order 1042"]);
+    shop.follow(search(&format!("q={}", stuck.summary.id)).await)
+        .await
+        .shows(200, &["<h1>order 1042"]);
     for query in ["q=104", "q=1042&stage=parked", "route=POST+/rent"] {
         search(query).await.shows(200, &["No operation matches"]);
     }

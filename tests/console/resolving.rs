@@ -22,7 +22,7 @@ async fn it_offers_the_step_and_refuses_what_does_not_fit(shop: Shop) {
     resolve("charge", r#"{"id":7}"#)
         .await
         .shows(400, &["cannot read that value", "Its shape is text"]);
-    assert_eq!(shop.examine("/pay", "1042").await.unwrap().seen, stuck.seen);
+    assert_eq!(shop.examine("/pay", "1042").await.unwrap().summary.seen, stuck.summary.seen);
 
     resolve("charge", r#""ch_seen""#).await.shows(303, &[]);
     shop.finish("1042").await;
@@ -71,7 +71,7 @@ async fn json_that_is_nested_too_deep_is_refused(shop: Shop) {
     for (value, status) in
         [(nested(100_000), 400), (nested(101), 400), (brackets_in_a_text, 204), (nested(100), 204)]
     {
-        let seen = shop.examine("/rent", "1042").await.unwrap().seen;
+        let seen = shop.examine("/rent", "1042").await.unwrap().summary.seen;
         let body = format!(r#"{{"seen":"{seen}","reason":"why","step":"charge","value":{value}}}"#);
         let reply = shop.post_json(&format!("{}/resolve", json_of(&parked)), body).send().await;
         reply.shows(status, if status == 400 { &["100 levels"] } else { &[] });

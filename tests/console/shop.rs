@@ -189,13 +189,13 @@ impl Shop {
         assert_eq!(self.order("/pay", order).await.status, 503);
         // The next one is younger by the store's clock.
         tokio::time::sleep(Duration::from_millis(2)).await;
-        self.until("/pay", order, |it| it.state != KeyState::Running).await
+        self.until("/pay", order, |it| it.summary.state != KeyState::Running).await
     }
 
     pub async fn parked(&self, order: &str) -> Unfinished {
         assert_eq!(self.order("/rent", order).await.status, 502);
         pass_deadline(&self.idempotency, &operation("/rent", order)).await;
-        self.until("/rent", order, |it| it.state == KeyState::Parked).await
+        self.until("/rent", order, |it| it.summary.state == KeyState::Parked).await
     }
 
     pub async fn until(
@@ -210,7 +210,7 @@ impl Shop {
     /// Mends the provider, and has grace resume a stuck operation of `/pay` until it ends.
     pub async fn finish(&self, order: &str) {
         self.provider.is_up.store(true, SeqCst);
-        let seen = self.examine("/pay", order).await.unwrap().seen;
+        let seen = self.examine("/pay", order).await.unwrap().summary.seen;
         self.idempotency.operator("grace", "It is back").resume(seen).await.unwrap();
         self.ended("/pay", order).await;
     }
@@ -278,11 +278,11 @@ pub fn operation(path: &str, order: &str) -> Operation {
 }
 
 pub fn page_of(operation: &Unfinished) -> String {
-    format!("/console/operations/{}", operation.id)
+    format!("/console/operations/{}", operation.summary.id)
 }
 
 pub fn json_of(operation: &Unfinished) -> String {
-    format!("/console/api/operations/{}", operation.id)
+    format!("/console/api/operations/{}", operation.summary.id)
 }
 
 fn between<'a>(text: &'a str, start: &'a str, end: &'a str) -> impl Iterator<Item = &'a str> {

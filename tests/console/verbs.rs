@@ -54,7 +54,7 @@ async fn a_value_for_the_wrong_step_is_pointed_out_and_can_be_withdrawn(shop: Sh
     let stuck = shop.stuck("1042").await;
     // The form refuses such a slip, but a script can make it.
     let resolve = async |step| {
-        let seen = shop.examine("/pay", "1042").await.unwrap().seen;
+        let seen = shop.examine("/pay", "1042").await.unwrap().summary.seen;
         shop.idempotency.operator("ada", "why").resolve(seen, step, "ch_seen").await.unwrap();
         form(&shop, &stuck, "Resume").await
     };
@@ -97,7 +97,7 @@ async fn a_stale_form_does_nothing_and_comes_back_with_what_was_typed(shop: Shop
     let stale = form(&shop, &shop.stuck("1042").await, "Close").await;
     shop.provider.allows_retries.store(false, SeqCst);
     shop.order("/pay", "1042").await;
-    let is_at_rest = |it: &Unfinished| it.next_try_in > Some(Duration::from_mins(1));
+    let is_at_rest = |it: &Unfinished| it.summary.next_try_in > Some(Duration::from_mins(1));
     shop.until("/pay", "1042", is_at_rest).await;
     let fresh = shop.submit(&stale, &[("status", "410"), WHY]).send().await;
     let fresh = fresh.shows(409, &["Nothing was done", "has changed", r#"value="Ticket 7""#]);
@@ -134,7 +134,7 @@ async fn bad_input_is_explained_and_does_nothing(shop: Shop) {
         reply.shows(400, &[text, "<form"]);
     }
     let undo = format!("{}/undo", page_of(&stuck));
-    for seen in ["7".into(), other.seen.to_string()] {
+    for seen in ["7".into(), other.summary.seen.to_string()] {
         let reply = shop.post(&undo, FORM, format!("reason=why&seen={seen}")).send().await;
         reply.shows(400, &["`seen`"]);
     }
@@ -148,7 +148,7 @@ async fn a_running_payment_can_be_undone_and_goes_no_further(shop: Shop) {
     shop.provider.is_up.store(true, SeqCst);
     shop.provider.hangs.send_replace(true);
     let undo = async {
-        let running = shop.until("/pay", "1042", |it| it.state == KeyState::Running).await;
+        let running = shop.until("/pay", "1042", |it| it.summary.state == KeyState::Running).await;
         let form = form(&shop, &running, "Undo").await.shows(200, &["No further one goes forward"]);
         let page = shop.follow(shop.submit(&form, &[WHY]).send().await).await;
         page.shows(200, &["Its undo has been asked for"]).lacks("/undo\"");
@@ -175,7 +175,7 @@ async fn a_client_that_keeps_retrying_cannot_keep_an_undo_off(shop: Shop) {
 async fn a_resume_that_fails_again_says_so_and_the_page_says_its_age(shop: Shop) {
     let stuck = shop.stuck("1042").await;
     let sent = shop.submit(&form(&shop, &stuck, "Resume").await, &[WHY]).send().await;
-    let has_failed_again = |it: &Unfinished| it.last_failure != stuck.last_failure;
+    let has_failed_again = |it: &Unfinished| it.summary.last_failure != stuck.summary.last_failure;
     let again = shop.until("/pay", "1042", has_failed_again).await;
     assert_eq!(again.interventions.len(), 1);
     let page = shop.follow(sent).await.lacks("notice good").lacks("http-equiv");
@@ -195,13 +195,13 @@ async fn a_wait_is_no_alarm_and_can_be_asked_now(shop: Shop) {
         // One of its own checks may come between the form and its post.
         (shop.submit(&form, &[WHY]).send().await.status == 303).then_some(())
     };
-    let waiting = shop.until("/pay", BY_TRANSFER, |it| it.state == KeyState::Waiting).await;
+    let waiting = shop.until("/pay", BY_TRANSFER, |it| it.summary.state == KeyState::Waiting).await;
     let shows_badge =
         async || shop.get(&page_of(&waiting)).send().await.text.contains(texts[0]).then_some(());
     idem_tests::eventually("it shows as waiting", shows_badge).await;
     idem_tests::eventually("it is asked", ask).await;
     shop.until("/pay", BY_TRANSFER, |it| {
-        it.wait.as_ref().is_some_and(|wait| wait.asked_at >= it.interventions[0].age)
+        it.summary.wait.as_ref().is_some_and(|wait| wait.asked_at >= it.interventions[0].age)
     })
     .await;
 }

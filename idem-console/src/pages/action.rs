@@ -12,7 +12,7 @@ use axum::{
 };
 use idem_runtime::{
     Idempotency, KeyState, Operation, Unfinished,
-    operations::{NextStep, Stage},
+    operations::{NextStep, Stage, Summary},
     store::RecordId,
 };
 use maud::{Markup, html};
@@ -50,9 +50,9 @@ pub(super) async fn show(
 ) -> Result<Response, Problem> {
     Ok(match Found::load(&idempotency, &visit.access, id).await? {
         Found::Unfinished(operation)
-            if Verb::offered(&operation, &operation.steps).contains(&verb) =>
+            if Verb::offered(&operation.summary, &operation.steps).contains(&verb) =>
         {
-            let next = next_step(&idempotency, verb, &operation).await?;
+            let next = next_step(&idempotency, verb, &operation.summary).await?;
             let step = next.as_ref().map(|it| it.name.as_str());
             let step = step.or(step_in_doubt(&operation)).or(resolved_step(&operation));
             let typed = Arguments { step: step.unwrap_or_default().into(), ..Arguments::default() };
@@ -90,7 +90,7 @@ pub(super) async fn submit(
             Ok(back(&visit, id, Arrival::Repeated))
         }
         Ok(Found::Unfinished(operation)) => {
-            let next = next_step(&idempotency, verb, &operation).await?;
+            let next = next_step(&idempotency, verb, &operation.summary).await?;
             let page = page(&visit, verb, &operation, next, &typed, Some(&problem));
             Ok((problem.status, page).into_response())
         }
@@ -103,7 +103,7 @@ pub(super) async fn submit(
 async fn next_step(
     idempotency: &Idempotency,
     verb: Verb,
-    operation: &Unfinished,
+    operation: &Summary,
 ) -> Result<Option<NextStep>, Problem> {
     let is_named = verb == Verb::Resolve || verb == Verb::Resume && operation.has_stale_call;
     Ok(if is_named { idempotency.next_step(operation.seen).await? } else { None })
@@ -113,8 +113,9 @@ async fn next_step(
 async fn wait_for_try(idempotency: &Idempotency, id: RecordId) {
     for _ in 0..LOOKS {
         let Ok(Some(it)) = idempotency.examine(&Operation::with_id(id)).await else { return };
-        let is_due = it.recoveries == 0 && it.next_try_in.is_some_and(|wait| wait < PAUSE);
-        if it.state != KeyState::Running && !is_due {
+        let is_due =
+            it.summary.recoveries == 0 && it.summary.next_try_in.is_some_and(|wait| wait < PAUSE);
+        if it.summary.state != KeyState::Running && !is_due {
             return;
         }
         tokio::time::sleep(PAUSE).await;
@@ -127,7 +128,7 @@ fn back(visit: &Visit, id: RecordId, arrival: Arrival) -> Response {
 
 /// The step that failed last, unless it has a value by now.
 fn step_in_doubt(operation: &Unfinished) -> Option<&str> {
-    let failed = operation.last_failure.as_ref()?.step.as_deref()?;
+    let failed = operation.summary.last_failure.as_ref()?.step.as_deref()?;
     operation.steps.iter().all(|step| step.name != failed).then_some(failed)
 }
 
@@ -144,24 +145,25 @@ fn page(
     typed: &Arguments,
     problem: Option<&Problem>,
 ) -> Html<String> {
-    let (links, id) = (&visit.links, operation.id);
+    let summary = &operation.summary;
+    let (links, id) = (&visit.links, summary.id);
     let (heading, button) = match verb {
-        Verb::Resume if operation.stage == Stage::Waiting => ("Ask now for", "Ask now"),
+        Verb::Resume if summary.stage == Stage::Waiting => ("Ask now for", "Ask now"),
         Verb::Resume => ("Resume", "Resume now"),
         Verb::Undo => ("Undo", "Undo it"),
         Verb::Resolve => ("Resolve a step of", "Record the value"),
         Verb::Withdraw => ("Withdraw a value of", "Withdraw it"),
         Verb::Close => ("Close", "Close it for good"),
     };
-    let title = format!("{heading} {}", parts::name(operation));
+    let title = format!("{heading} {}", parts::name(summary));
     let target =
         format!("{}?interventions={}", links.verb(id, verb), operation.interventions.len());
     let content = html! {
-        div.heading { h1 { (title) } (parts::badge(operation)) }
-        p.lead { (wording::situation(operation)) }
+        div.heading { h1 { (title) } (parts::badge(summary)) }
+        p.lead { (wording::situation(summary)) }
         @if let Some(problem) = problem {
             (notice(Tone::Bad, problem.title, &problem.detail))
-        } @else if operation.state == KeyState::Running {
+        } @else if summary.state == KeyState::Running {
             (notice(Tone::Warning, "It is running", match verb {
                 Verb::Undo => "The step that is running may still take effect. No further one goes forward.",
                 _ => "Until this try has stopped, it can only be undone.",
@@ -169,13 +171,13 @@ fn page(
         }
         div.columns.even {
             form.card.fields method="post" action=(target) {
-                input type="hidden" name="seen" value=(operation.seen);
+                input type="hidden" name="seen" value=(summary.seen);
                 @match verb {
                     Verb::Resume => (resume(visit, operation, next.as_ref())),
-                    Verb::Undo => (undo(operation)),
-                    Verb::Resolve => (resolve(operation, next.as_ref(), typed)),
+                    Verb::Undo => (undo(&operation.summary)),
+                    Verb::Resolve => (resolve(&operation.summary, next.as_ref(), typed)),
                     Verb::Withdraw => (withdraw(operation, typed)),
-                    Verb::Close => (close(operation, typed)),
+                    Verb::Close => (close(&operation.summary, typed)),
                 }
                 (parts::reason_field(visit, &typed.reason))
                 div.buttons {
@@ -190,7 +192,8 @@ fn page(
 }
 
 fn resume(visit: &Visit, operation: &Unfinished, next: Option<&NextStep>) -> Markup {
-    let is_late = operation.age >= operation.deadline;
+    let summary = &operation.summary;
+    let is_late = summary.age >= summary.deadline;
     let warning = html! {
         p {
             "The provider may have forgotten this operation's key by now. If "
@@ -201,14 +204,14 @@ fn resume(visit: &Visit, operation: &Unfinished, next: Option<&NextStep>) -> Mar
             " took effect after all, running it again would repeat that. "
             "Check the provider's records."
         }
-        a href=(visit.links.verb(operation.id, Verb::Resolve)) { "It took effect: resolve the step first" }
+        a href=(visit.links.verb(summary.id, Verb::Resolve)) { "It took effect: resolve the step first" }
     };
     html! {
         p {
-            @match operation.resumes_as {
-                _ if operation.stage == Stage::Waiting => "Its saga checks now, and waits on if nothing has happened.",
-                Stage::Forward if !operation.has_saga => "It is no saga, so nothing runs until its client retries.",
-                _ if !operation.has_saga => "It is no saga, so nothing runs until one takes its route over.",
+            @match summary.resumes_as {
+                _ if summary.stage == Stage::Waiting => "Its saga checks now, and waits on if nothing has happened.",
+                Stage::Forward if !summary.has_saga => "It is no saga, so nothing runs until its client retries.",
+                _ if !summary.has_saga => "It is no saga, so nothing runs until one takes its route over.",
                 Stage::Undoing => "Its saga goes on with the undo.",
                 Stage::Continuing => "Its saga goes on now with the work after the answer.",
                 _ => "Its saga goes on now.",
@@ -220,16 +223,16 @@ fn resume(visit: &Visit, operation: &Unfinished, next: Option<&NextStep>) -> Mar
             (notice(Tone::Warning, "The step that failed still has no value", html! {
                 code { (given) } " was given a value, but " code { (failed) } " has none. If that is "
                 "a slip of the name, no step can start until you withdraw the value. "
-                a href=(visit.links.verb(operation.id, Verb::Withdraw)) { "Withdraw the value" }
+                a href=(visit.links.verb(summary.id, Verb::Withdraw)) { "Withdraw the value" }
             }))
         }
-        @if operation.has_stale_call {
+        @if summary.has_stale_call {
             (notice(Tone::Warning, "Its deadline has passed", warning))
         }
     }
 }
 
-fn undo(operation: &Unfinished) -> Markup {
+fn undo(operation: &Summary) -> Markup {
     html! {
         p {
             "Its saga reverses what has been done, as with a refund. "
@@ -243,7 +246,7 @@ fn undo(operation: &Unfinished) -> Markup {
     }
 }
 
-fn resolve(operation: &Unfinished, next: Option<&NextStep>, typed: &Arguments) -> Markup {
+fn resolve(operation: &Summary, next: Option<&NextStep>, typed: &Arguments) -> Markup {
     html! {
         p {
             "The step gets this value and " b { "does not run" } ". Do this only if its effect has "
@@ -298,7 +301,7 @@ fn withdraw(operation: &Unfinished, typed: &Arguments) -> Markup {
     }
 }
 
-fn close(operation: &Unfinished, typed: &Arguments) -> Markup {
+fn close(operation: &Summary, typed: &Arguments) -> Markup {
     html! {
         p {
             "The operation ends now. " b { "No step runs and nothing is undone" } ", so settle it by "

@@ -101,7 +101,7 @@ async fn row(
     let (operation, mut name) = (Operation::from(seen), format!("Operation {}", seen.id()));
     if is_named {
         if let Ok(Some(unfinished)) = idempotency.examine(&operation).await {
-            name = parts::name(&unfinished);
+            name = parts::name(&unfinished.summary);
         } else if let Ok(Some(history)) = idempotency.history(&operation).await {
             name = parts::name(&history.summary);
         }

@@ -59,7 +59,7 @@ impl Arrival {
             (Self::TooLate, _) if !matches!(found, Found::Unfinished(_)) => {
                 notice(Tone::Warning, "Nothing was done", "The operation had ended by then.")
             }
-            (_, Some(own)) if matches!(found, Found::Unfinished(it) if has_failed_since(it, own)) => {
+            (_, Some(own)) if matches!(found, Found::Unfinished(it) if has_failed_since(&it.summary, own)) => {
                 notice(Tone::Bad, &format!("It has failed since your request to {}", own.verb), "")
             }
             (Self::Acted, Some(own)) => {
@@ -90,7 +90,7 @@ pub(super) async fn show(
     let Parameters { after, seen } = parameters.map(|it| it.0).unwrap_or_default();
     let found = Found::load_as_seen(&idempotency, &visit.access, id, seen.as_deref()).await?;
     let (title, content) = match &found {
-        Found::Unfinished(it) => (parts::name(it), unfinished(&visit, it)),
+        Found::Unfinished(it) => (parts::name(&it.summary), unfinished(&visit, it)),
         Found::Ended(it, key) => (parts::name(&it.summary), ended(&visit, it, key.as_ref())),
         Found::Key(it) => (format!("Operation {id}"), key(&visit, id, it)),
     };
@@ -101,18 +101,19 @@ pub(super) async fn show(
 
 /// A page that loaded itself again would take the keyboard's focus, so this one says how old it is.
 fn unfinished(visit: &Visit, operation: &Unfinished) -> Markup {
+    let summary = &operation.summary;
     html! {
         div.heading {
-            h1 { (parts::name(operation)) } (parts::badge(operation))
+            h1 { (parts::name(summary)) } (parts::badge(summary))
             p.age {
                 span.old { "This may be out of date. " }
                 "As of " (parts::time(SystemTime::now())) " "
-                a href=(visit.links.operation(operation.id)) { "Refresh" }
+                a href=(visit.links.operation(summary.id)) { "Refresh" }
             }
         }
-        p.lead { (wording::situation(operation)) }
+        p.lead { (wording::situation(summary)) }
         div.columns {
-            div { (timeline::of_unfinished(visit, operation)) (facts(visit, operation, progress(operation))) }
+            div { (timeline::of_unfinished(visit, operation)) (facts(visit, summary, progress(summary))) }
             section.card { header { h2 { "Actions" } } (verbs(visit, operation)) }
         }
     }
@@ -144,9 +145,9 @@ fn verbs(visit: &Visit, operation: &Unfinished) -> Markup {
     let is_resolved = operation.steps.iter().any(|step| step.is_resolved);
     html! {
         ul.verbs {
-            @for verb in Verb::offered(operation, &operation.steps) {
+            @for verb in Verb::offered(&operation.summary, &operation.steps) {
                 @let (name, when) = match verb {
-                    Verb::Resume if operation.stage == Stage::Waiting => ("Ask now", "Do not wait for its next check."),
+                    Verb::Resume if operation.summary.stage == Stage::Waiting => ("Ask now", "Do not wait for its next check."),
                     Verb::Resume if is_resolved => ("Resume", "Go on now, with the value that was given."),
                     Verb::Resume => ("Resume", "The cause is fixed, so try again now."),
                     Verb::Resolve => ("Resolve", "A step did take effect, and you know its result."),
@@ -154,7 +155,7 @@ fn verbs(visit: &Visit, operation: &Unfinished) -> Markup {
                     Verb::Undo => ("Undo", "Give up, and have its saga reverse what was done."),
                     Verb::Close => ("Close", "You have settled it by hand, so run nothing more."),
                 };
-                li { a.button href=(visit.links.verb(operation.id, verb)) { (name) } span { (when) } }
+                li { a.button href=(visit.links.verb(operation.summary.id, verb)) { (name) } span { (when) } }
             }
         }
     }

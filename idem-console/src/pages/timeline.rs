@@ -18,32 +18,33 @@ use crate::guard::Visit;
 const VALUE_BYTES_SHOWN: usize = 2000;
 
 pub(super) fn of_unfinished(visit: &Visit, operation: &Unfinished) -> Markup {
+    let summary = &operation.summary;
     let mut events: Vec<(Duration, Markup)> = Vec::new();
-    let when = |age| html! { (parts::time(operation.began_at + age)) };
+    let when = |age| html! { (parts::time(summary.began_at + age)) };
     for it in &operation.interventions {
         // An earlier release noted no age.
-        let by_clock = || it.at.duration_since(operation.began_at).unwrap_or_default();
+        let by_clock = || it.at.duration_since(summary.began_at).unwrap_or_default();
         events.push((if it.age.is_zero() { by_clock() } else { it.age }, intervention(it)));
     }
     for it in &operation.steps {
         events.push((it.at, step(visit, operation, it, when(it.at))));
     }
-    events.extend(failures(operation));
-    if let Some(wait) = &operation.wait {
+    events.extend(failures(summary));
+    if let Some(wait) = &summary.wait {
         let what = html! { code { (wait.step) } " began to wait" };
         events.push((wait.since, event(Tone::Neutral, what, when(wait.since), html! {})));
     }
-    if operation.deadline <= operation.age {
+    if summary.deadline <= summary.age {
         let passed = html! {
-            @if operation.resumes_as == Stage::Undoing { "The undo's deadline passed" }
+            @if summary.resumes_as == Stage::Undoing { "The undo's deadline passed" }
             @else { "The deadline passed" }
         };
-        let passed = event(Tone::Warning, passed, when(operation.deadline), html! {});
-        events.push((operation.deadline, passed));
+        let passed = event(Tone::Warning, passed, when(summary.deadline), html! {});
+        events.push((summary.deadline, passed));
     }
     events.sort_by_key(|(age, _)| *age);
     let (start, saga) = match &operation.value {
-        Some(json) => ("The saga started", value(visit, operation, json)),
+        Some(json) => ("The saga started", value(visit, &operation.summary, json)),
         None => ("The first step began", html! {}),
     };
     card(html! {
@@ -111,7 +112,7 @@ fn step(visit: &Visit, operation: &Unfinished, step: &RecordedStep, when: Markup
     };
     let details = html! {
         @match &step.json {
-            Some(json) => (value(visit, operation, json)),
+            Some(json) => (value(visit, &operation.summary, json)),
             None if visit.access.sees_values => {
                 p.muted { "It ran, but its value could not be stored. Resolve it to give it one." }
             }
@@ -121,7 +122,7 @@ fn step(visit: &Visit, operation: &Unfinished, step: &RecordedStep, when: Markup
     event(Tone::Good, what, when, details)
 }
 
-fn value(visit: &Visit, operation: &Unfinished, json: &str) -> Markup {
+fn value(visit: &Visit, operation: &Summary, json: &str) -> Markup {
     html! {
         pre { (json[..json.floor_char_boundary(VALUE_BYTES_SHOWN)]) }
         @if json.len() > VALUE_BYTES_SHOWN {

@@ -69,7 +69,7 @@ impl Idempotency {
     /// ```
     /// # async fn page_someone(_: String) {}
     /// let idempotency = idem_runtime::Idempotency::default()
-    ///     .on_parked(|operation| page_someone(format!("{} needs you: {}", operation.route, operation.id)));
+    ///     .on_parked(|parked| page_someone(format!("{} needs you", parked.summary.id)));
     /// ```
     #[must_use]
     pub fn on_parked<A: Alerting<M>, M>(

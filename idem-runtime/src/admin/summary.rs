@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    ops::Deref,
     str::FromStr,
     time::{Duration, SystemTime},
 };
@@ -27,12 +26,11 @@ use crate::{
     store::operations::OperationId,
 };
 
-/// An operation that has begun its [`Steps`](crate::Steps) and has not ended. It derefs to its
-/// [`Summary`], which has its id, route and state.
+/// An operation that has begun its [`Steps`](crate::Steps) and has not ended.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Unfinished {
-    /// All but its steps and interventions.
+    /// Its id, its labels, and where it stands.
     pub summary: Summary,
     /// The value that its saga was started with, as JSON.
     pub value: Option<String>,
@@ -50,14 +48,6 @@ impl fmt::Debug for Unfinished {
             .field("steps", &self.steps)
             .field("interventions", &self.interventions)
             .finish_non_exhaustive()
-    }
-}
-
-impl Deref for Unfinished {
-    type Target = Summary;
-
-    fn deref(&self) -> &Summary {
-        &self.summary
     }
 }
 

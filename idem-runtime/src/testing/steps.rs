@@ -151,7 +151,8 @@ fn is_whole(steps: &Steps) -> Result<(), Failure> {
 pub async fn pass_deadline(idempotency: &Idempotency, operation: &Operation) {
     let (engine, pause) = (&idempotency.engine, || sleep(Duration::from_millis(5)));
     let unfinished = idempotency.examine(operation).await.expect("the store failed");
-    let which = Which::Key(unfinished.expect("the operation has ended, or has begun no step").id);
+    let which =
+        Which::Key(unfinished.expect("the operation has ended, or has begun no step").summary.id);
     let (calls, mut has_passed) = (engine.calls(Priority::Begun, Caller::NOBODY), false);
     engine.watch();
     loop {

@@ -405,13 +405,14 @@ impl Instance {
 
     /// The stage of the operation of `ada`, unless that has ended.
     pub async fn stage(&self) -> Option<Stage> {
-        Some(self.idempotency.examine(&self.operation()).await.unwrap()?.stage)
+        Some(self.idempotency.examine(&self.operation()).await.unwrap()?.summary.stage)
     }
 
     /// An operator undoes the operation of `ada`, between two of its tries.
     pub async fn undo(&self) {
         let undo = async || {
-            let seen = self.idempotency.examine(&self.operation()).await.unwrap().unwrap().seen;
+            let seen =
+                self.idempotency.examine(&self.operation()).await.unwrap().unwrap().summary.seen;
             let undone = self.idempotency.operator("eve", "asked to").undo(seen).await;
             Some(undone).filter(|it| !matches!(it, Err(MendError::Changed | MendError::Running)))
         };

@@ -129,7 +129,7 @@ async fn an_alert_goes_to_the_service_that_has_the_saga_or_the_route() {
     }
     sleep(5 * MINUTE).await;
     let sagas_and_others = |app: App| {
-        let sagas = app.alerts().iter().filter(|it| it.has_saga).count();
+        let sagas = app.alerts().iter().filter(|it| it.summary.has_saga).count();
         (sagas, app.alerts().len() - sagas)
     };
     assert_eq!(

@@ -55,7 +55,8 @@ async fn an_unfinished_operation_outlasts_its_ttl(backend: Backend) {
     let app = App::on(&backend).await;
     let shop = app.instance(backend.idempotency().await).route("/brief").start();
     shop.send("+order charge 502").await.ran(502);
-    let age = async || shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().age;
+    let age =
+        async || shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().summary.age;
     eventually("`ttl` has passed", async || (age().await > SECOND + SOON).then_some(())).await;
     let forgotten = shop.idempotency.forget(&shop.operation(), KeyState::Released).await;
     assert_eq!(forgotten, Err(Refusal::Unfinished));
@@ -139,7 +140,7 @@ async fn an_operation_that_nothing_can_finish_is_parked_with_its_values() {
         logs.have(&["ERROR", "parked", if is_saga { "saga order" } else { "POST /orders" }]);
         for listed in [shop.idempotency.unfinished().await.unwrap(), app.alerts()] {
             let [parked] = &listed[..] else { panic!("{case}: {listed:?}") };
-            assert_eq!((parked.state, parked.steps.len()), (KeyState::Parked, 2), "{case}");
+            assert_eq!((parked.summary.state, parked.steps.len()), (KeyState::Parked, 2), "{case}");
             assert_eq!(parked.steps[1].json, Some(VALUE.to_string()));
         }
         assert_eq!(app.effects(), "order charge", "{case}");

@@ -64,7 +64,11 @@ async fn a_retry_goes_on_after_a_recovery_has_failed(backend: Backend) {
     app.set("quote", Act::Fails);
     shop.send("quote +order charge").await.refused(503, "try_again");
     let has_tried = async || {
-        shop.idempotency.examine(&shop.operation()).await.unwrap().filter(|it| it.recoveries > 0)
+        shop.idempotency
+            .examine(&shop.operation())
+            .await
+            .unwrap()
+            .filter(|it| it.summary.recoveries > 0)
     };
     eventually("recovery has had a try", has_tried).await;
     app.set("quote", Act::Works);
@@ -122,7 +126,7 @@ async fn an_operation_whose_encryption_key_was_dropped_too_soon_is_reported() {
 async fn resolving_a_new_name_does_not_replace_a_recorded_value() {
     let shop = App::default().instance(Idempotency::default()).start();
     shop.send("charge 502").await.ran(502);
-    let seen = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().seen;
+    let seen = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().summary.seen;
     shop.idempotency
         .operator("grace", "A mistake.")
         .resolve(seen, "pay", "no number")

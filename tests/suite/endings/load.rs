@@ -102,7 +102,10 @@ async fn a_queue_that_cannot_be_read_holds_up_no_other() {
         store.cut_off_last_queue();
     }
     let second = Operation::request(Scope::user("1"), Method::POST, "/hasty", "K");
-    assert_eq!(shop.idempotency.examine(&second).await.unwrap().unwrap().stage, Stage::Parked);
+    assert_eq!(
+        shop.idempotency.examine(&second).await.unwrap().unwrap().summary.stage,
+        Stage::Parked
+    );
     assert_eq!(app.alerts().len(), 1, "the queue of alerts is cut off");
 }
 
@@ -121,7 +124,10 @@ async fn recoveries_that_hang_hold_up_no_other_saga_and_take_turns_by_when_they_
     sleep(HOUR / 2).await;
     shop.send(PAUSING).await.refused(503, "try_again");
     sleep(MINUTE + 10 * MINUTE).await;
-    assert_eq!(shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().recoveries, 1);
+    assert_eq!(
+        shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap().summary.recoveries,
+        1
+    );
 }
 
 /// Each recovery keeps its turn for a minute, so a thousand of them are an hour's work.
@@ -231,11 +237,11 @@ async fn the_wait_for_a_first_transaction_does_not_use_up_the_deadline() {
     app.called("hold", 1).await;
     let waiter = tokio::spawn(shop.send("+order 502"));
     let examine = async || shop.idempotency.examine(&shop.operation()).await.unwrap();
-    let is_late = async || examine().await.filter(|it| it.age > 2 * SECOND);
+    let is_late = async || examine().await.filter(|it| it.summary.age > 2 * SECOND);
     eventually("the wait outlasts the deadline", is_late).await;
     app.set("hold", Act::Works);
     holder.await.unwrap().ran(200);
     waiter.await.unwrap().ran(502);
     app.has_rows(2).await;
-    assert!(examine().await.unwrap().deadline > 2 * SECOND);
+    assert!(examine().await.unwrap().summary.deadline > 2 * SECOND);
 }

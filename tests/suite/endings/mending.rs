@@ -20,8 +20,8 @@ async fn an_undo_that_has_begun_is_not_begun_again() {
     shop.send("charge 409").await.ran(409);
     sleep(MINUTE).await;
     let undoing = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
-    assert_eq!(undoing.stage, Stage::Undoing);
-    let refused = shop.idempotency.operator("grace", "Again.").undo(undoing.seen).await;
+    assert_eq!(undoing.summary.stage, Stage::Undoing);
+    let refused = shop.idempotency.operator("grace", "Again.").undo(undoing.summary.seen).await;
     assert!(matches!(refused, Err(MendError::Invalid(why)) if why.contains("Resume it")));
 }
 
@@ -35,11 +35,12 @@ async fn an_owner_that_seemed_to_have_crashed_changes_the_operation_by_leaving_i
     store.on_writes(|_| DENIED);
     sleep(MINUTE).await;
     let crashed = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
-    assert_eq!(crashed.state, KeyState::Crashed);
+    assert_eq!(crashed.summary.state, KeyState::Crashed);
 
     store.heal();
     app.set("charge", Act::Works);
     cut_off.await.unwrap().ran(502);
-    let resumed = shop.idempotency.operator("grace", "It crashed.").resume(crashed.seen).await;
+    let resumed =
+        shop.idempotency.operator("grace", "It crashed.").resume(crashed.summary.seen).await;
     assert_eq!(resumed, Err(MendError::Changed));
 }

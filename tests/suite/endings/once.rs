@@ -82,7 +82,7 @@ async fn work_with_steps_is_finished_undone_or_parked(backend: Backend) {
         assert_eq!(first.is_ok(), job.0 == "refused", "{job:?}: {first:?}");
         let has_ended = async || {
             let unfinished = idempotency.unfinished().await.unwrap();
-            let is_parked = |it: &idem_runtime::Unfinished| it.stage.as_str() == "parked";
+            let is_parked = |it: &idem_runtime::Unfinished| it.summary.stage.as_str() == "parked";
             (job.0 == "retried" || unfinished.iter().all(is_parked)).then_some(())
         };
         eventually(job.0, has_ended).await;

@@ -32,8 +32,8 @@ async fn they_are_finished_undone_or_parked(kind: Kind) {
             let has_ended = async || {
                 let unfinished = shop.idempotency.unfinished().await.unwrap();
                 let waits = |it: &Unfinished| {
-                    it.stage == Stage::Parked
-                        || it.last_failure.as_ref().is_some_and(|it| it.status.is_some())
+                    it.summary.stage == Stage::Parked
+                        || it.summary.last_failure.as_ref().is_some_and(|it| it.status.is_some())
                 };
                 (unfinished.len() == left && unfinished.iter().all(waits)).then_some(())
             };
@@ -43,8 +43,11 @@ async fn they_are_finished_undone_or_parked(kind: Kind) {
                     let [payment] = &shop.idempotency.unfinished().await.unwrap()[..] else {
                         panic!("{setup:?}")
                     };
-                    assert_eq!((&*payment.route, payment.stage), ("saga Begun", Stage::Undoing));
-                    pass_deadline(&shop.idempotency, &Operation::with_id(payment.id)).await;
+                    assert_eq!(
+                        (&*payment.summary.route, payment.summary.stage),
+                        ("saga Begun", Stage::Undoing)
+                    );
+                    pass_deadline(&shop.idempotency, &Operation::with_id(payment.summary.id)).await;
                     let is_parked = async || (shop.send(fate).await.0 == 424).then_some(());
                     eventually("it is parked", is_parked).await;
                     assert_eq!(shop.calls(fate), [], "{age:?} {setup:?}");
@@ -74,7 +77,7 @@ async fn they_get_the_default_deadline_that_the_app_has_set() {
     let shop = Shop::new(idempotency, Kind::Sqlite, Setup::ALL[0], WITHOUT_SAGAS);
     let parked = async || {
         let unfinished = shop.idempotency.unfinished().await.unwrap();
-        unfinished.iter().all(|it| it.stage == Stage::Parked).then_some(unfinished.len())
+        unfinished.iter().all(|it| it.summary.stage == Stage::Parked).then_some(unfinished.len())
     };
     assert_eq!(eventually("every payment has ended", parked).await, Fate::UNFINISHED.len());
 }

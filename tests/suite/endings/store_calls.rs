@@ -78,7 +78,7 @@ async fn a_retry_writes_the_lost_key_of_a_parked_operation_again_however_late() 
     sleep(400 * DAY).await;
     let shop = start();
     let parked = shop.idempotency.examine(&shop.operation()).await.unwrap().unwrap();
-    assert_eq!((parked.stage, &*parked.steps[0].name), (Stage::Parked, "charge"));
+    assert_eq!((parked.summary.stage, &*parked.steps[0].name), (Stage::Parked, "charge"));
     shop.send("charge").await.refused(409, "in_progress");
     shop.send("charge").await.refused(424, "parked");
     logs.have(&["ERROR", "has lost the key"]);
@@ -96,7 +96,10 @@ async fn late_copies_of_its_writes_change_nothing_about_an_operation() {
     assert_eq!(shop.idempotency.examine(&shop.operation()).await.unwrap(), parked);
 
     let operator = shop.idempotency.operator("grace", "Refunded by hand.");
-    operator.close(parked.unwrap().seen, axum::http::Response::new("closed")).await.unwrap();
+    operator
+        .close(parked.unwrap().summary.seen, axum::http::Response::new("closed"))
+        .await
+        .unwrap();
     store.deliver_late_copies().await;
     assert_eq!(shop.idempotency.overview().await.unwrap().counts, []);
     assert_eq!(

@@ -191,7 +191,7 @@ impl App {
     pub async fn parked(&self, order: &str) -> Unfinished {
         self.stuck(RENT, order).await;
         pass_deadline(&self.idempotency, &operation(RENT, order)).await;
-        self.until(RENT, order, |it| it.state == KeyState::Parked).await
+        self.until(RENT, order, |it| it.summary.state == KeyState::Parked).await
     }
 
     pub async fn examine(&self, path: &str, order: &str) -> Option<Unfinished> {

@@ -103,7 +103,7 @@ impl Desk {
 
     pub async fn parked(&self, order: &str) -> Seen {
         assert_eq!(self.send(order, &[]).await, 424);
-        self.idempotency.examine(&key(order)).await.unwrap().unwrap().seen
+        self.idempotency.examine(&key(order)).await.unwrap().unwrap().summary.seen
     }
 
     pub async fn history(&self, order: &str) -> History {

@@ -32,7 +32,7 @@ async fn an_erased_key_loses_its_data_and_never_runs_again(backend: Backend) {
     let (app, shop) = (App::on(&backend).await, backend.serve().await);
     let stuck = app.stuck(PAY, "1").await;
     let operator = app.idempotency.operator("grace", "reason-of-ada");
-    operator.resolve(stuck.seen, "charge", "charge-of-ada").await.unwrap();
+    operator.resolve(stuck.summary.seen, "charge", "charge-of-ada").await.unwrap();
     for text in ["label-of-ada", "value-of-ada", "reason-of-ada", "charge-of-ada"] {
         assert!(backend.holds(text).await, "{text}");
     }
@@ -66,18 +66,22 @@ async fn running_and_unfinished_operations_are_left_and_returned(backend: Backen
     app.order(PAY, "1").user("bob").await.refused(503, "try_again");
     app.provider.set(Mood::Hangs);
     let reply = app.order(PAY, "3").spawn();
-    let running = app.until(PAY, "3", |it| it.state == KeyState::Running).await;
+    let running = app.until(PAY, "3", |it| it.summary.state == KeyState::Running).await;
 
     let erasure = app.idempotency.erase(Scope::user("ada")).await.unwrap();
     assert_eq!((erasure.erased, erasure.left.len()), (0, 3));
-    assert!([stuck.id, parked.id, running.id].iter().all(|id| erasure.left.contains(id)));
+    assert!(
+        [stuck.summary.id, parked.summary.id, running.summary.id]
+            .iter()
+            .all(|id| erasure.left.contains(id))
+    );
     assert_eq!(app.examine(RENT, "2").await.unwrap().steps, parked.steps);
 
     app.provider.set(Mood::Up);
     assert_eq!(reply.await.unwrap().ran(200).body, "charge-1 for response-of-ada");
     assert_eq!(app.order(PAY, "1").await.ran(200).body, "charge-1 for response-of-ada");
     let erasure = app.idempotency.erase(Scope::user("ada")).await.unwrap();
-    assert_eq!(erasure.left, [parked.id]);
+    assert_eq!(erasure.left, [parked.summary.id]);
     for order in ["1", "3"] {
         app.order(PAY, order).await.refused(410, "response_not_stored");
     }

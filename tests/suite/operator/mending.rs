@@ -62,7 +62,7 @@ async fn a_verb_that_is_cut_off_leaves_its_note_only_with_its_effect(backend: Ba
             .await
         };
         if let Some(it) = desk.idempotency.examine(&key(&order)).await.unwrap() {
-            assert_eq!(it.interventions.len() == 1, it.resumes_as == Stage::Undoing);
+            assert_eq!(it.interventions.len() == 1, it.summary.resumes_as == Stage::Undoing);
         }
         if is_whole {
             return assert_eq!(desk.history(&order).await.events.len(), 2);

@@ -22,23 +22,34 @@ on_every_store!(
 async fn an_operation_shows_its_steps_and_its_last_failure(backend: Backend) {
     let (app, start) = (App::on(&backend).await, SystemTime::now() - Duration::from_millis(1));
     app.provider.set(Mood::HalfUp);
-    let id = app.stuck(PAY, "1042").await.id;
+    let id = app.stuck(PAY, "1042").await.summary.id;
 
     // Another instance, which has no saga, is given the id from a log.
     let by_id = Operation::with_id(id.to_string().parse().unwrap());
     let it = backend.idempotency().await.examine(&by_id).await.unwrap().unwrap();
-    assert_eq!((&*it.route, it.state, it.stage), ("saga pay", KeyState::Released, Stage::Forward));
-    assert_eq!((&*it.labels["order"], &*it.labels["customer"]), ("1042", "label-of-ada"));
-    assert_eq!(it.deadline, Duration::from_hours(3));
-    assert!((start..=SystemTime::now()).contains(&it.began_at));
-    assert!(it.next_try_in.unwrap() <= Duration::from_millis(1250), "{it:?}");
-    assert!(it.has_saga && it.has_call_in_doubt && !it.is_answered && it.age.as_secs() < 600);
+    assert_eq!(
+        (&*it.summary.route, it.summary.state, it.summary.stage),
+        ("saga pay", KeyState::Released, Stage::Forward)
+    );
+    assert_eq!(
+        (&*it.summary.labels["order"], &*it.summary.labels["customer"]),
+        ("1042", "label-of-ada")
+    );
+    assert_eq!(it.summary.deadline, Duration::from_hours(3));
+    assert!((start..=SystemTime::now()).contains(&it.summary.began_at));
+    assert!(it.summary.next_try_in.unwrap() <= Duration::from_millis(1250), "{it:?}");
+    assert!(
+        it.summary.has_saga
+            && it.summary.has_call_in_doubt
+            && !it.summary.is_answered
+            && it.summary.age.as_secs() < 600
+    );
     assert_eq!(it.value.as_deref(), Some(r#""value-of-ada""#));
 
     let steps: Vec<_> =
         it.steps.iter().map(|it| (&*it.name, it.json.as_deref().unwrap())).collect();
     assert_eq!(steps, [("order", r#""value-of-ada""#), ("charge", r#""charge-1""#)]);
-    let failure = it.last_failure.clone().unwrap();
+    let failure = it.summary.last_failure.clone().unwrap();
     assert_eq!(failure.step.as_deref(), Some("receipt"));
     assert_eq!(failure.status, Some(StatusCode::SERVICE_UNAVAILABLE));
     assert_eq!(failure.message.as_deref(), Some("The provider is down."));
@@ -47,15 +58,24 @@ async fn an_operation_shows_its_steps_and_its_last_failure(backend: Backend) {
 
     app.provider.set(Mood::Hangs);
     let retry = app.order(PAY, "1042").spawn();
-    assert_eq!(app.until(PAY, "1042", |it| it.state == KeyState::Running).await.next_try_in, None);
+    assert_eq!(
+        app.until(PAY, "1042", |it| it.summary.state == KeyState::Running)
+            .await
+            .summary
+            .next_try_in,
+        None
+    );
     app.provider.set(Mood::Up);
     retry.await.unwrap().ran(200);
     assert_eq!(app.examine(PAY, "1042").await, None);
 
     app.provider.set(Mood::Down);
     let it = app.stuck(RENT, "1043").await;
-    assert_eq!((&*it.route, it.has_saga, it.next_try_in), ("POST /rent", false, None));
-    let failure = it.last_failure.clone().unwrap();
+    assert_eq!(
+        (&*it.summary.route, it.summary.has_saga, it.summary.next_try_in),
+        ("POST /rent", false, None)
+    );
+    let failure = it.summary.last_failure.clone().unwrap();
     assert_eq!(failure.status, Some(StatusCode::BAD_GATEWAY));
     assert_eq!(failure.message.as_deref(), Some("The provider is down."));
 }
@@ -78,7 +98,7 @@ async fn the_list_is_paged_and_filtered_and_the_overview_counts_it(backend: Back
     assert_eq!((empty.counts, empty.oldest), (vec![], None));
     let oldest = app.stuck(PAY, "A1").await;
     eventually("a millisecond has passed", async || {
-        (oldest.began_at.elapsed().unwrap().as_millis() > 1).then_some(())
+        (oldest.summary.began_at.elapsed().unwrap().as_millis() > 1).then_some(())
     })
     .await;
     for (path, order) in [(PAY, "A2"), (PAY, "A3"), (RENT, "B1")] {
@@ -101,7 +121,7 @@ async fn the_list_is_paged_and_filtered_and_the_overview_counts_it(backend: Back
         counts.eq(expected).then_some(overview)
     })
     .await;
-    assert_eq!(overview.oldest.unwrap().id, oldest.id);
+    assert_eq!(overview.oldest.unwrap().id, oldest.summary.id);
     assert_eq!(viewer.routes().await.unwrap(), ["POST /rent", "saga pay"]);
 
     let all = Filter::default;
@@ -135,7 +155,7 @@ async fn the_list_is_paged_and_filtered_and_the_overview_counts_it(backend: Back
 async fn labels_are_sealed_when_values_are(backend: Backend) {
     let app = App::with(backend.idempotency().await.encryption(Keyring::new([7; 32]))).await;
     let stuck = app.stuck(PAY, "1042").await;
-    app.operator().resolve(stuck.seen, "charge", "charge-by-hand").await.unwrap();
+    app.operator().resolve(stuck.summary.seen, "charge", "charge-by-hand").await.unwrap();
     assert_eq!(orders(&app.idempotency, Filter::default().label("label-of-ada")).await, ["1042"]);
     for text in ["label-of-ada", "value-of-ada", "The provider is down", "Ticket 7", "by-hand"] {
         assert!(!backend.holds(text).await, "{text}");
@@ -182,8 +202,11 @@ async fn a_label_past_the_limits_is_left_out_and_logged() {
     work.await.unwrap_err();
     let import = Operation::once(Scope::global(), "import", 1);
     let it = idempotency.examine(&import).await.unwrap().unwrap();
-    assert_eq!(it.labels.keys().cloned().collect::<String>(), format!("1234567{}", "n".repeat(64)));
-    assert_eq!((&*it.route, &*it.labels["1"]), ("once import", "second"));
+    assert_eq!(
+        it.summary.labels.keys().cloned().collect::<String>(),
+        format!("1234567{}", "n".repeat(64))
+    );
+    assert_eq!((&*it.summary.route, &*it.summary.labels["1"]), ("once import", "second"));
     assert_eq!(logs.text().matches("left out a label").count(), 3);
 }
 

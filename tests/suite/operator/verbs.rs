@@ -37,26 +37,29 @@ async fn resume_gives_a_parked_operation_a_new_deadline_and_goes_on_record(backe
     let parked = app.parked("1042").await;
     app.order(RENT, "1042").await.refused(424, "parked");
     let app = app.with_rent_as_saga(&backend).await;
-    let seen = app.examine(RENT, "1042").await.unwrap().seen;
+    let seen = app.examine(RENT, "1042").await.unwrap().summary.seen;
     app.operator().resume(seen.to_string().parse().unwrap()).await.unwrap();
-    let tried = |it: &idem_runtime::Unfinished| it.recoveries == 1 && it.state != KeyState::Running;
+    let tried = |it: &idem_runtime::Unfinished| {
+        it.summary.recoveries == 1 && it.summary.state != KeyState::Running
+    };
     let resumed = app.until(RENT, "1042", tried).await;
-    assert_eq!(resumed.stage, Stage::Forward);
-    assert!(resumed.deadline >= parked.deadline + Duration::from_hours(3));
+    assert_eq!(resumed.summary.stage, Stage::Forward);
+    assert!(resumed.summary.deadline >= parked.summary.deadline + Duration::from_hours(3));
     let note = resumed.interventions.last().unwrap();
     assert_eq!((&*note.operator, &*note.verb, &*note.reason), ("grace", "resume", "Ticket 7"));
-    assert!(note.at >= resumed.began_at && note.at.elapsed().is_ok());
-    logs.have(&[&resumed.id.to_string(), "grace", "resume", "Ticket 7"]);
+    assert!(note.at >= resumed.summary.began_at && note.at.elapsed().is_ok());
+    logs.have(&[&resumed.summary.id.to_string(), "grace", "resume", "Ticket 7"]);
 
-    app.operator().resume(resumed.seen).await.unwrap();
+    app.operator().resume(resumed.summary.seen).await.unwrap();
     let failed_again = |it: &idem_runtime::Unfinished| {
-        it.last_failure != resumed.last_failure && it.state != KeyState::Running
+        it.summary.last_failure != resumed.summary.last_failure
+            && it.summary.state != KeyState::Running
     };
     let resumed = app.until(RENT, "1042", failed_again).await;
-    assert_eq!(resumed.recoveries, 1, "the back-off starts again");
+    assert_eq!(resumed.summary.recoveries, 1, "the back-off starts again");
 
     app.provider.set(Mood::Up);
-    app.operator().resume(resumed.seen).await.unwrap();
+    app.operator().resume(resumed.summary.seen).await.unwrap();
     assert_eq!(app.outcome(RENT, "1042").await.body, "charge-1 for response-of-ada");
     assert_eq!(app.provider.done(), "charge receipt");
     let ended = app.idempotency.inspect(&operation(RENT, "1042")).await.unwrap().unwrap();
@@ -67,19 +70,19 @@ async fn undo_runs_the_sagas_undo_and_nothing_goes_forward(backend: Backend) {
     let app = App::on(&backend).await;
     let (stuck, without_undo) = (app.stuck(PAY, "1042").await, app.stuck(RENT, "1043").await);
     app.provider.set(Mood::Up);
-    app.operator().undo(stuck.seen).await.unwrap();
+    app.operator().undo(stuck.summary.seen).await.unwrap();
     app.order(PAY, "1042").await.refused(409, "in_progress");
     let _worker = app.worker(&backend).await;
     app.order(PAY, "1042").until_answered().await.refused(410, "undone");
     assert_eq!(app.provider.done(), "refund");
 
-    let refused = app.operator().undo(without_undo.seen).await.unwrap_err();
+    let refused = app.operator().undo(without_undo.summary.seen).await.unwrap_err();
     assert!(refused.to_string().contains("no undo"), "{refused}");
 }
 
 async fn a_resolved_value_can_be_given_again_until_it_is_used(backend: Backend) {
     let app = App::on(&backend).await;
-    let seen = async || app.examine(PAY, "1042").await.unwrap().seen;
+    let seen = async || app.examine(PAY, "1042").await.unwrap().summary.seen;
     let is_fixed = |result| matches!(result, Err(MendError::Invalid(why)) if why.contains("cannot be changed"));
     app.stuck(PAY, "1042").await;
     assert!(is_fixed(app.operator().resolve(seen().await, "order", "another").await));
@@ -88,7 +91,7 @@ async fn a_resolved_value_can_be_given_again_until_it_is_used(backend: Backend) 
     app.order(PAY, "1042").await.refused(500, "misconfigured");
     let unread = app.examine(PAY, "1042").await.unwrap();
     assert!(unread.steps[1].is_resolved);
-    assert!(unread.last_failure.clone().unwrap().message.unwrap().contains("\"charge\""));
+    assert!(unread.summary.last_failure.clone().unwrap().message.unwrap().contains("\"charge\""));
 
     app.operator().resolve(seen().await, "charge", "by-hand").await.unwrap();
     let used = app.stuck(PAY, "1042").await;
@@ -108,7 +111,7 @@ async fn close_gives_a_late_retry_its_response(backend: Backend) {
     let response = response.header("set-cookie", "session=staff").body("by hand").unwrap();
     // An operator's tool has none of the app's sagas.
     let tool = backend.idempotency().await;
-    tool.operator("grace", "Ticket 7").close(parked.seen, response).await.unwrap();
+    tool.operator("grace", "Ticket 7").close(parked.summary.seen, response).await.unwrap();
 
     let retry = app.outcome(RENT, "1042").await;
     assert_eq!((retry.status, &*retry.body), (201, &b"by hand"[..]));
@@ -133,16 +136,17 @@ async fn a_verb_acts_only_on_the_state_that_was_seen(backend: Backend) {
             assert_eq!(act(&app.operator(), verb, seen).await, Err(error.clone()), "{verb}");
         }
     };
-    let before_a_retry = app.stuck(PAY, "1042").await.seen;
-    let before_a_verb = app.stuck(PAY, "1042").await.seen;
+    let before_a_retry = app.stuck(PAY, "1042").await.summary.seen;
+    let before_a_verb = app.stuck(PAY, "1042").await.summary.seen;
     all_but_undo_give(before_a_retry, MendError::Changed).await;
     app.operator().resolve(before_a_verb, "charge", "by-hand").await.unwrap();
     all_give(before_a_verb, MendError::Changed).await;
 
     app.provider.set(Mood::Hangs);
-    app.operator().resume(app.examine(PAY, "1042").await.unwrap().seen).await.unwrap();
+    app.operator().resume(app.examine(PAY, "1042").await.unwrap().summary.seen).await.unwrap();
     let _worker = app.worker(&backend).await;
-    let recovering = app.until(PAY, "1042", |it| it.state == KeyState::Running).await.seen;
+    let recovering =
+        app.until(PAY, "1042", |it| it.summary.state == KeyState::Running).await.summary.seen;
     all_but_undo_give(recovering, MendError::Running).await;
 
     app.provider.set(Mood::Up);
@@ -158,7 +162,7 @@ async fn of_many_operators_and_a_retry_only_one_decides(backend: Backend) {
     let operators = [app.operator(), tool.operator("alan", "Ticket 8")];
     for (order, has_retry) in [("1", false), ("2", true), ("3", true)] {
         app.provider.set(Mood::Down);
-        let (seen, before) = (app.stuck(PAY, order).await.seen, app.provider.done());
+        let (seen, before) = (app.stuck(PAY, order).await.summary.seen, app.provider.done());
         app.provider.set(Mood::Up);
         let retry = has_retry.then(|| app.order(PAY, order).spawn());
         let clicks = ["undo", "close", "undo", "close"].into_iter().flat_map(|verb| {
@@ -192,14 +196,14 @@ async fn of_many_operators_and_a_retry_only_one_decides(backend: Backend) {
 #[tokio::test]
 async fn a_verb_needs_a_name_and_a_reason() {
     let app = App::on(&Backend::start(Kind::Memory).await).await;
-    let (seen, long) = (app.stuck(PAY, "1042").await.seen, "x".repeat(2001));
+    let (seen, long) = (app.stuck(PAY, "1042").await.summary.seen, "x".repeat(2001));
     for (name, reason) in [(" ", "why"), ("grace", "\n"), (&long[..256], "why"), ("grace", &long)] {
         for verb in VERBS {
             let result = act(&app.idempotency.operator(name, reason), verb, seen).await;
             assert!(matches!(result, Err(MendError::Invalid(_))), "{result:?}");
         }
     }
-    assert_eq!(app.examine(PAY, "1042").await.unwrap().seen, seen);
+    assert_eq!(app.examine(PAY, "1042").await.unwrap().summary.seen, seen);
 }
 
 #[tokio::test]
@@ -215,7 +219,7 @@ async fn a_verb_past_a_limit_is_refused_and_one_at_the_limit_works() {
     let response =
         |status, bytes| Response::builder().status(status).body("x".repeat(bytes)).unwrap();
 
-    let seen = app.stuck(PAY, "1042").await.seen;
+    let seen = app.stuck(PAY, "1042").await.summary.seen;
     refuses(operator.resolve(seen, "", &1).await, "1 to 255 bytes");
     refuses(operator.resolve(seen, &"x".repeat(256), &1).await, "1 to 255 bytes");
     refuses(operator.resolve(seen, "charge", &json_of(VALUE_BYTES + 1)).await, "4 MiB");
@@ -223,7 +227,7 @@ async fn a_verb_past_a_limit_is_refused_and_one_at_the_limit_works() {
     refuses(operator.close(seen, response(200, 101)).await, "max_response_bytes");
 
     operator.resolve(seen, &"x".repeat(255), &json_of(VALUE_BYTES)).await.unwrap();
-    let seen = app.examine(PAY, "1042").await.unwrap().seen;
+    let seen = app.examine(PAY, "1042").await.unwrap().summary.seen;
     operator.close(seen, response(200, 100)).await.unwrap();
     assert_eq!(app.outcome(PAY, "1042").await.body.len(), 100);
 }

@@ -154,7 +154,10 @@ async fn a_timeout_does_not_fall_back_and_is_parked_at_the_deadline() {
     assert_eq!(status().await, StatusCode::GATEWAY_TIMEOUT);
     let payment = Operation::request(Scope::global(), Method::POST, "/pay", "1");
     pass_deadline(&idempotency, &payment).await;
-    assert_eq!(idempotency.examine(&payment).await.unwrap().unwrap().state, KeyState::Parked);
+    assert_eq!(
+        idempotency.examine(&payment).await.unwrap().unwrap().summary.state,
+        KeyState::Parked
+    );
     assert_eq!(status().await, StatusCode::FAILED_DEPENDENCY);
     assert_eq!(services.map(|service| service.effects()), [1, 0, 0]);
 }

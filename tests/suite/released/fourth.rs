@@ -48,7 +48,8 @@ async fn deploy_on(site: &Site, kind: Kind, test: impl AsyncFn(Deploy)) {
     join_all(SETUPS.map(async |setup| {
         let (till, alerts) = (Till::new(kind, TODAY), Arc::<Mutex<Vec<_>>>::default());
         let noted = Arc::clone(&alerts);
-        let alert = move |it: Unfinished| noted.lock().unwrap().push(it.labels["fate"].clone());
+        let alert =
+            move |it: Unfinished| noted.lock().unwrap().push(it.summary.labels["fate"].clone());
         let idempotency = setup.apply(site.connect().await).settle_time(Duration::ZERO);
         let idempotency = idempotency.on_parked(alert).saga::<Sale>(till.clone());
         let shop = Shop { idempotency, provider: till.provider.clone(), code: STARTS_THE_SAGA };
@@ -122,12 +123,17 @@ pub async fn each_saga_goes_on_by_itself_unless_it_is_parked(kind: Kind) {
             let Left { answer, unfinished, .. } = deploy.left(fate);
             let (left, sale) = (unfinished.unwrap(), examine(shop, fate).await.unwrap());
             let steps: Vec<_> = sale.steps.iter().map(|step| step.name.clone()).collect();
-            assert_eq!((sale.resumes_as.as_str(), steps), (&*left.phase, left.steps), "{fate:?}");
-            assert_eq!(sale.stage, Stage::Parked, "{setup:?} {fate:?}");
-            assert!((LATER..LATER + HOUR).contains(&sale.age), "{sale:?}");
+            assert_eq!(
+                (sale.summary.resumes_as.as_str(), steps),
+                (&*left.phase, left.steps),
+                "{fate:?}"
+            );
+            assert_eq!(sale.summary.stage, Stage::Parked, "{setup:?} {fate:?}");
+            assert!((LATER..LATER + HOUR).contains(&sale.summary.age), "{sale:?}");
             assert_eq!(retry(shop, fate).await.0, answer.map_or(424, |it| it.0), "{fate:?}");
             assert_eq!(shop.provider.calls(fate), [], "{setup:?} {fate:?}");
-            let resume = async || operator.resume(examine(shop, fate).await?.seen).await.ok();
+            let resume =
+                async || operator.resume(examine(shop, fate).await?.summary.seen).await.ok();
             eventually("it is resumed", resume).await;
             deploy.has_ended(fate).await;
         }
@@ -146,9 +152,11 @@ pub async fn a_saga_keeps_its_owner_and_the_pause_that_it_asked_for(kind: Kind) 
             assert_eq!(shop.provider.calls(fate), [], "{fate:?}");
         }
         let held = examine(&shop, Running).await.unwrap();
-        assert_eq!((held.state, held.steps.len()), (KeyState::Running, 3));
+        assert_eq!((held.summary.state, held.steps.len()), (KeyState::Running, 3));
         assert!(shop.idempotency.forget(&Running.operation(), KeyState::Running).await.is_err());
-        assert!(shop.idempotency.operator("grace", "Why not?").undo(held.seen).await.is_err());
+        assert!(
+            shop.idempotency.operator("grace", "Why not?").undo(held.summary.seen).await.is_err()
+        );
     })
     .await;
 }
@@ -237,7 +245,8 @@ pub async fn a_saga_whose_key_is_lost_is_parked_with_its_steps(kind: Kind) {
             let steps: Vec<_> = sale.steps.iter().map(|step| step.name.clone()).collect();
             assert_eq!(steps, deploy.left(fate).unfinished.unwrap().steps, "{fate:?}");
             assert_eq!(shop.provider.calls(fate), [], "{fate:?}");
-            let resume = async || operator.resume(examine(shop, fate).await?.seen).await.ok();
+            let resume =
+                async || operator.resume(examine(shop, fate).await?.summary.seen).await.ok();
             eventually("it is resumed", resume).await;
             deploy.has_ended(fate).await;
         }

@@ -72,19 +72,23 @@ pub async fn unfinished_payments_are_listed_and_keep_their_keys(kind: Kind) {
                 paged.extend(page.operations.iter().map(|it| it.id));
                 filter = page.next.map(|next| this_page.after(next));
             }
-            assert_eq!(paged, listed.iter().map(|it| it.id).collect::<Vec<_>>(), "{setup:?}");
+            assert_eq!(
+                paged,
+                listed.iter().map(|it| it.summary.id).collect::<Vec<_>>(),
+                "{setup:?}"
+            );
             for fate in Fate::UNFINISHED {
                 let route = format!("POST {}", fate.path());
-                let entry = listed.iter().find(|entry| entry.route == route).unwrap();
+                let entry = listed.iter().find(|entry| entry.summary.route == route).unwrap();
                 let state = match fate {
                     Fate::Released => KeyState::Released,
                     Fate::Crashed => KeyState::Crashed,
                     _ => held,
                 };
-                assert_eq!(entry.state, state, "{setup:?} {fate:?}");
-                assert_eq!(entry.recoveries, u32::from(fate == Fate::Recovering));
-                assert!((age..age + LATER).contains(&entry.age), "{entry:?}");
-                let found = shop.idempotency.inspect(&Operation::with_id(entry.id)).await;
+                assert_eq!(entry.summary.state, state, "{setup:?} {fate:?}");
+                assert_eq!(entry.summary.recoveries, u32::from(fate == Fate::Recovering));
+                assert!((age..age + LATER).contains(&entry.summary.age), "{entry:?}");
+                let found = shop.idempotency.inspect(&Operation::with_id(entry.summary.id)).await;
                 assert_eq!(found.unwrap().unwrap().steps, recorded_steps(fate), "{setup:?}");
 
                 if state == KeyState::Running {

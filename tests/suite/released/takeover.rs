@@ -184,7 +184,10 @@ impl<'a> Upgrade<'a> {
         let waits_for_a_person = examine(shop, Fate::Acknowledged).await.unwrap();
         let is_alone =
             async || Some(shop.idempotency.unfinished().await.unwrap()).filter(|it| it.len() == 1);
-        assert_eq!(eventually("one is left", is_alone).await[0].id, waits_for_a_person.id);
+        assert_eq!(
+            eventually("one is left", is_alone).await[0].summary.id,
+            waits_for_a_person.summary.id
+        );
     }
 
     /// An operator resumes each sale that is still unfinished.
@@ -192,7 +195,7 @@ impl<'a> Upgrade<'a> {
         let operator = shop.idempotency.operator("grace", "The saga is there.");
         for (fate, _) in self.unfinished() {
             let resume = async || match examine(shop, fate).await {
-                Some(sale) => Some(operator.resume(sale.seen).await)
+                Some(sale) => Some(operator.resume(sale.summary.seen).await)
                     .filter(|it| !matches!(it, Err(MendError::Changed | MendError::Running))),
                 None => Some(Ok(())),
             };
@@ -211,7 +214,7 @@ pub async fn ends(shop: &Shop, fate: Fate) {
 }
 
 pub async fn is_parked(shop: &Shop, fate: Fate) -> Unfinished {
-    let parked = async || examine(shop, fate).await.filter(|it| it.stage == Stage::Parked);
+    let parked = async || examine(shop, fate).await.filter(|it| it.summary.stage == Stage::Parked);
     eventually(&format!("{fate:?} is parked"), parked).await
 }
 
@@ -299,7 +302,11 @@ pub async fn without_a_saga_each_sale_waits_for_one(kind: Kind) {
         for (fate, left) in upgrade.unfinished() {
             let sale = examine(&shop, fate).await.unwrap();
             let steps: Vec<_> = sale.steps.iter().map(|step| step.name.clone()).collect();
-            assert_eq!((sale.stage.as_str(), steps), (&*left.stage, left.steps), "{fate:?}");
+            assert_eq!(
+                (sale.summary.stage.as_str(), steps),
+                (&*left.stage, left.steps),
+                "{fate:?}"
+            );
             upgrade.has_made_no_call(fate);
         }
         assert_eq!(
@@ -320,7 +327,11 @@ pub async fn without_a_saga_each_sale_is_parked_and_can_be_taken_over_later(kind
         for (fate, left) in upgrade.unfinished() {
             let sale = is_parked(&shop, fate).await;
             let steps: Vec<_> = sale.steps.iter().map(|step| step.name.clone()).collect();
-            assert_eq!((sale.resumes_as.as_str(), steps), (&*left.phase, left.steps), "{fate:?}");
+            assert_eq!(
+                (sale.summary.resumes_as.as_str(), steps),
+                (&*left.phase, left.steps),
+                "{fate:?}"
+            );
             let answer = upgrade.left(fate).answer.map_or(424, |answer| answer.0);
             assert_eq!(shop.clone().send(fate).await.0, answer, "{fate:?}");
             upgrade.has_made_no_call(fate);

@@ -230,9 +230,9 @@ async fn each_method_has_the_whole_deadline_from_its_own_start() {
         bank.set("charge", Act::Works);
         shop.retry().await;
         sleep(3 * HOUR - MINUTE).await;
-        assert_eq!(shop.unfinished().await.unwrap().stage, stage);
+        assert_eq!(shop.unfinished().await.unwrap().summary.stage, stage);
         sleep(2 * MINUTE).await;
-        assert_eq!(shop.parked().await.resumes_as, stage);
+        assert_eq!(shop.parked().await.summary.resumes_as, stage);
     }
 }
 

@@ -111,7 +111,7 @@ async fn a_success_that_outruns_its_charge_is_not_stored() {
         let shop = Shop::open(Idempotency::default(), &bank, code);
         bank.set("charge", Act::Hangs);
         shop.pay().await.ran(201);
-        assert_eq!(shop.unfinished().await.unwrap().stage, Stage::Forward);
+        assert_eq!(shop.unfinished().await.unwrap().summary.stage, Stage::Forward);
         bank.set("charge", Act::Works);
         assert_eq!(shop.ending().await, (Ending::Finished, None));
         assert_eq!(bank.effects(), "charge ship receipt");
@@ -129,7 +129,7 @@ async fn such_a_success_is_never_undone_by_itself() {
         shop.pay().await.ran(201);
         bank.set("charge", later);
         sleep(4 * HOUR).await;
-        assert_eq!(shop.parked().await.resumes_as, Stage::Forward);
+        assert_eq!(shop.parked().await.summary.resumes_as, Stage::Forward);
         assert_eq!(bank.effects(), "charge");
     }
 }

@@ -34,7 +34,7 @@ async fn no_status_of_a_provider_ends_an_undo_or_the_work_after_the_answer() {
             let first = shop.pay().await;
             sleep(4 * HOUR).await;
             assert!(bank.calls(failing).len() > 10, "{failing} {status}");
-            assert_eq!(shop.parked().await.resumes_as, stage);
+            assert_eq!(shop.parked().await.summary.resumes_as, stage);
 
             bank.set(failing, Act::Works);
             shop.mend(async |operator, seen| operator.resume(seen).await).await;
@@ -80,7 +80,7 @@ async fn an_undo_cannot_end_by_skipping_the_step_that_failed_before() {
     bank.set("refund", Act::Gives(429));
     shop.pay().await.ran(409);
     sleep(4 * HOUR).await;
-    assert_eq!(shop.parked().await.resumes_as, Stage::Undoing);
+    assert_eq!(shop.parked().await.summary.resumes_as, Stage::Undoing);
 }
 
 async fn the_code_can_park_a_refund_that_will_never_succeed(backend: Backend) {
@@ -107,7 +107,7 @@ async fn a_client_is_told_when_run_parks() {
     let code = Code { run: method!(|_, _| Err(Failure::park("It looks like fraud."))), ..CAREFUL };
     let shop = Shop::open(Idempotency::default(), &bank, code);
     shop.pay().await.refused(424, "parked");
-    assert_eq!(shop.parked().await.cause, Some(Cause::Failure));
+    assert_eq!(shop.parked().await.summary.cause, Some(Cause::Failure));
     shop.pay().await.refused(424, "parked");
 }
 

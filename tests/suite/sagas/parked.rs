@@ -56,7 +56,7 @@ async fn a_parked_payment_stays_for_years_and_a_raised_limit_reaches_it() {
             tokio::time::advance(3620 * DAY).await;
             let shop = Shop::open(Idempotency::new(store.clone()), &bank, CAREFUL);
             sleep(HOUR).await;
-            assert_eq!(shop.unfinished().await.unwrap().stage, Stage::Parked);
+            assert_eq!(shop.unfinished().await.unwrap().summary.stage, Stage::Parked);
         }
         bank.set("receipt", Act::Works);
         let shop = Shop::open(Idempotency::new(store), &bank, CAREFUL);

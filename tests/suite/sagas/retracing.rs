@@ -50,7 +50,7 @@ async fn a_rename_that_is_not_declared_stops_before_any_effect_and_calls_a_perso
         logs.have(&["ERROR", "\"capture\"", "\"charge\"", "Steps::renamed", "Steps::recorded"]);
         // Its undo would look for the charge under the new name.
         sleep(4 * HOUR).await;
-        assert_eq!(shop.parked().await.resumes_as, Stage::Forward);
+        assert_eq!(shop.parked().await.summary.resumes_as, Stage::Forward);
         assert_eq!(bank.effects(), effects);
     }
 }
@@ -101,7 +101,10 @@ async fn a_try_cannot_finish_by_skipping_a_call_in_doubt() {
         let shop = after_deploy(&bank, "charge", run).await;
         sleep(4 * HOUR).await;
         shop.failure("\"charge\" had no value").await;
-        assert_eq!((shop.parked().await.resumes_as, &*bank.effects()), (Stage::Forward, "charge"));
+        assert_eq!(
+            (shop.parked().await.summary.resumes_as, &*bank.effects()),
+            (Stage::Forward, "charge")
+        );
     }
 }
 
@@ -143,7 +146,7 @@ async fn a_value_for_an_undos_step_needs_no_prefix_and_a_slip_refunds_nothing() 
         let calls = bank.calls("refund").len();
         shop.mend(async |operator, seen| operator.resolve(seen, "refnud", "re_1").await).await;
         shop.mend(async |operator, seen| operator.resume(seen).await).await;
-        let seen = shop.failure("lies unread").await.seen;
+        let seen = shop.failure("lies unread").await.summary.seen;
         let never_given =
             shop.idempotency.operator("grace", "A slip.").withdraw(seen, "charge").await;
         assert!(matches!(never_given, Err(MendError::Invalid(_))), "{never_given:?}");
@@ -194,5 +197,8 @@ async fn a_first_call_that_a_crash_has_cut_off_is_not_repeated_under_a_new_name(
     });
     let shop = Shop::open(Idempotency::new(store), &bank, Code { run, ..CAREFUL });
     sleep(4 * HOUR).await;
-    assert_eq!((shop.parked().await.resumes_as, bank.calls("charge").len()), (Stage::Forward, 1));
+    assert_eq!(
+        (shop.parked().await.summary.resumes_as, bank.calls("charge").len()),
+        (Stage::Forward, 1)
+    );
 }

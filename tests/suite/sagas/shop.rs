@@ -206,14 +206,15 @@ impl Shop {
     pub async fn parked(&self) -> Unfinished {
         eventually("there is an alert", async || self.alerts.lock().unwrap().last().cloned()).await;
         let parked = self.unfinished().await.unwrap();
-        assert_eq!(parked.stage, Stage::Parked);
+        assert_eq!(parked.summary.stage, Stage::Parked);
         parked
     }
 
     /// Waits until the last failure's message has `text`.
     pub async fn failure(&self, text: &str) -> Unfinished {
         let has_text = |it: &Unfinished| {
-            it.last_failure
+            it.summary
+                .last_failure
                 .as_ref()
                 .and_then(|it| it.message.as_ref())
                 .is_some_and(|it| it.contains(text))
@@ -224,10 +225,11 @@ impl Shop {
     /// Uses a verb, between two tries of recovery.
     pub async fn mend(&self, verb: impl AsyncFn(&Operator, Seen) -> Result<(), MendError>) {
         let operator = self.idempotency.operator("grace", "The customer has called.");
-        let mended = async || match verb(&operator, self.unfinished().await.unwrap().seen).await {
-            Err(MendError::Changed | MendError::Running) => None,
-            mended => Some(mended),
-        };
+        let mended =
+            async || match verb(&operator, self.unfinished().await.unwrap().summary.seen).await {
+                Err(MendError::Changed | MendError::Running) => None,
+                mended => Some(mended),
+            };
         eventually("the verb has acted", mended).await.unwrap();
     }
 }

@@ -39,7 +39,7 @@ async fn a_success_that_outruns_its_charge_is_sent_but_not_stored(backend: Backe
     let shop = Shop::without_saga(backend.idempotency().await, &bank, races::<202>());
     bank.set("charge", Act::Hangs);
     shop.pay().await.ran(202);
-    assert!(shop.unfinished().await.unwrap().has_call_in_doubt);
+    assert!(shop.unfinished().await.unwrap().summary.has_call_in_doubt);
     bank.set("charge", Act::Works);
     shop.pay().await.ran(200);
     assert_eq!((shop.ending().await, &*bank.effects()), ((Ending::Finished, None), "charge ship"));
@@ -151,11 +151,11 @@ async fn it_is_parked_at_its_deadline_and_a_saga_can_take_it_over() {
     shop.pay().await.ran(504);
     sleep(HOUR).await;
     assert_eq!(
-        (shop.unfinished().await.unwrap().stage, bank.calls("charge").len()),
+        (shop.unfinished().await.unwrap().summary.stage, bank.calls("charge").len()),
         (Stage::Forward, 1)
     );
     pass_deadline(&shop.idempotency, &payment()).await;
-    assert!(!shop.parked().await.has_saga);
+    assert!(!shop.parked().await.summary.has_saga);
 
     bank.set("charge", Act::Works);
     let starts: Handler = handler!(|_, steps| -> Result<String, idem_runtime::Refusal> {

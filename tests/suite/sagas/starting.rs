@@ -139,7 +139,7 @@ async fn a_saga_that_no_instance_has_any_more_is_parked() {
         .refused(503, "try_again");
     let shop = Shop::without_saga(Idempotency::new(store), &bank, CAREFUL.handler);
     sleep(7 * HOUR).await;
-    assert_eq!(shop.parked().await.resumes_as, Stage::Undoing);
+    assert_eq!(shop.parked().await.summary.resumes_as, Stage::Undoing);
 }
 
 #[tokio::test(start_paused = true)]

@@ -93,7 +93,8 @@ async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
     app.has_run("a b c a b a b a b c a").await;
 
     let listed = admin.unfinished().await.unwrap();
-    let seen: Vec<_> = listed.iter().map(|it| (it.route.as_str(), it.state)).collect();
+    let seen: Vec<_> =
+        listed.iter().map(|it| (it.summary.route.as_str(), it.summary.state)).collect();
     let expected = [
         // Its step that gave the 402 may have had an effect.
         ("POST /orders", KeyState::Parked),
@@ -104,12 +105,12 @@ async fn unfinished_operations_are_listed_until_they_end(backend: Backend) {
     assert_eq!(seen, expected);
     assert!(admin.clone().namespace("other").unfinished().await.unwrap().is_empty());
 
-    let keyless = Operation::with_id(listed[2].id);
+    let keyless = Operation::with_id(listed[2].summary.id);
     assert_eq!(admin.inspect(&keyless).await.unwrap().unwrap().steps, ["a", "b"]);
     assert_eq!(admin.forget(&keyless, KeyState::Crashed).await, Err(Refusal::Unfinished));
     let operator = admin.operator("ada", "settled by hand");
     for settled in [&listed[0], &listed[2]] {
-        operator.close(settled.seen, Response::new("")).await.unwrap();
+        operator.close(settled.summary.seen, Response::new("")).await.unwrap();
     }
     server.post("/orders").await.ran(200);
     app.open_gate();
@@ -161,7 +162,7 @@ async fn failures_back_off_and_only_the_saga_can_serve_a_late_retry() {
             sleep_until(start + Duration::from_millis(millis)).await;
             assert_eq!(app.keys("b").len(), 1 + tries, "{fault} {millis}");
         }
-        assert_eq!(idempotency.unfinished().await.unwrap()[0].recoveries, 5);
+        assert_eq!(idempotency.unfinished().await.unwrap()[0].summary.recoveries, 5);
         logs.have(&["WARN", "a saga's try has failed"]);
 
         let ran = app.ran();
@@ -278,7 +279,7 @@ async fn a_recovery_that_falls_silent_holds_the_key_for_the_routes_lease() {
     let router = app.routes().layer(repeating_a(&app, idempotency));
     call(&router, "/leased", &[("x-fail", "a")]).await;
     sleep(2 * MINUTE).await;
-    let state = async || store.healthy().unfinished().await.unwrap()[0].state;
+    let state = async || store.healthy().unfinished().await.unwrap()[0].summary.state;
     assert_eq!(state().await, KeyState::Running);
     store.on_writes(|_| DOWN);
     sleep(Duration::from_secs(2)).await;

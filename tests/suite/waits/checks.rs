@@ -69,15 +69,15 @@ async fn a_waiting_saga_holds_nothing_and_is_no_failure() {
     sleep(HOUR).await;
     let waiting = shop.unfinished().await;
     assert_eq!(
-        (waiting.stage, waiting.state, &waiting.last_failure),
+        (waiting.summary.stage, waiting.summary.state, &waiting.summary.last_failure),
         (Stage::Waiting, KeyState::Waiting, &None)
     );
-    let wait = waiting.wait.as_ref().unwrap();
+    let wait = waiting.summary.wait.as_ref().unwrap();
     assert_eq!((&*wait.step, wait.gives_up_at), ("paid", 5 * DAY));
     assert!((12..24).contains(&bank.count("paid")), "the pauses grow: {}", bank.count("paid"));
 
     store.take_calls();
-    sleep(waiting.next_try_in.unwrap() - SOON).await;
+    sleep(waiting.summary.next_try_in.unwrap() - SOON).await;
     assert_eq!(
         (&*store.take_calls(), metrics.get("idempotency_background_jobs recovery")),
         ("", 0.0)
@@ -190,8 +190,8 @@ async fn a_check_that_fails_is_not_a_no_and_a_person_hears_of_it() {
     assert_eq!(shop.state().await, SagaState::Waiting);
     // It was overdue when this instance came up, and that time does not count.
     let left = shop.unfinished().await;
-    assert!(left.last_failure.is_some() && left.deadline >= 5 * DAY + 3 * HOUR);
-    sleep(left.deadline - left.age + HOUR).await;
+    assert!(left.summary.last_failure.is_some() && left.summary.deadline >= 5 * DAY + 3 * HOUR);
+    sleep(left.summary.deadline - left.summary.age + HOUR).await;
     assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Parked, "intent"));
 }
 
@@ -229,7 +229,7 @@ async fn then_and_undo_wait_too_and_are_parked_at_their_limit() {
         sleep(MINUTE).await;
         let waiting = shop.unfinished().await;
         assert_eq!(
-            (waiting.stage, waiting.resumes_as, shop.state().await),
+            (waiting.summary.stage, waiting.summary.resumes_as, shop.state().await),
             (Stage::Waiting, phase, stands)
         );
         drop(shop);
@@ -238,14 +238,14 @@ async fn then_and_undo_wait_too_and_are_parked_at_their_limit() {
         let shop = open();
         sleep(SECOND).await;
         let parked = shop.unfinished().await;
-        assert_eq!(parked.stage, Stage::Parked);
+        assert_eq!(parked.summary.stage, Stage::Parked);
         shop.idempotency
             .operator("grace", "The bank needs longer.")
-            .resume(parked.seen)
+            .resume(parked.summary.seen)
             .await
             .unwrap();
         sleep(MINUTE).await;
-        assert_eq!(shop.unfinished().await.stage, Stage::Waiting);
+        assert_eq!(shop.unfinished().await.summary.stage, Stage::Waiting);
         bank.set(|rules| rules.not_yet.remove(waits_for));
         shop.order().wake().await.unwrap();
         sleep(SOON).await;

@@ -82,7 +82,7 @@ async fn a_parked_saga_holds_its_subject_until_it_is_closed_as_a_failure() {
         assert_eq!(shop.order().cancel().await.unwrap().unwrap().state, SagaState::Parked);
         let response = axum::http::Response::builder().status(status).body("").unwrap();
         let operator = shop.idempotency.operator("grace", "Settled by hand.");
-        operator.close(shop.unfinished().await.seen, response).await.unwrap();
+        operator.close(shop.unfinished().await.summary.seen, response).await.unwrap();
         assert_eq!(shop.state().await, SagaState::Closed);
         assert_eq!(shop.pay("other").await.status, if is_freed { 424 } else { 409 });
     }

@@ -81,7 +81,7 @@ async fn a_provider_that_never_answers_is_refunded_at_the_deadline() {
     let shop = Shop::open().await;
     shop.tell_provider("charges", "hang").await;
     assert_eq!(shop.send(buy("tea")).await.status(), StatusCode::SERVICE_UNAVAILABLE);
-    assert_eq!(shop.failed("charge", "The provider ").await.labels["order"], "1");
+    assert_eq!(shop.failed("charge", "The provider ").await.summary.labels["order"], "1");
 
     pass_deadline(&shop.app.idempotency, &payment()).await;
     assert_eq!(shop.books().await, refunded("tea"));
@@ -126,7 +126,7 @@ async fn the_response_does_not_wait_for_the_receipt_and_is_never_undone_for_it()
             shop.final_books().await;
         } else {
             pass_deadline(&shop.app.idempotency, &payment()).await;
-            assert_eq!(shop.unfinished().await.unwrap().state, KeyState::Parked);
+            assert_eq!(shop.unfinished().await.unwrap().summary.state, KeyState::Parked);
             books["receipts"] = json!([]);
         }
         assert_eq!(shop.books().await, books);

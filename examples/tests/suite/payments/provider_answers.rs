@@ -108,7 +108,7 @@ async fn a_stored_500_ends_an_undo_only_if_the_refund_was_made() {
         } else {
             shop.failed("undo/refund", "500").await;
             pass_deadline(&shop.app.idempotency, &payment()).await;
-            assert_eq!(shop.unfinished().await.unwrap().state, KeyState::Parked);
+            assert_eq!(shop.unfinished().await.unwrap().summary.state, KeyState::Parked);
         }
     }
 }
@@ -128,7 +128,7 @@ async fn a_charge_that_staff_have_refunded_already_counts_as_refunded() {
     assert_eq!((status, &again["error"]["code"]), (400, &json!("charge_already_refunded")));
 
     let resume = async || {
-        let seen = shop.unfinished().await?.seen;
+        let seen = shop.unfinished().await?.summary.seen;
         shop.app.idempotency.operator("ada", "It is back.").resume(seen).await.ok()
     };
     eventually("the undo is resumed", resume).await;
@@ -140,7 +140,10 @@ async fn a_disputed_charge_parks_its_undo_at_once() {
     let shop = Shop::open().await;
     assert_eq!(shop.send(buy_with("teapot", "tok_disputed")).await.status(), StatusCode::GONE);
     let parked = shop.failed("undo/refund", "charge_disputed").await;
-    assert_eq!((parked.stage.as_str(), parked.cause), ("parked", Some(Cause::Refused)));
+    assert_eq!(
+        (parked.summary.stage.as_str(), parked.summary.cause),
+        ("parked", Some(Cause::Refused))
+    );
     assert_eq!(shop.books().await["refunds"], json!([]));
 }
 

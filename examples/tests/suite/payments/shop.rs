@@ -69,7 +69,7 @@ impl Shop {
     pub async fn failed(&self, step: &str, text: &str) -> Unfinished {
         let has_failed = async || {
             let unfinished = self.unfinished().await.expect("the payment has ended");
-            let failure = unfinished.last_failure.as_ref()?;
+            let failure = unfinished.summary.last_failure.as_ref()?;
             let is_it =
                 failure.step.as_deref()? == step && failure.message.as_ref()?.contains(text);
             is_it.then_some(unfinished)

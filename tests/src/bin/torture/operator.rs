@@ -34,11 +34,11 @@ pub async fn attend(idempotency: Idempotency, shop: Shop) {
 
 async fn act(idempotency: &Idempotency, shop: &Shop, listed: &Summary) -> Option<()> {
     let payment = idempotency.examine(&Operation::with_id(listed.id)).await.ok()??;
-    let (number, seen) = (number_of(&payment), payment.seen);
+    let (number, seen) = (number_of(&payment), payment.summary.seen);
     let (verb, unrecorded) = match rand::random_range(0..10) {
         0..2 => (Verb::Close, None),
         // Only its client can go on with the simple form, and that has mostly gone.
-        2..8 if !payment.has_saga && rand::random_bool(0.7) => (Verb::Close, None),
+        2..8 if !payment.summary.has_saga && rand::random_bool(0.7) => (Verb::Close, None),
         2..5 => (Verb::Undo, None),
         // The provider may have forgotten its key, so an effect without a value gets one first.
         _ => match unrecorded_effect(shop, &payment).await.ok()? {
@@ -73,7 +73,7 @@ async fn unrecorded_effect(
     payment: &Unfinished,
 ) -> Result<Option<(&'static str, Effect, Value)>, StatusCode> {
     let recorded = |name| payment.steps.iter().find(|step| step.name == name);
-    let (step, effect) = match payment.resumes_as {
+    let (step, effect) = match payment.summary.resumes_as {
         Stage::Forward => ("charge", Effect::Charge),
         Stage::Continuing => ("then/receipt", Effect::Receipt),
         _ => return Ok(None),

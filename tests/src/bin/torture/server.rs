@@ -95,13 +95,13 @@ async fn unfinished(State(idempotency): State<Idempotency>) -> Result<Json<Vec<L
         idempotency.unfinished().await?.into_iter().filter(steps::is_payment).map(|payment| {
             Listed {
                 number: steps::number_of(&payment),
-                is_parked: payment.state == KeyState::Parked,
-                method: match payment.resumes_as {
+                is_parked: payment.summary.state == KeyState::Parked,
+                method: match payment.summary.resumes_as {
                     Stage::Continuing => Method::Then,
                     Stage::Undoing => Method::Undo,
                     _ => Method::Run,
                 },
-                is_attended: payment.labels["attended"] == "true",
+                is_attended: payment.summary.labels["attended"] == "true",
             }
         });
     // Those that began in the same millisecond come in any order.

@@ -142,11 +142,11 @@ impl Shop {
 
 /// A checkout is none, and has an audit of its own.
 pub fn is_payment(operation: &Unfinished) -> bool {
-    operation.subject.is_none()
+    operation.summary.subject.is_none()
 }
 
 pub fn number_of(payment: &Unfinished) -> u32 {
-    payment.labels["number"].parse().unwrap()
+    payment.summary.labels["number"].parse().unwrap()
 }
 
 /// One try of a saga's method, or of a handler in the simple form.
