@@ -2,5 +2,5 @@
 
 #[test]
 fn each_mistake_is_explained() {
-    trybuild::TestCases::new().compile_fail("ui/*.rs");
+    trybuild::TestCases::new().compile_fail("cases/*.rs");
 }
