@@ -9,15 +9,25 @@ impl Digest {
     }
 
     /// Adds a number in LEB128, which keeps a usual record id within two blocks of the hash.
-    pub(crate) fn count(&mut self, mut count: usize) -> &mut Self {
+    #[inline(always)]
+    pub(crate) fn count(&mut self, count: usize) -> &mut Self {
+        let last = if count < 0x80 { count as u8 } else { self.low_digits(count) };
+        self.0.update([last]);
+        self
+    }
+
+    /// Adds all but the last digit of `count`, and returns that.
+    #[inline(never)]
+    fn low_digits(&mut self, mut count: usize) -> u8 {
         while count >= 0x80 {
             self.0.update([count as u8 | 0x80]);
             count >>= 7;
         }
-        self.0.update([count as u8]);
-        self
+        count as u8
     }
 
+    /// Inlined, so that a part of a known length costs only a few stores.
+    #[inline(always)]
     pub(crate) fn part(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
         let part = part.as_ref();
         self.count(part.len()).0.update(part);
@@ -35,8 +45,9 @@ impl Digest {
     }
 
     pub(crate) fn halves(self) -> [[u8; 16]; 2] {
-        let hash = self.whole();
-        [0, 16].map(|start| std::array::from_fn(|at| hash[start + at]))
+        let mut halves = [[0; 16]; 2];
+        halves.as_flattened_mut().copy_from_slice(&self.whole());
+        halves
     }
 
     pub(crate) fn whole(self) -> [u8; 32] {
