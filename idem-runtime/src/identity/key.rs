@@ -33,8 +33,17 @@ impl Key {
     pub(crate) fn from_lines<'a>(
         lines: impl Iterator<Item = &'a [u8]>,
     ) -> Result<Option<Self>, Refusal> {
-        let text = the_same(lines.map(text_of))?;
-        text.map(|text| Self::from_json(value::encode_text(&text, "key")?)).transpose()
+        the_same(lines.map(Self::from_line))
+    }
+
+    fn from_line(line: &[u8]) -> Result<Self, Refusal> {
+        let line = line.trim_ascii();
+        if !is_bare(line) {
+            return Self::from_value(text_of(line)?);
+        }
+        let mut quoted = Encoded::from_elem(b'"', line.len() + 2);
+        quoted[1..=line.len()].copy_from_slice(line);
+        Ok(Self(quoted))
     }
 
     pub(crate) fn from_value(key: impl Serialize) -> Result<Self, Refusal> {
@@ -64,8 +73,14 @@ impl Key {
     }
 }
 
+/// True only of a valid key that needs no unquoting, splitting or escaping. Nearly all are such.
+fn is_bare(line: &[u8]) -> bool {
+    let is_plain = |byte: u8| matches!(byte, b'-'..=b'~') & (byte != b'\\');
+    (1..=LONGEST).contains(&line.len()) && line.iter().fold(true, |all, byte| all & is_plain(*byte))
+}
+
 fn text_of(line: &[u8]) -> Result<Cow<'_, str>, Refusal> {
-    let line = str::from_utf8(line.trim_ascii()).map_err(|_| NOT_PRINTABLE)?;
+    let line = str::from_utf8(line).map_err(|_| NOT_PRINTABLE)?;
     if !line.bytes().fold(true, |printable, byte| printable & matches!(byte, b' '..=b'~')) {
         return Err(NOT_PRINTABLE);
     }

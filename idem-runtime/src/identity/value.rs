@@ -38,16 +38,6 @@ pub(super) fn encode(value: impl Serialize, role: &'static str) -> Result<Encode
     settle(serde_json::to_writer(&mut writer, &value).map(|()| writer.0), role)
 }
 
-/// As [`encode`], but quicker for text that needs no escapes, such as nearly every header.
-pub(super) fn encode_text(text: &str, role: &'static str) -> Result<Encoded, Refusal> {
-    if json::plain_length(text.as_bytes()) < text.len() {
-        return encode(text, role);
-    }
-    let mut quoted = Encoded::from_elem(b'"', text.len() + 2);
-    quoted[1..=text.len()].copy_from_slice(text.as_bytes());
-    Ok(quoted)
-}
-
 /// The part of [`encode`] that is compiled once, and not for each type.
 fn settle(json: serde_json::Result<Encoded>, role: &'static str) -> Result<Encoded, Refusal> {
     let canonical = match json {

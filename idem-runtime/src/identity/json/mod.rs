@@ -10,8 +10,10 @@ mod string;
 
 use std::{cell::Cell, cmp::Ordering, ops::Range};
 
-pub(super) use self::string::plain_length;
-use self::{number::Number, string::Name};
+use self::{
+    number::Number,
+    string::{Name, plain_length},
+};
 
 const DEEPEST: usize = 128;
 /// A thread keeps the buffers of a document up to this size for its next one.

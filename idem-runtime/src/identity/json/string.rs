@@ -32,7 +32,7 @@ pub(super) fn rewrite<'a>(mut text: &'a [u8], out: &mut Vec<u8>) -> Option<&'a [
 
 /// How many bytes come before the first quote, backslash or control character.
 #[inline(always)]
-pub(crate) fn plain_length(text: &[u8]) -> usize {
+pub(super) fn plain_length(text: &[u8]) -> usize {
     const EACH: u64 = u64::from_le_bytes([1; 8]);
     // Sets the top bit of the first byte below `limit`, and of no byte before it.
     let below = |word: u64, limit: u64| word.wrapping_sub(EACH * limit) & !word & (EACH << 7);
