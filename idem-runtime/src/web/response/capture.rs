@@ -90,7 +90,11 @@ impl Early {
 impl Output for Handled {
     fn ending(&mut self, rule: KeepRule) -> Ending {
         // A handler that relays another service's replay has still run.
-        self.response.headers_mut().remove(REPLAYED);
+        // A look at its few names costs less than the hash of this one.
+        let (headers, replayed) = (self.response.headers_mut(), REPLAYED);
+        if headers.keys().any(|name| *name == replayed) {
+            headers.remove(replayed);
+        }
         Ending::of(self.response.status(), rule, self.response.extensions_mut().remove())
     }
 
