@@ -248,40 +248,47 @@ impl Intake {
         if let Some(key) = key {
             self.computed_key(key);
         }
-        let Read { exchange, rules, observer, is_safe, audience, relay, found } = *self.0;
-        let idempotency = exchange.as_ref().map(|exchange| &exchange.idempotency);
+        let action = self.0.action(&scope, fingerprint).unwrap_or_else(Action::Refuse);
+        let Read {
+            exchange, rules: Rules { cookies, .. }, observer, is_safe, audience, relay, ..
+        } = *self.0;
+        Plan { exchange, observer, action, is_safe, audience, cookies, relay }
+    }
+}
+
+impl Read {
+    fn action(
+        &self,
+        scope: &Scope,
+        fingerprint: Option<Result<Fingerprint, Refusal>>,
+    ) -> Result<Action, Refusal> {
+        let (rules, found) = (&self.rules, self.found.as_ref().map_err(Refusal::clone)?);
+        let idempotency = self.exchange.as_ref().map(|exchange| &exchange.idempotency);
         let app = idempotency.map_or(&Durations::NONE, |app| &app.settings().durations);
         let mut policy = rules.durations.over(app.over(rules.policy));
-        let bypass = |policy| {
+        let (Some(found), Some(idempotency)) = (found, idempotency) else {
             let caller = idempotency
-                .filter(|_| !is_safe)
-                .and_then(|app| Caller::new(&app.engine.namespace, &scope).ok());
-            Action::Bypass(policy, caller.unwrap_or(Caller::NOBODY))
+                .filter(|_| !self.is_safe)
+                .and_then(|app| Caller::new(&app.engine.namespace, scope).ok());
+            return Ok(Action::Bypass(policy, caller.unwrap_or(Caller::NOBODY)));
         };
-        let action = found.and_then(|found| {
-            let Some((found, idempotency)) = found.zip(idempotency) else {
-                return Ok(bypass(policy));
-            };
-            let fingerprint = fingerprint.transpose()?.unwrap_or(found.fingerprint);
-            let derived = found.key.is_none();
-            if rules.key == KeySource::Header(KeyMode::Derived) {
-                check_derivable(&rules, &scope)?;
-            }
-            if derived {
+        let fingerprint = fingerprint.transpose()?.unwrap_or(found.fingerprint);
+        if rules.key == KeySource::Header(KeyMode::Derived) {
+            check_derivable(rules, scope)?;
+        }
+        let key = match &found.key {
+            Some(key) => key,
+            None => {
                 policy.ttl = rules.durations.window.or(app.window).unwrap_or(options::WINDOW);
+                &Key::derived(fingerprint)
             }
-            let key = found.key.unwrap_or_else(|| Key::derived(fingerprint));
-            let path = found.path.as_deref().unwrap_or(found.uri.path());
-            let target = Target::Request { method: found.method.as_str(), path };
-            let engine = &idempotency.engine;
-            let identity = Identity::new(&engine.namespace, &scope, target, &key)?;
-            Ok(Action::Protect(Task {
-                derived,
-                ..Task::new(&engine.secrets, identity, fingerprint, policy)
-            }))
-        });
-        let action = action.unwrap_or_else(Action::Refuse);
-        Plan { exchange, observer, action, is_safe, audience, cookies: rules.cookies, relay }
+        };
+        let path = found.path.as_deref().unwrap_or(found.uri.path());
+        let target = Target::Request { method: found.method.as_str(), path };
+        let engine = &idempotency.engine;
+        let identity = Identity::new(&engine.namespace, scope, target, key)?;
+        let task = Task::new(&engine.secrets, identity, fingerprint, policy);
+        Ok(Action::Protect(Task { derived: found.key.is_none(), ..task }))
     }
 }
 
