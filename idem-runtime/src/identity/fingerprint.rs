@@ -1,7 +1,7 @@
 use std::{borrow::Cow, convert::Infallible, ops::Range};
 
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{future::BoxFuture, stream};
 use http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use multer::Multipart;
 use percent_encoding::percent_decode;
@@ -28,9 +28,16 @@ impl Fingerprint {
 
     pub(crate) async fn of_request(query: &str, content_type: &[u8], body: &Bytes) -> Self {
         let media_type = media_type(content_type);
+        let is_multipart = *media_type == *b"multipart/form-data";
+        let parts = if is_multipart { hash_parts(content_type, body).await } else { None };
+        Self::of_content(query, &media_type, body, parts)
+    }
+
+    /// `parts` is the hash of a well-formed multipart body.
+    fn of_content(query: &str, media_type: &[u8], body: &[u8], parts: Option<[u8; 16]>) -> Self {
         let mut digest = Digest::new();
         add_pairs(digest.part("request"), query.as_bytes());
-        digest.part(&media_type);
+        digest.part(media_type);
 
         let is_json = *media_type == *JSON || media_type.ends_with(b"+json");
         if is_json
@@ -40,10 +47,7 @@ impl Fingerprint {
         }
         if *media_type == *b"application/x-www-form-urlencoded" {
             add_pairs(digest.part("form"), body);
-        } else if *media_type == *b"multipart/form-data"
-            // Boxed, so that the parser's size is not added to every request's future.
-            && let Some(parts) = Box::pin(hash_parts(content_type, body)).await
-        {
+        } else if let Some(parts) = parts {
             digest.part("multipart").part(parts);
         } else {
             digest.part("bytes").part(body);
@@ -93,19 +97,23 @@ fn add_pairs(digest: &mut Digest, encoded: &[u8]) {
 }
 
 /// Hashes a multipart form without its boundary. `None` if it is malformed.
-async fn hash_parts(content_type: &[u8], body: &Bytes) -> Option<[u8; 16]> {
-    let boundary = multer::parse_boundary(str::from_utf8(content_type).ok()?).ok()?;
-    let mut form = Multipart::new(stream::iter([Ok::<_, Infallible>(body.clone())]), boundary);
-    let mut digest = Digest::new();
-    while let Some(part) = form.next_field().await.ok()? {
-        let header = |name| part.headers().get(name).map_or(&[][..], |value| value.as_bytes());
-        let disposition = header(CONTENT_DISPOSITION);
-        // The parser drops a file name that is not UTF-8, and does not know `filename*`.
-        let understood = str::from_utf8(disposition).is_ok_and(|text| !text.contains("*="));
-        digest.part(part.name()?).part(if understood { &[] } else { disposition });
-        digest.count(part.file_name().iter().len()).part(part.file_name().unwrap_or_default());
-        digest.part(media_type(header(CONTENT_TYPE)));
-        digest.part(part.bytes().await.ok()?);
-    }
-    Some(digest.finish())
+///
+/// Boxed, so that no handler's future has to hold the parser or be compiled with it.
+fn hash_parts<'a>(content_type: &'a [u8], body: &'a Bytes) -> BoxFuture<'a, Option<[u8; 16]>> {
+    Box::pin(async move {
+        let boundary = multer::parse_boundary(str::from_utf8(content_type).ok()?).ok()?;
+        let mut form = Multipart::new(stream::iter([Ok::<_, Infallible>(body.clone())]), boundary);
+        let mut digest = Digest::new();
+        while let Some(part) = form.next_field().await.ok()? {
+            let header = |name| part.headers().get(name).map_or(&[][..], |value| value.as_bytes());
+            let disposition = header(CONTENT_DISPOSITION);
+            // The parser drops a file name that is not UTF-8, and does not know `filename*`.
+            let understood = str::from_utf8(disposition).is_ok_and(|text| !text.contains("*="));
+            digest.part(part.name()?).part(if understood { &[] } else { disposition });
+            digest.count(part.file_name().iter().len()).part(part.file_name().unwrap_or_default());
+            digest.part(media_type(header(CONTENT_TYPE)));
+            digest.part(part.bytes().await.ok()?);
+        }
+        Some(digest.finish())
+    })
 }

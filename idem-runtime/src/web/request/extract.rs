@@ -36,14 +36,14 @@ pub struct Via<M>(PhantomData<M>);
 impl<S: Sync, M, T: FromRequest<S, M>, D: Declared> FromRequest<S, Via<M>> for Last<T, D> {
     type Rejection = T::Rejection;
 
-    /// As an `async fn`, this would add two copies of the request to the handler's future.
+    #[allow(clippy::manual_async_fn, reason = "that would hold a second copy of the request")]
     fn from_request(
-        request: Request,
+        mut request: Request,
         state: &S,
     ) -> impl Future<Output = Result<Self, T::Rejection>> + Send {
-        let reading = Intake::read(request, D::RULES);
         async move {
-            let (request, intake) = reading.await;
+            let mut intake = Intake::of_head(&mut request, D::RULES);
+            intake.read_body(&mut request).await;
             Ok(Self(T::from_request(request, state).await?, intake, PhantomData))
         }
     }

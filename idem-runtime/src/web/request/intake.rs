@@ -5,7 +5,7 @@
 use std::{error::Error, sync::Arc, time::Duration};
 
 use axum::{
-    RequestExt,
+    BoxError, RequestExt,
     body::Body,
     extract::{MatchedPath, OriginalUri, Request},
 };
@@ -83,15 +83,6 @@ pub(crate) enum Action {
 }
 
 impl Intake {
-    /// Boxed, so that no handler's future has to hold this one or be compiled with it.
-    pub(crate) fn read(mut request: Request, rules: &Rules) -> BoxFuture<'_, (Request, Self)> {
-        Box::pin(async move {
-            let mut intake = Self::of_head(&mut request, rules);
-            intake.read_body(&mut request).await;
-            (request, intake)
-        })
-    }
-
     pub(crate) fn of_head(request: &mut Request, rules: &Rules) -> Self {
         let exchange = Exchange::enter(request.extensions_mut(), Stage::Last).cloned();
         let extensions = request.extensions();
@@ -128,6 +119,9 @@ impl Intake {
     }
 
     /// Buffers the body if the fingerprint needs it, and otherwise watches it.
+    ///
+    /// Every handler's future holds this one and is compiled with it. So its work is in plain
+    /// functions, and its rare waits are boxed.
     pub(crate) async fn read_body(&mut self, request: &mut Request) {
         let Read { exchange: Some(exchange), rules, found, .. } = &mut *self.0 else { return };
         if let (Ok(Some(protected)), FingerprintSource::Request) = (&mut *found, rules.fingerprint)
@@ -146,15 +140,7 @@ impl Intake {
                 Err(refusal) => *found = Err(refusal),
             }
         }
-        // Only a store with a queue asks for the count.
-        if exchange.has_queue() {
-            counted::count(request.body_mut(), exchange);
-        }
-        if !matches!(found, Ok(None))
-            && let Some(upload) = Upload::watch(request)
-        {
-            exchange.upload.get_or_init(|| upload);
-        }
+        watch_body(request, exchange, matches!(found, Ok(None)));
     }
 
     /// Whether the request runs unprotected, whoever sent it.
@@ -327,28 +313,42 @@ fn find(request: &Request, rules: &Rules) -> Result<Option<Found>, Refusal> {
     Ok(Some(Found { method: request.method().clone(), uri, path: None, key, fingerprint }))
 }
 
+fn watch_body(request: &mut Request, exchange: &Arc<Exchange>, passes_through: bool) {
+    // Only a store with a queue asks for the count.
+    if exchange.has_queue() {
+        counted::count(request.body_mut(), exchange);
+    }
+    if !passes_through && let Some(upload) = Upload::watch(request) {
+        exchange.upload.get_or_init(|| upload);
+    }
+}
+
 /// Takes the body, up to the route's `DefaultBodyLimit`. On failure it leaves a body that fails in
 /// the same way, so that the handler's extractor rejects the request in its own words.
 pub(crate) async fn buffer(request: &mut Request) -> Result<Bytes, Refusal> {
     *request = std::mem::take(request).with_limited_body();
-    let error = match read_to_end(request.body_mut()).await {
-        Ok(bytes) => return Ok(bytes),
-        Err(error) => error.into_inner(),
-    };
+    let body = request.body_mut();
+    read_to_end(body).await.map_err(|error| leave_failing(body, error.into_inner()))
+}
+
+fn leave_failing(body: &mut Body, error: BoxError) -> Refusal {
     let too_large = std::iter::successors(Some(&*error as &dyn Error), |&cause| cause.source())
         .any(|cause| cause.is::<LengthLimitError>());
     // `Body::from_stream` would wrap the error once more than axum unwraps it to find a 413.
-    *request.body_mut() = Body::new(StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(error)])));
-    Err(if too_large { Refusal::BodyTooLarge } else { Refusal::BodyUnreadable })
+    *body = Body::new(StreamBody::new(stream::iter([Err::<Frame<Bytes>, _>(error)])));
+    if too_large { Refusal::BodyTooLarge } else { Refusal::BodyUnreadable }
 }
 
 /// Most bodies are one frame, which needs no list of frames.
 async fn read_to_end(body: &mut Body) -> Result<Bytes, axum::Error> {
     let Some(first) = body.frame().await.transpose()? else { return Ok(Bytes::new()) };
     let first = first.into_data().unwrap_or_default();
-    if body.is_end_stream() {
-        return Ok(first);
-    }
-    let mut whole = first.chain(body.collect().await?.aggregate());
-    Ok(whole.copy_to_bytes(whole.remaining()))
+    if body.is_end_stream() { Ok(first) } else { join_rest(first, body).await }
+}
+
+fn join_rest(first: Bytes, rest: &mut Body) -> BoxFuture<'_, Result<Bytes, axum::Error>> {
+    Box::pin(async move {
+        let mut whole = first.chain(rest.collect().await?.aggregate());
+        Ok(whole.copy_to_bytes(whole.remaining()))
+    })
 }
