@@ -254,18 +254,18 @@ pub(crate) async fn execute<W: Work>(
     observer: &Observer,
 ) -> Outcome<W::Output> {
     observer.identified(task.id());
-    let task = match mode_of(engine, &task.policy, &work) {
-        Ok(mode) => Task { mode, ..*task },
+    let task_in_mode = match mode_of(engine, &task.policy, &work) {
+        Ok(mode) => move || Task { mode, ..*task },
         Err(refusal) => {
             observer.refused(&refusal);
             return Outcome::Refused(refusal);
         }
     };
-    let outcome = match try_key(engine, task, work, observer.span()).await {
+    let outcome = match try_key(engine, task_in_mode(), work, observer.span()).await {
         Tried::Ended(outcome) => outcome,
         Tried::Busy(_) if task.policy.wait.is_zero() => Outcome::Refused(Refusal::InProgress),
         Tried::Busy(work) => {
-            Box::pin(waiting::wait(engine, task, work).instrument(observer.span())).await
+            Box::pin(waiting::wait(engine, task_in_mode(), work).instrument(observer.span())).await
         }
     };
     match &outcome {

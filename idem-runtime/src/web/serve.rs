@@ -83,25 +83,24 @@ impl Work for Call {
     }
 }
 
-pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'static, Response> {
+pub(super) fn serve(
+    mut plan: Plan,
+    handler: Pin<Box<dyn Respond>>,
+) -> BoxFuture<'static, Response> {
     Box::pin(async move {
-        let Plan { exchange, observer, action, is_safe, audience, cookies, relay } = plan;
+        // The plan is large, so its parts are borrowed where they lie.
+        let Plan { ref exchange, ref observer, is_safe, audience, cookies, .. } = plan;
         let call = Call { exchange: exchange.clone(), handler, cookies, early: None };
-        let action = match (action, &exchange) {
-            // Steps need a key, and one that nobody else has still lets them be recovered.
-            (Action::Bypass(policy, caller), Some(exchange)) if call.steps().is_some() => {
-                let identity = Identity::keyless(RecordId::random(), caller);
-                let task = Task::new(
-                    &exchange.idempotency.engine.secrets,
-                    identity,
-                    Fingerprint::NONE,
-                    policy,
-                );
-                Action::Protect(Task { derived: true, ..task })
-            }
-            (action, _) => action,
-        };
-        let result = match (&action, &exchange) {
+        // Steps need a key, and one that nobody else has still lets them be recovered.
+        if let (Action::Bypass(policy, caller), Some(exchange)) = (&plan.action, exchange)
+            && call.steps().is_some()
+        {
+            let identity = Identity::keyless(RecordId::random(), *caller);
+            let secrets = &exchange.idempotency.engine.secrets;
+            let task = Task::new(secrets, identity, Fingerprint::NONE, *policy);
+            plan.action = Action::Protect(Task { derived: true, ..task });
+        }
+        let result = match (&plan.action, exchange) {
             (Action::Protect(task), _)
                 if task.policy.stream.is_some() && call.transaction().is_some() =>
             {
@@ -111,21 +110,21 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
                 ))
             }
             (Action::Protect(task), Some(exchange))
-                if task.policy.stream.is_some() || relay.is_some() =>
+                if task.policy.stream.is_some() || plan.relay.is_some() =>
             {
                 return Box::pin(protect_early(
                     Arc::clone(exchange),
                     *task,
                     call,
-                    observer,
+                    plan.observer,
                     audience,
-                    relay,
+                    plan.relay,
                 ))
                 .await;
             }
             (Action::Protect(task), Some(exchange)) => {
                 let outcome =
-                    engine::execute(&exchange.idempotency.engine, task, call, &observer).await;
+                    engine::execute(&exchange.idempotency.engine, task, call, observer).await;
                 return respond(exchange, audience, outcome).into_response();
             }
             (Action::Protect(_), None) => Err(super::exchange::missing_layer()),
@@ -137,7 +136,7 @@ pub(super) fn serve(plan: Plan, handler: Pin<Box<dyn Respond>>) -> BoxFuture<'st
                     *caller,
                     held_bytes,
                     work,
-                    &observer,
+                    observer,
                 ))
                 .await
             }
