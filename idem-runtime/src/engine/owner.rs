@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     panic::{AssertUnwindSafe, resume_unwind},
+    pin::pin,
     sync::Arc,
     thread,
     time::Duration,
@@ -39,18 +40,23 @@ impl Owner<Lease> {
     pub(super) async fn run<W: Work>(mut self, work: W) -> Result<W::Output, Refusal> {
         let lease = &*self.holder;
         let Lease { engine, task, took_over, .. } = lease;
-        let finish = async {
-            let mut output = work.run(Start::keyed(task, took_over.is_some())).await;
-            let is_kept = output.ending(task.policy.keep).is_stored();
-            let last = if is_kept {
-                let bytes = output.capture(engine.writer(task)).await;
-                LastRecord { bytes, lifetime: task.policy.ttl, intent: () }
-            } else {
-                lease.vacant(decide::release(task, *took_over, output.may_have_effects()))
-            };
-            (output, is_kept, last)
-        };
-        let (output, is_kept, last) = match hold_while(lease, finish).await {
+        // Pinned here, or `hold_while` would copy it into its own future, twice.
+        let finished = hold_while(
+            lease,
+            pin!(async {
+                let mut output = work.run(Start::keyed(task, took_over.is_some())).await;
+                let is_kept = output.ending(task.policy.keep).is_stored();
+                let last = if is_kept {
+                    let bytes = output.capture(engine.writer(task)).await;
+                    LastRecord { bytes, lifetime: task.policy.ttl, intent: () }
+                } else {
+                    lease.vacant(decide::release(task, *took_over, output.may_have_effects()))
+                };
+                (output, is_kept, last)
+            }),
+        )
+        .await;
+        let (output, is_kept, last) = match finished {
             Ok((output, is_kept, last)) => (Ok(output), is_kept, last),
             Err(panic) => (Err(panic), false, lease.vacant(Vacancy::Crashed)),
         };
