@@ -28,7 +28,7 @@ mod model;
 #[cfg(test)]
 mod simulation;
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use tracing::{Instrument, Span};
 
@@ -319,8 +319,14 @@ fn try_key<W: Work>(
         task.policy.stream.unwrap_or_default()
     };
     let held_bytes = work.held_bytes();
-    let trying = Box::pin(async move { claim_and_run(&owned, &task, work, overload).await });
+    let trying = pin_in_place(|| async move { claim_and_run(&owned, &task, work, overload).await });
     detachable_once_started(engine, task.caller(), span, extra, held_bytes, trying)
+}
+
+/// As `Box::pin`, which builds a future on the stack and then copies all of it. This allocates
+/// first, so that the compiler can write just the captured values, straight into the box.
+pub(crate) fn pin_in_place<F>(future: impl FnOnce() -> F) -> Pin<Box<F>> {
+    Box::into_pin(Box::write(Box::new_uninit(), future()))
 }
 
 async fn claim_and_run<W: Work>(

@@ -87,7 +87,7 @@ pub(super) fn serve(
     mut plan: Plan,
     handler: Pin<Box<dyn Respond>>,
 ) -> BoxFuture<'static, Response> {
-    Box::pin(async move {
+    engine::pin_in_place(|| async move {
         // The plan is large, so its parts are borrowed where they lie.
         let Plan { ref exchange, ref observer, is_safe, audience, cookies, .. } = plan;
         let call = Call { exchange: exchange.clone(), handler, cookies, early: None };
