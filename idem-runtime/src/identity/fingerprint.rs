@@ -71,6 +71,10 @@ fn media_type(content_type: &[u8]) -> Cow<'_, [u8]> {
 /// Adds URL-encoded pairs in the order of their names. They are decoded to bytes, because decoding
 /// to text would turn `%FE` and `%FF` into the same character.
 fn add_pairs(digest: &mut Digest, encoded: &[u8]) {
+    if encoded.is_empty() {
+        digest.count(0);
+        return;
+    }
     let mut decoded = Vec::with_capacity(encoded.len());
     let mut decode = |text: &[u8]| -> Range<usize> {
         let start = decoded.len();
