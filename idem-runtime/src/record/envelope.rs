@@ -66,6 +66,7 @@ impl Codec {
     }
 
     /// `clear` starts with the record's [`head`](Self::head).
+    #[inline(always)]
     pub(crate) fn wrap(&self, id: RecordId, clear: &[u8], body: &[&[u8]]) -> Arc<[u8]> {
         #[cfg(feature = "encryption")]
         if let Some(keyring) = &self.keyring {
@@ -123,6 +124,9 @@ fn version_1(mut body: Bytes) -> Result<Envelope, Unreadable> {
 }
 
 /// Makes the one allocation that the memory store keeps, and that its replays share.
+///
+/// Inlined, since most parts have a fixed length and then need no call to copy them.
+#[inline(always)]
 pub(super) fn join(first: &[u8], rest: &[&[u8]]) -> Arc<[u8]> {
     let length = first.len() + rest.iter().map(|part| part.len()).sum::<usize>();
     let mut record: Arc<[u8]> = std::iter::repeat_n(0, length).collect();
