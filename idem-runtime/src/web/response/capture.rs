@@ -138,16 +138,17 @@ impl Handled {
 
     fn stored_headers(&self) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
         let (headers, cookies) = (self.response.headers(), self.cookies);
+        let has_connection = headers.keys().any(|name| name == header::CONNECTION);
         headers.iter().filter(move |(name, _)| match *name == header::SET_COOKIE {
             true => cookies == Cookies::Replay,
-            false => is_stored(name, headers),
+            false => !(is_hop_by_hop(name) || has_connection && connection_lists(name, headers)),
         })
     }
 }
 
-/// Leaves out the headers that belong to one connection.
-fn is_stored(name: &HeaderName, headers: &HeaderMap) -> bool {
-    let never = matches!(
+/// Whether the header always belongs to one connection, and so is not stored.
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
         name.as_str(),
         "connection"
             | "content-length"
@@ -160,12 +161,14 @@ fn is_stored(name: &HeaderName, headers: &HeaderMap) -> bool {
             | "trailer"
             | "transfer-encoding"
             | "upgrade"
-    );
-    let mut hop_by_hop = headers
-        .get_all(header::CONNECTION)
-        .iter()
-        .flat_map(|names| names.as_bytes().split(|byte| *byte == b','));
-    !never && !hop_by_hop.any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
+    )
+}
+
+/// Whether the `Connection` header says the same of `name`.
+fn connection_lists(name: &HeaderName, headers: &HeaderMap) -> bool {
+    let lines = headers.get_all(header::CONNECTION).iter();
+    let mut names = lines.flat_map(|names| names.as_bytes().split(|byte| *byte == b','));
+    names.any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
 }
 
 enum Read {
