@@ -34,7 +34,7 @@ impl Observer {
 
     /// The span to run in, which is the surrounding one if ours is filtered out.
     pub(crate) fn span(&self) -> Span {
-        self.span.clone().or_current()
+        if self.span.is_disabled() { Span::current() } else { self.span.clone() }
     }
 
     pub(crate) fn identified(&self, id: impl Display) {
