@@ -2,16 +2,21 @@
 
 use std::{cmp::Reverse, collections::HashMap, fmt, str::FromStr};
 
-use super::{Filter, ParseError, Summary};
+use super::{ParseError, Summary};
 use crate::{
-    engine::operations::state::OperationState,
+    engine::{
+        Engine,
+        operations::{state::OperationState, verbs::has_stale_call},
+    },
     record::{lists::hash, stage::Stage, status::Phase},
     refusal::Refusal,
+    store::operations::Among,
     web::idempotency::Idempotency,
 };
 
 /// Grouping reads no more operations than this, however many there are.
 const MOST_READ: usize = 10_000;
+const PAGE_SIZE: usize = 1000;
 
 /// What is stuck, from [`Idempotency::groups`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,7 +33,7 @@ pub struct Groups {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Group {
-    /// For [`Filter::group`].
+    /// For [`Filter::group`](super::Filter::group).
     pub id: GroupId,
     /// One of them, which has the route, the step and the failure. The messages of the others differ
     /// from its own only in words that have a digit, such as an order's number.
@@ -91,32 +96,44 @@ impl FromStr for GroupId {
 impl Idempotency {
     /// Groups the operations that are parked or failing by their route, their step and their failure.
     pub async fn groups(&self) -> Result<Groups, Refusal> {
-        let (mut by_id, mut read, mut is_complete) = (HashMap::new(), 0, true);
-        for &stage in Stage::ALL.iter().filter(|it| **it != Stage::Waiting) {
-            let mut filter = Filter::default().stage(stage).limit(usize::MAX);
+        self.upgrade_earlier_releases().await?;
+        let routes = self.routes().await?;
+        let (mut by_id, mut unread, mut is_complete) = (HashMap::new(), MOST_READ, true);
+        for stage in Stage::ALL.iter().filter(|it| **it != Stage::Waiting) {
+            let list = |route: &String| Among::List(self.engine.list(route, stage.as_str()));
+            let (lists, mut after) = (Vec::from_iter(routes.iter().map(list)), None);
             while is_complete {
-                let page = self.list(&filter).await?;
-                is_complete = read < MOST_READ || page.operations.is_empty();
-                read += page.operations.len();
-                for it in page.operations.iter().filter(|_| is_complete) {
-                    let Some(id) = it.group else { continue };
-                    let group = by_id.entry(id).or_insert_with(|| Group {
-                        id,
-                        example: it.clone(),
-                        count: 0,
-                        parked: 0,
-                        stale_calls: 0,
-                    });
-                    group.count += 1;
-                    group.parked += u64::from(stage == Stage::Parked);
-                    group.stale_calls += u64::from(it.has_stale_call);
+                // One more than may be read shows whether there are more.
+                let limit = PAGE_SIZE.min(unread + 1);
+                let mut page = self.find_in_order(&lists, after, limit).await?;
+                let is_last = page.len() < limit;
+                is_complete = page.len() <= unread;
+                page.truncate(unread);
+                (unread, after) = (unread - page.len(), page.last().map(|it| it.position));
+                let open = |stored| OperationState::listed(&self.engine, stored).ok();
+                page.into_iter().filter_map(open).for_each(|it| add(&mut by_id, &self.engine, &it));
+                if is_last {
+                    break;
                 }
-                let Some(next) = page.next else { break };
-                filter = filter.after(next);
             }
         }
         let mut groups: Vec<_> = by_id.into_values().collect();
         groups.sort_by_key(|it| (Reverse((it.parked, it.count)), it.id.0));
         Ok(Groups { groups, is_complete })
     }
+}
+
+/// Counts an operation in its group, if it has one.
+fn add(groups: &mut HashMap<GroupId, Group>, engine: &Engine, state: &OperationState) {
+    let Some(id) = GroupId::of(state) else { return };
+    let group = groups.entry(id).or_insert_with(|| Group {
+        id,
+        example: Summary::of(engine, state),
+        count: 0,
+        parked: 0,
+        stale_calls: 0,
+    });
+    group.count += 1;
+    group.parked += u64::from(state.status.stage() == Stage::Parked);
+    group.stale_calls += u64::from(has_stale_call(state));
 }

@@ -321,7 +321,7 @@ impl Idempotency {
     }
 
     /// The first `limit` operations past `after` that are in any of `places`.
-    async fn find_in_order(
+    pub(super) async fn find_in_order(
         &self,
         places: &[Among],
         after: Option<Position>,

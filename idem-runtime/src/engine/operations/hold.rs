@@ -250,7 +250,7 @@ impl Hold {
             _ => return Ok(Ownership::Lost),
         }
         if let InStore::Version(it) = &mut stored.in_store {
-            (it.expects, it.tags) = (Expects::Version(it.expects.version()), None);
+            it.expects = Expects::Version(it.expects.version());
         }
         let state = &mut *self.state.lock();
         let (ours, theirs) = (&mut state.status, stored.status);

@@ -117,7 +117,11 @@ impl OperationState {
     }
 
     pub(crate) fn open(engine: &Engine, loaded: Loaded) -> Result<Self, Unreadable> {
-        Self::as_stored(engine, loaded).map(Self::caught_up)
+        let mut opened = Self::as_stored(engine, loaded)?;
+        if let InStore::Version(stored) = &mut opened.in_store {
+            stored.tags = Some(engine.tags_of(&opened.status));
+        }
+        Ok(opened.caught_up())
     }
 
     /// An operation without its log, as a list has it.
@@ -135,7 +139,7 @@ impl OperationState {
             expects: if is_leased { Expects::Version(version) } else { Expects::Unleased(version) },
             age: (age, Instant::now()),
             shows: (status.stage(), status.phase),
-            tags: Some(engine.tags_of(&status)),
+            tags: None,
         });
         let log = (0..).zip(loaded.checkpoints).map(open).collect();
         Ok(Self {
