@@ -116,6 +116,9 @@ impl Idempotency {
     /// How long an operation that has ended can be found, counted from the end of its `ttl`: seven days
     /// by default. Its labels and its subject are kept for that long, and a finished saga holds that
     /// subject. It applies to the operations that begin from now on.
+    ///
+    /// A shorter time saves little space if the client chose the key. The operation then stays for the
+    /// seven days without its history, so that a new use of that key gets new downstream keys.
     #[must_use]
     pub fn keep_history_for(self, time: Duration) -> Self {
         self.with(|engine| engine.setup.history = time.min(policy::LONGEST))
