@@ -40,7 +40,7 @@ type Rule = Arc<dyn Fn(&Response, &[u8]) -> bool + Send + Sync>;
 /// | A 409 that has `Retry-After`, or says "still running" in the words of Idem, Stripe or the IETF's draft | The same. |
 /// | A response with `Stripe-Should-Retry` | Does as that says, whatever the status. |
 /// | A response with `Idempotent-Replayed: true` | Returns it, whatever its status: it will not change. |
-/// | A response that breaks off in its first MiB | Retries, if it has a known length, or is JSON and breaks off within five seconds. Any other counts as a stream, and you meet the error as you read it. |
+/// | A response that breaks off in its first 3 MiB | Retries, if it has a known length, or is JSON and breaks off within five seconds. Any other counts as a stream, and you meet the error as you read it. |
 /// | A streamed request body, multipart included | Sends it once, with a key. |
 ///
 /// When the tries run out, you get the last response or error, and the operation may or may not
@@ -97,7 +97,7 @@ impl RetryMiddleware {
     /// Replaces the rule that says which responses are retried. A lost connection and a response
     /// that breaks off are retried in any case.
     ///
-    /// `rule` gets the response and the start of its body: about a MiB at most, and nothing of a
+    /// `rule` gets the response and the start of its body: about 3 MiB at most, and nothing of a
     /// stream. It is not asked about the last try.
     ///
     /// ```
