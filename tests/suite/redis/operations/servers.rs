@@ -169,7 +169,7 @@ async fn no_operation_begins_without_the_rights_that_it_will_need() {
     assert_eq!(redis.run("DBSIZE").await, Ok(0));
 }
 
-/// Run it with `--nocapture` for the figures in docs/redis.md.
+/// Run it with `--nocapture` for the figures in docs/stores.md.
 #[tokio::test]
 async fn an_operation_takes_little_memory() {
     const COUNT: usize = 10_000;
