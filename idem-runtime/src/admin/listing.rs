@@ -253,7 +253,8 @@ impl Idempotency {
         self.calls().routes().await.map_err(|error| refusal("index", error))
     }
 
-    /// One page of the namespace's operations.
+    /// One page of the namespace's operations, oldest first. Those that an instance of an earlier
+    /// release still holds come before all others.
     ///
     /// ```
     /// # async fn example(idempotency: idem_runtime::Idempotency) -> Result<(), idem_runtime::Refusal> {
