@@ -4,10 +4,15 @@
 //!    write but its checkpoint. Only an operation's first call is stored before it starts. An
 //!    operation that shows neither a doubt nor a recorded effect has thus had none.
 //! 2. If the owner crashes, nobody knows whether it had started another call. The doubt then has no name.
-//! 3. A call's checkpoint ends its doubt. It also ends one that has no name, as a wait's answer does: the
-//!    owner that crashed cannot have got past the first step without a value.
-//! 4. When an undo is decided on, it takes the doubt with it. It waits for those calls to land, and must
+//! 3. A call's checkpoint ends its doubt. An operator's value does so only once code has read it.
+//! 4. The checkpoint of any call, or the answer of a wait, ends a doubt that has no name. The owner that
+//!    crashed cannot have got past the first such step without a value.
+//! 5. No try succeeds while a step is in doubt by its name, so `then` starts without any doubt.
+//! 6. When an undo is decided on, it takes the doubt with it. It waits for those calls to land, and must
 //!    look for their effects.
+//!
+//! So a doubt gives way only to an entry of the log, and an operation that may have had an effect is never
+//! again taken for one that has had none. Only such an operation ends without a call of its undo.
 
 use std::{collections::BTreeSet, time::Duration};
 

@@ -13,6 +13,7 @@ use crate::{
     identity::{Masked, RecordId},
     record::{
         Generation,
+        checkpoint::Step,
         doubt::Doubt,
         ending::Cause,
         status::{
@@ -211,7 +212,7 @@ impl OldStatus {
 
 /// Earlier formats say only that a first call has started. Unless it has a checkpoint, it is in doubt.
 pub(super) fn note_first_call(status: &mut Status, at: Duration, log: &Log) {
-    if !log.has_effects() && !status.has_doubt() {
+    if !log.steps().any(Step::has_run) && !status.has_doubt() {
         match status.phase {
             Phase::Undoing => status.left_in_doubt.get_or_insert_default().note_crash(at),
             Phase::Forward | Phase::Continuing => status.in_phase.doubt.note_crash(at),

@@ -88,9 +88,12 @@ impl Log {
         self.unreadable.is_some() || self.count_of_steps() > 0 || self.saga().is_some()
     }
 
-    /// Whether one of its steps has had an effect, or may have.
+    /// Whether one of its steps has had an effect, or may have. Once this is true it stays so, even if an
+    /// operator withdraws the value that made it true.
     pub(crate) fn has_effects(&self) -> bool {
-        self.unreadable.is_some() || self.steps().any(|it| it.source != ValueSource::RolledBack)
+        let is_effect =
+            |it: &Entry| matches!(it, Entry::Step(it) if it.source != ValueSource::RolledBack);
+        self.unreadable.is_some() || self.entries.iter().any(is_effect)
     }
 
     /// The value that its saga was started with, as JSON.

@@ -215,7 +215,7 @@ impl OperationState {
     pub(crate) fn has_begun(&self) -> bool {
         let status = &self.status;
         self.log.has_values()
-            || status.has_doubt()
+            || self.has_effects()
             || status.phase != Phase::Forward
             || !status.is_active()
     }

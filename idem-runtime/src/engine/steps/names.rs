@@ -226,8 +226,12 @@ impl Names {
     /// Whether a step has no value now that the try has returned. The text follows "returned `Ok`".
     pub(super) fn gap(&self, log: &Log, status: &Status) -> Option<(Gap, String)> {
         let no_value = |name: &String| format!("while the step {name:?} had no value");
-        if let Some(name) =
-            status.in_phase.doubt.steps().iter().find(|name| log.step(name).is_none())
+        if let Some(name) = status
+            .in_phase
+            .doubt
+            .steps()
+            .iter()
+            .find(|name| log.step(name).is_none_or(Step::is_given))
         {
             return Some((Gap::InDoubt, no_value(name)));
         }

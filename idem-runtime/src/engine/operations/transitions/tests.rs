@@ -279,3 +279,21 @@ fn a_crash_within_a_check_leaves_no_call_in_doubt() {
     status.note_lost_owner(HOUR, &charged());
     assert!(status.in_phase.doubt.exists());
 }
+
+#[test]
+fn a_withdrawn_value_leaves_its_call_in_doubt_and_its_log_with_an_effect() {
+    let (mut status, mut log) = (saga(), Log::default());
+    status.in_phase.doubt.start_call("charge".into());
+    for value in [Some("1".into()), None] {
+        log.push(Entry::Step(Step {
+            name: "charge".into(),
+            at: NOW,
+            value,
+            source: ValueSource::Given,
+        }));
+        status.catch_up_with(&log);
+        assert!(status.has_doubt() && log.has_effects());
+    }
+    status.catch_up_with(&charged());
+    assert!(!status.has_doubt());
+}
