@@ -40,10 +40,8 @@ impl ResponseInfo {
 /// A step that has no value when its try returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Gap {
-    /// It is a `commit` that has rolled back, and so has had no effect.
+    /// It has had no effect: a `commit` that has rolled back, or a `wait`.
     RolledBack,
-    /// It is a `wait`, whose check has failed or has said "not yet".
-    Waiting,
     /// It is a call, which may have landed.
     InDoubt,
 }
@@ -104,6 +102,8 @@ pub(super) struct Try {
     pub(super) gap: Option<Gap>,
     /// Its last step is a `wait` that has said "not yet".
     pub(super) is_waiting: bool,
+    /// A `wait` has started and has no value, whether its check has said "not yet" or has failed.
+    pub(super) has_open_wait: bool,
     /// An earlier try has crashed, and no call has been recorded since.
     pub(super) has_crashed: bool,
     /// A client gets this try's answer.
@@ -138,7 +138,7 @@ impl Try {
         match returned {
             Returned::Finished { answer, has_then } => match self.gap {
                 // Nothing has shown that what it waits for has happened.
-                gap if gap == Some(Gap::Waiting) || self.is_waiting => Err(Setback::Gap),
+                Some(_) if self.has_open_wait => Err(Setback::Gap),
                 None => answered(answer, Ending::Finished, has_then.then_some(Phase::Continuing)),
                 Some(_) if self.has_client => Ok(Conclusion::Promise(answer)),
                 Some(_) => Err(Setback::Gap),
@@ -187,6 +187,7 @@ mod tests {
         has_effects: true,
         gap: None,
         is_waiting: false,
+        has_open_wait: false,
         has_crashed: false,
         has_client: true,
         is_promised: false,
@@ -280,13 +281,22 @@ mod tests {
 
     #[test]
     fn only_a_try_that_ends_on_a_wait_can_wait_and_it_can_still_refuse() {
-        let (waits, waiting) =
-            (Try { is_waiting: true, ..ROLLED_BACK }, Returned::Waiting { answer: Bytes::new() });
+        let (waits, waiting) = (
+            Try { is_waiting: true, has_open_wait: true, ..ROLLED_BACK },
+            Returned::Waiting { answer: Bytes::new() },
+        );
         assert_eq!(
             [waits, ROLLED_BACK, WHOLE].map(|it| what_follows(it, waiting.clone())),
             ["wait", "fail", "fail"]
         );
         assert_eq!(of_saga(waits), ["fail", "fail", "undo", "wait", "fail"]);
+    }
+
+    #[test]
+    fn no_success_is_promised_while_a_wait_is_open() {
+        for gap in [IN_DOUBT, ROLLED_BACK] {
+            assert_eq!(of_saga(Try { has_open_wait: true, ..gap })[0], "fail");
+        }
     }
 
     #[test]

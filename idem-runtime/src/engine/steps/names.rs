@@ -254,8 +254,7 @@ impl Names {
             .iter()
             .chain(waited)
             .find(|name| !self.read.contains(*name));
-        let gap = if status.in_phase.wait.is_some() { Gap::Waiting } else { Gap::RolledBack };
-        self.unrecorded.as_ref().or(skipped).map(|name| (gap, no_value(name)))
+        self.unrecorded.as_ref().or(skipped).map(|name| (Gap::RolledBack, no_value(name)))
     }
 
     /// The call in doubt that an undo has taken for one that never happened.

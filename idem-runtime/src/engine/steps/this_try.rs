@@ -117,6 +117,7 @@ impl ThisTry {
             has_effects: state.has_effects(),
             gap,
             is_waiting: self.is_waiting,
+            has_open_wait: state.status.in_phase.wait.is_some(),
             has_crashed: state.status.in_phase.doubt.is_unnamed(),
             has_client,
             is_promised: state.status.told == Told::Promise,
