@@ -86,6 +86,25 @@ async fn waiting_without_a_wait_is_a_failure_that_ends_with_a_person() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_wait_that_a_deploy_has_made_a_call_no_longer_counts_as_waiting() {
+    let calls: Run = |bank, steps| {
+        Box::pin(async move {
+            bank.call(steps, "intent").await?;
+            bank.call(steps, "paid").await?;
+            Ok(Outcome::Finished(Checkout::Paid))
+        })
+    };
+    let (bank, store) = (Bank::pending(), MemoryStore::new());
+    Shop::open(Idempotency::new(store.clone()), &bank).pay("K").await.ran(202);
+    bank.set(|rules| rules.held.insert("paid"));
+    let shop = Shop::with(Idempotency::new(store), &bank, calls);
+    tokio::spawn(shop.pay("K"));
+    bank.has_had("paid", 2).await;
+    // After a crash now, an open wait would say that no call can be in doubt.
+    assert_eq!(shop.unfinished().await.summary.wait, None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_deploy_that_skips_a_pending_wait_starts_no_step() {
     let skips: Run = |bank, steps| {
         Box::pin(async move {

@@ -132,7 +132,7 @@ impl<'a> NewStep<'a> {
             if let Some(route) = &session.route {
                 this_try.follow_route(&mut state.status, route);
             }
-            this_try.before_step(state, name);
+            this_try.before_step(state, name, self.kind == Kind::Wait);
             self.kind == Kind::Call && this_try.before_call(state, name)
         });
         let ready = async {

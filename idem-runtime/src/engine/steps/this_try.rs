@@ -86,12 +86,12 @@ impl ThisTry {
     }
 
     /// The step `name` is about to start. An open wait is either this step's, or a deploy has removed it.
-    pub(super) fn before_step(&mut self, state: &mut OperationState, name: &str) {
+    pub(super) fn before_step(&mut self, state: &mut OperationState, name: &str, is_wait: bool) {
         let (stored, now, status) = (self.names.stored(name), state.age(), &mut state.status);
         status.in_phase.has_strayed = false;
         let Some(wait) = &mut status.in_phase.wait else { return };
-        self.is_unsaved |= wait.step != stored;
-        if self.names.all_stored(name).contains(&wait.step) {
+        self.is_unsaved |= wait.step != stored || !is_wait;
+        if is_wait && self.names.all_stored(name).contains(&wait.step) {
             (wait.step, wait.is_over) = (stored, false);
         } else {
             status.end_wait(now);
