@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use idem_runtime::{KeyState, Operation, operations::Filter};
+use idem_runtime::{
+    KeyState, Operation,
+    operations::{Filter, MendError, Seen, Summary},
+};
 use idem_tests::{AllUnfinished, eventually};
 use serde_json::{Value, json};
 
@@ -59,6 +62,7 @@ pub async fn answers_replay_and_open_keys_take_a_correction(kind: Kind) {
 }
 
 pub async fn unfinished_payments_are_listed_and_keep_their_keys(kind: Kind) {
+    let mut seen_running = Vec::new();
     for (age, held) in [(Duration::ZERO, KeyState::Running), (LATER, KeyState::Crashed)] {
         let (_site, shops) = shops(kind, age, WITHOUT_SAGAS).await;
         for (setup, shop, _) in shops {
@@ -91,7 +95,13 @@ pub async fn unfinished_payments_are_listed_and_keep_their_keys(kind: Kind) {
                 let found = shop.idempotency.inspect(&Operation::with_id(entry.summary.id)).await;
                 assert_eq!(found.unwrap().unwrap().steps, recorded_steps(fate), "{setup:?}");
 
+                let Summary { id, seen, .. } = entry.summary;
+                if let Some(earlier) = seen_running.iter().find(|it: &&Seen| it.id() == id) {
+                    let resumed = shop.idempotency.operator("grace", "").resume(*earlier).await;
+                    assert_eq!(resumed, Err(MendError::Changed), "{setup:?} {fate:?}");
+                }
                 if state == KeyState::Running {
+                    seen_running.push(seen);
                     assert_eq!(shop.send(fate).await.0, 409, "{setup:?} {fate:?}");
                 }
                 let other_request = shop.post(&fate.path(), "{}".into(), true);

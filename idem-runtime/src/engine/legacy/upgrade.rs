@@ -155,6 +155,8 @@ async fn held_first(
 
 fn as_held(mut state: OperationState, log: Log) -> OperationState {
     state.status.owner = LastOwner::Holding(0);
+    // Its owner counts no revisions, so an operator who has seen this copy must look again once it is moved.
+    state.status.revision.decisions = u32::MAX;
     OperationState { log, ..state }
 }
 
