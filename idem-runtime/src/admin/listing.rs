@@ -1,6 +1,11 @@
 //! Counts, lists and searches operations, a page at a time.
 
-use std::{collections::BTreeMap, fmt, mem::take, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    mem::take,
+    str::FromStr,
+};
 
 use futures_util::future::try_join_all;
 
@@ -190,6 +195,8 @@ fn possible_values(text: &str) -> Vec<&str> {
 
 /// One page of operations, with the oldest first. An operation keeps its place whatever happens to it
 /// or to the others, so the next page skips none.
+///
+/// During an upgrade, those that an earlier release still holds come first. A later page may have them again.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Listed {
@@ -272,14 +279,17 @@ impl Idempotency {
             let placed = |it: OperationState| (Position { began_at: HELD_AT, id: it.id }, it);
             held.extend(Box::pin(legacy::held(self.calls())).await?.into_iter().map(placed));
             held.retain(|position, _| Some(*position) > start);
+            // Its owner may have let one go since the first look.
+            self.upgrade_earlier_releases().await?;
         }
+        let held_ids: BTreeSet<_> = held.keys().map(|it| it.id).collect();
         let places = self.places_to_search(filter).await?;
         let (mut operations, mut last, mut batch) = (Vec::new(), None, filter.limit + 1);
         loop {
             let mut found = self.find_in_order(&places, after, batch).await?;
             let is_all = found.len() < batch;
             after = found.last().map(|it| it.position);
-            found.retain(|it| !held.contains_key(&Position { began_at: HELD_AT, ..it.position }));
+            found.retain(|it| !held_ids.contains(&it.position.id));
             // One that does not open is left to an instance that has its key.
             let open =
                 |it: Stored| Some((it.position, OperationState::listed(&self.engine, it).ok()?));
