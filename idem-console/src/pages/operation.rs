@@ -9,7 +9,7 @@ use axum::{
 };
 use idem_runtime::{
     Idempotency, Inspection, Unfinished,
-    operations::{History, Intervention, Stage, Summary},
+    operations::{History, Intervention, LastFailure, Stage, Summary},
     store::RecordId,
 };
 use maud::{Markup, html};
@@ -77,8 +77,10 @@ impl Arrival {
 
 fn has_failed_since(operation: &Summary, verb: &Intervention) -> bool {
     let is_parked_again = verb.verb == "resume" && operation.stage == Stage::Parked;
-    // Times are whole milliseconds, and the try that a verb sets off can fail within the same one.
-    is_parked_again || operation.last_failure.as_ref().is_some_and(|it| it.at >= verb.age)
+    // Times are whole milliseconds, and the try that a verb sets off can fail within the same one. A crash
+    // of that age is an earlier one, which the verb's own read has found.
+    let is_later = |it: &LastFailure| it.at > verb.age || it.at == verb.age && it.status.is_some();
+    is_parked_again || operation.last_failure.as_ref().is_some_and(is_later)
 }
 
 pub(super) async fn show(
