@@ -34,7 +34,12 @@ pub(crate) struct OperationState {
     pub(crate) in_store: InStore,
     /// What its owner has for the client. Any write whose status tells of a response adds it to the log.
     pub(crate) unstored_response: Option<Bytes>,
-    /// An earlier owner may yet commit at the end of the log, so the next write puts a fence there.
+    /// A `commit` step does not look at the version. So when one must not land, the next write takes its
+    /// place at the end of the log with a fence. That is so in three cases:
+    ///
+    /// - The owner has crashed, and its transaction may still be open. Loading the operation finds that.
+    /// - The owner's own commit has had no reply, in [`Hold::commit`](super::hold::Hold::commit).
+    /// - Someone asks for the undo while there is an owner, in [`amend`](super::amend::amend).
     pub(crate) needs_fence: bool,
     /// How far [`age`](Self::age) may be behind the store's clock: the time that its reply took.
     pub(crate) age_lag: Duration,
