@@ -10,7 +10,11 @@ use super::{
     pending_write::{LastRecord, Sending},
     policy::Policy,
 };
-use crate::{background::Backoff, store::StoreError, telemetry};
+use crate::{
+    background::Backoff,
+    store::{StoreError, Write},
+    telemetry,
+};
 
 /// How many slow renewals in a row make an owner give up.
 const CONFIRMATIONS: usize = 3;
@@ -31,6 +35,11 @@ pub(crate) trait Holder: Send + Sync + 'static {
 
     /// Sends the last write once.
     fn send(self: &Arc<Self>, last: &LastRecord<Self::Intent>) -> Sending;
+
+    /// The reply to [`send`](Self::send), if that can be had without a future. Otherwise nothing is sent.
+    fn send_at_once(&self, _: &LastRecord<Self::Intent>) -> Option<Result<Write, StoreError>> {
+        None
+    }
 
     /// The last write of an owner that is dropped in the middle of its work.
     fn abandon(&self) -> LastRecord<Self::Intent>;

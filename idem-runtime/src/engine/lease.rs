@@ -99,6 +99,11 @@ impl Lease {
         let bytes = self.engine.writer(&self.task).vacant(why, self.token, &self.progress);
         LastRecord { bytes, lifetime: self.ttl(), intent: () }
     }
+
+    fn last_put<'a>(&self, last: &'a LastRecord, prefix: &'a OwnerPrefix) -> Put<'a> {
+        let put = Put::new(self.task.id(), &last.bytes, last.lifetime).priority(Priority::Outcome);
+        put.condition(self.task.owned_by(prefix.any_revision()))
+    }
 }
 
 impl Holder for Lease {
@@ -132,12 +137,16 @@ impl Holder for Lease {
             let calls = engine.calls(Priority::Outcome, task.caller());
             let _place = calls.place().await?;
             let (_timer, prefix) = (StoreTimer::start("write"), lease.prefix());
-            let put = Put::new(task.id(), &last.bytes, last.lifetime).priority(Priority::Outcome);
-            let reply =
-                engine.store.write(put.condition(task.owned_by(prefix.any_revision()))).await;
+            let reply = engine.store.write(lease.last_put(&last, &prefix)).await;
             calls.note(&reply);
             reply
         })
+    }
+
+    fn send_at_once(&self, last: &LastRecord) -> Option<Result<Write, StoreError>> {
+        let memory = self.engine.memory.as_ref()?;
+        let _timer = StoreTimer::start("write");
+        Some(memory.write_at_once(self.last_put(last, &self.prefix())))
     }
 
     fn abandon(&self) -> LastRecord {

@@ -28,7 +28,7 @@ mod model;
 #[cfg(test)]
 mod simulation;
 
-use std::{pin::Pin, sync::Arc, time::Duration};
+use std::{any::Any, pin::Pin, sync::Arc, time::Duration};
 
 use tracing::{Instrument, Span};
 
@@ -49,7 +49,7 @@ use crate::{
     identity::{Caller, Fingerprint, Identity, RecordId, Secrets},
     record::{Answer, Writer, envelope::Codec},
     refusal::Refusal,
-    store::{Condition, ErasedStore, Store},
+    store::{Condition, ErasedStore, Store, memory::MemoryStore},
     telemetry::{self, Observer},
 };
 
@@ -60,6 +60,9 @@ pub(crate) const MAX_RESPONSE_BYTES: usize = 3 << 20;
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub(crate) store: Arc<dyn ErasedStore>,
+    /// The same store, if it is a [`MemoryStore`]. That has no queue and never keeps a call waiting, so
+    /// a key's claim and its outcome are written without a future that could outlive the client.
+    memory: Option<MemoryStore>,
     pub(crate) namespace: String,
     pub(crate) max_response_bytes: usize,
     pub(crate) store_timeout: Duration,
@@ -80,6 +83,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(store: impl Store) -> Self {
         Self {
+            memory: (&store as &dyn Any).downcast_ref().cloned(),
             store: Arc::new(store),
             namespace: String::new(),
             max_response_bytes: MAX_RESPONSE_BYTES,

@@ -88,15 +88,21 @@ impl<H: Holder> Owner<H> {
     /// Sends the last write, and says whether that is known to be done.
     /// If not, the write goes on in the background once the owner is dropped.
     pub(crate) async fn settle(&mut self, last: LastRecord<H::Intent>, patience: Duration) -> bool {
-        let mut first = self.holder.send(&last);
         // A store that answers at once costs no timer.
-        let sending = match poll_immediate(&mut first).await {
-            Some(Ok(Write::Done)) => {
+        let first = match self.holder.send_at_once(&last) {
+            Some(reply) => Ok(reply),
+            None => {
+                let mut sending = self.holder.send(&last);
+                poll_immediate(&mut sending).await.ok_or(sending)
+            }
+        };
+        let sending = match first {
+            Ok(Ok(Write::Done)) => {
                 self.phase = Phase::Settled;
                 return true;
             }
-            Some(reply) => Box::pin(std::future::ready(reply)),
-            None => first,
+            Ok(reply) => Box::pin(std::future::ready(reply)),
+            Err(under_way) => under_way,
         };
         self.phase = Phase::Writing(Box::new(PendingWrite::new(&self.holder, last, Some(sending))));
         let Phase::Writing(write) = &mut self.phase else { return false };

@@ -184,11 +184,16 @@ impl<'a> Claimant<'a> {
         let (token, revision) = (self.token, self.calls_made);
         let lease = Arc::new(Lease::new(self.engine, self.task, token, revision, replaces));
         let replaces = replaces.map(|vacant| vacant.bytes.clone());
-        let mut sending = Sending::new(&lease, replaces, self.priority, has_peeked);
-        let written = sending.reply().await;
-        if sending.is_in_doubt() {
-            self.in_doubt.push(Arc::clone(&lease));
-        }
+        let written = if let Some(memory) = &self.engine.memory {
+            sending::write_at_once(memory, &lease, replaces.as_deref(), self.priority)
+        } else {
+            let mut sending = Sending::new(&lease, replaces, self.priority, has_peeked);
+            let written = sending.reply().await;
+            if sending.is_in_doubt() {
+                self.in_doubt.push(Arc::clone(&lease));
+            }
+            written
+        };
 
         let reply = self.reply_to(written?);
         let is_own = |found: &Found| found.holder() == Some((token, revision));

@@ -1,6 +1,6 @@
 //! The write of a running record, which is seen through even if its client leaves.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -12,7 +12,8 @@ use crate::{
         lease::Lease,
         withdraw::{withdraw, withdraw_answered},
     },
-    store::{Condition, Priority, Put, StoreError, Write},
+    store::{Condition, Priority, Put, StoreError, Write, memory::MemoryStore},
+    telemetry::StoreTimer,
 };
 
 /// If it is dropped in the queue, that is the end of it. If it is dropped in flight, it waits for
@@ -63,17 +64,37 @@ async fn send(
     let (record, lifetime) = earlier.clone().unwrap_or_else(|| lease.running());
     // Set first, since a deadline drops this future without a reply.
     *unanswered.lock() = Some((Arc::clone(&record), lifetime));
-    let put = Put::new(lease.task.id(), &record, lifetime);
-    let put = match replaces {
-        Some(vacant) => put.condition(Condition::Prefix(vacant)).priority(priority),
-        // A full store may refuse only a key that it does not have.
-        None => put.condition(Condition::Absent).priority(Priority::New),
-    };
-    let written = lease.engine.store.write(put).await;
+    let written = lease.engine.store.write(put(lease, &record, lifetime, replaces, priority)).await;
     if !written.as_ref().is_err_and(StoreError::may_have_taken_effect) {
         *unanswered.lock() = earlier;
     }
     written
+}
+
+/// The same write to a store that leaves no doubt.
+pub(super) fn write_at_once(
+    memory: &MemoryStore,
+    lease: &Lease,
+    replaces: Option<&[u8]>,
+    priority: Priority,
+) -> Result<Write, StoreError> {
+    let (_timer, (record, lifetime)) = (StoreTimer::start("write"), lease.running());
+    memory.write_at_once(put(lease, &record, lifetime, replaces, priority))
+}
+
+fn put<'a>(
+    lease: &Lease,
+    record: &'a Arc<[u8]>,
+    lifetime: Duration,
+    replaces: Option<&'a [u8]>,
+    priority: Priority,
+) -> Put<'a> {
+    let put = Put::new(lease.task.id(), record, lifetime);
+    match replaces {
+        Some(vacant) => put.condition(Condition::Prefix(vacant)).priority(priority),
+        // A full store may refuse only a key that it does not have.
+        None => put.condition(Condition::Absent).priority(Priority::New),
+    }
 }
 
 impl Drop for Sending {

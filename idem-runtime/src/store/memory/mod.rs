@@ -111,6 +111,15 @@ impl MemoryStore {
     pub fn used_bytes(&self) -> usize {
         self.0.used.load(Relaxed)
     }
+
+    /// [`Store::write`] without a future. Its only error is [`StoreError::Full`].
+    pub(crate) fn write_at_once(&self, put: Put<'_>) -> Result<Write, StoreError> {
+        self.0.sweeper.ensure(|| keep_sweeping(Arc::downgrade(&self.0)));
+        self.0.write(put).or_else(|_full| {
+            self.0.make_room(put.record.len() + OVERHEAD);
+            self.0.write(put)
+        })
+    }
 }
 
 impl Memory {
@@ -215,11 +224,7 @@ async fn keep_sweeping(store: Weak<Memory>) {
 
 impl Store for MemoryStore {
     fn write(&self, put: Put<'_>) -> impl Future<Output = Result<Write, StoreError>> + Send {
-        self.0.sweeper.ensure(|| keep_sweeping(Arc::downgrade(&self.0)));
-        ready(self.0.write(put).or_else(|_full| {
-            self.0.make_room(put.record.len() + OVERHEAD);
-            self.0.write(put)
-        }))
+        ready(self.write_at_once(put))
     }
 
     async fn read(&self, id: RecordId, _: Source) -> Result<Option<Entry>, StoreError> {
