@@ -187,7 +187,15 @@ impl Judge<'_> {
         let is_given = self.mends(Choice::Mistype).any(|mend| mend.began <= run.ended);
         let has_skipped =
             is_given || self.ledger.recorded_at("screen").is_some() && !has_read("screen");
-        run.end == End::Swallowed || run.end.is_success() && has_skipped
+        (run.end == End::Swallowed || run.end.is_success() && has_skipped)
+            && !self.swallows_a_check(run)
+    }
+
+    /// Whether the run has claimed success after a check that failed. That counts as a failure.
+    pub(super) fn swallows_a_check(&self, run: &Run) -> bool {
+        let is_own = |it: &&Check| std::ptr::eq(&self.history.runs[it.run], run);
+        run.end == End::Swallowed
+            && self.ledger.checks.iter().filter(is_own).any(|it| it.says_yes.is_none())
     }
 
     pub(super) fn branches_on_failure(&self, run: &Run) -> bool {

@@ -350,6 +350,7 @@ impl Judge<'_> {
             }
             Refusal::TryAgain { .. } => runs().any(|run| {
                 run.saga_value.is_some() && matches!(run.end, End::Failed { .. } | End::Paused(_))
+                    || self.swallows_a_check(run)
             }),
             Refusal::Misconfigured => {
                 runs().any(|run| self.branches_on_failure(run)) || self.may_stray(now)
