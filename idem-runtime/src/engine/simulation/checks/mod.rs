@@ -246,6 +246,7 @@ impl Judge<'_> {
             Reply::Ran(run) => {
                 let own = &self.history.runs[run];
                 require(Promise::ReplaysAgree, own.request == number)?;
+                require(Promise::WaitsForItsValue, !self.swallows_a_check(own))?;
                 require(Promise::CommitsOnce, !is_tx || self.committed(run))?;
                 let goes_on = own.end.is_final_refusal()
                     || matches!(self.handler, Handler::Steps(it) if it.form == Form::SagaWithThen);
