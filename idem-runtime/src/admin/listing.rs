@@ -193,6 +193,13 @@ fn possible_values(text: &str) -> Vec<&str> {
     values
 }
 
+/// Of an operation that was `found` more than once, the last copy counts.
+fn first_in_order(found: impl Iterator<Item = Stored>, limit: usize) -> Vec<Stored> {
+    let mut in_order = BTreeMap::new();
+    in_order.extend(found.map(|it| (it.position, it)));
+    in_order.into_values().take(limit).collect()
+}
+
 /// One page of operations, with the oldest first. An operation keeps its place whatever happens to it
 /// or to the others, so the next page skips none.
 ///
@@ -287,6 +294,12 @@ impl Idempotency {
         let (mut operations, mut last, mut batch) = (Vec::new(), None, filter.limit + 1);
         loop {
             let mut found = self.find_in_order(&places, after, batch).await?;
+            // The lists are read at different moments, so one that changes its stage can be in none of
+            // the replies. To slip past a second reading, it would have to change again.
+            if filter.standing.lists().nth(1).is_some() {
+                let again = self.find_in_order(&places, after, batch).await?;
+                found = first_in_order(found.into_iter().chain(again), batch);
+            }
             let is_all = found.len() < batch;
             after = found.last().map(|it| it.position);
             found.retain(|it| !held_ids.contains(&it.position.id));
@@ -343,9 +356,7 @@ impl Idempotency {
             finds.push(self.calls().send("find", move || store.find(among, after, limit)));
         }
         let pages = try_join_all(finds).await.map_err(|error| refusal("list", error))?;
-        let in_order: BTreeMap<_, _> =
-            pages.into_iter().flatten().map(|it| (it.position, it)).collect();
-        Ok(in_order.into_values().take(limit).collect())
+        Ok(first_in_order(pages.into_iter().flatten(), limit))
     }
 
     /// Lets a process that has only just started see the operations of earlier releases. Says whether

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::OptionFuture;
 use idem_runtime::{
     Idempotency, MemoryStore, Store, StoreError,
     store::{
@@ -39,6 +40,8 @@ struct State {
     /// The checkpoints that hold this text read as garbage.
     damaged: Option<&'static str>,
     latency: Duration,
+    /// How much longer each `find` takes than the one before it, and how long the last took.
+    find_times: (Duration, Duration),
 }
 
 impl Default for Spy {
@@ -63,6 +66,11 @@ impl Spy {
     /// The names of the calls since this was last asked.
     pub fn take_calls(&self) -> String {
         std::mem::take(&mut self.state().calls).join(" ")
+    }
+
+    /// Makes the store read the lists that it is asked for together at moments that are `gap` apart.
+    pub fn spread_finds(&self, gap: Duration) {
+        self.state().find_times.0 = gap;
     }
 
     pub fn has_seen(&self, needle: impl AsRef<[u8]>) -> bool {
@@ -210,7 +218,15 @@ impl Intercept for Shared {
                 state.unreachable_queue == Some(queue)
             }
             OperationRead::NextDue(queue) => state.unreachable_queue == Some(queue),
-            OperationRead::Find => false,
+            OperationRead::Find => {
+                let (gap, time) = &mut state.find_times;
+                *time += *gap;
+                let pause = (!time.is_zero()).then(|| tokio::time::sleep(*time));
+                return Box::pin(async {
+                    OptionFuture::from(pause).await;
+                    Ok(())
+                });
+            }
         };
         Box::pin(std::future::ready(if is_down { down() } else { Ok(()) }))
     }

@@ -1,6 +1,6 @@
 //! What an operation asks of its store, and what a lost record or a late write does to it.
 
-use idem_runtime::operations::Stage;
+use idem_runtime::operations::{Filter, Stage};
 use tokio::time::sleep;
 
 use super::{
@@ -39,6 +39,24 @@ async fn a_takeover_takes_three_calls_however_many_steps_there_are() {
     let _retry = tokio::spawn(shop.send_as("bob", "/orders", ""));
     app.called("ship", 2).await;
     assert_eq!(store.take_calls(), "write load save");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_operation_that_changes_its_stage_while_the_lists_are_read_is_listed() {
+    for moment in 0..12 {
+        let (app, store) = (App::default(), Spy::default());
+        let shop = app.instance(store.idempotency()).undo("refund").start();
+        app.set("refund", Act::Hangs);
+        shop.send("charge pause ship").await.refused(503, "try_again");
+        store.spread_finds(SECOND / 100);
+        let undo = async {
+            sleep(SECOND / 200 + moment * SECOND / 100).await;
+            shop.undo().await;
+        };
+        let filter = Filter::default();
+        let (listed, ()) = tokio::join!(shop.idempotency.list(&filter), undo);
+        assert_eq!(listed.unwrap().operations.len(), 1, "{moment}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
