@@ -97,7 +97,11 @@ pub async fn unfinished_payments_are_listed_and_keep_their_keys(kind: Kind) {
 
                 let Summary { id, seen, .. } = entry.summary;
                 if let Some(earlier) = seen_running.iter().find(|it: &&Seen| it.id() == id) {
-                    let resumed = shop.idempotency.operator("grace", "").resume(*earlier).await;
+                    let resumed = shop
+                        .idempotency
+                        .operator("grace", "It looks stuck.")
+                        .resume(*earlier)
+                        .await;
                     assert_eq!(resumed, Err(MendError::Changed), "{setup:?} {fate:?}");
                 }
                 if state == KeyState::Running {
