@@ -192,9 +192,28 @@ impl Payment<'_> {
         ];
         let has_deadline = self.route() != Route::Steps && !self.may_have_had(Verb::Resume);
         let overruns = methods.into_iter().filter_map(|(began, steps)| {
-            Some(self.last_reached(steps)?.saturating_sub(began? + DEADLINE))
+            let deadline = began? + DEADLINE + self.time_between_tries(steps, began?);
+            Some(self.last_reached(steps)?.saturating_sub(deadline))
         });
         overruns.max().filter(|_| has_deadline).unwrap_or_default()
+    }
+
+    /// How long a method has lain between tries since it `began`, with no call in doubt. It may have been
+    /// waiting for its turn, which uses up no deadline.
+    fn time_between_tries(&self, steps: &[&str], began: Duration) -> Duration {
+        let mut executions: Vec<_> = steps
+            .iter()
+            .flat_map(|step| {
+                self.executions(step).map(move |it| (it.reached, it.owner_since, *step))
+            })
+            .collect();
+        executions.sort();
+        let idle = |&[(reached, _, step), (_, next_try, next_step)]: &[(Duration, Duration, &str);
+                         2]| {
+            let was_in_doubt = step == next_step && !COMMITS.contains(&step);
+            if was_in_doubt { Duration::ZERO } else { next_try.saturating_sub(reached.max(began)) }
+        };
+        executions.array_windows().map(idle).sum()
     }
 
     pub fn broken_promises(&self) -> Vec<&'static str> {
