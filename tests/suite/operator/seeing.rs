@@ -92,18 +92,21 @@ async fn orders(idempotency: &Idempotency, filter: Filter) -> Vec<String> {
     }
 }
 
+/// Operations that begin within one millisecond of the store's clock are listed in any order.
+async fn next_millisecond() {
+    tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+}
+
 async fn the_list_is_paged_and_filtered_and_the_overview_counts_it(backend: Backend) {
     let app = App::on(&backend).await;
     let empty = app.idempotency.overview().await.unwrap();
     assert_eq!((empty.counts, empty.oldest), (vec![], None));
     let oldest = app.stuck(PAY, "A1").await;
-    eventually("a millisecond has passed", async || {
-        (oldest.summary.began_at.elapsed().unwrap().as_millis() > 1).then_some(())
-    })
-    .await;
     for (path, order) in [(PAY, "A2"), (PAY, "A3"), (RENT, "B1")] {
+        next_millisecond().await;
         app.stuck(path, order).await;
     }
+    next_millisecond().await;
     app.parked("P1").await;
     app.parked("P2").await;
     app.provider.set(Mood::Up);
