@@ -229,6 +229,8 @@ test("a reload at once makes one order with protection, and two without", async 
   await page.getByLabel("Turn protection off").check();
   await payAndReload();
   await outcome(page, "This purchase was charged twice.");
+  // The page can learn of the second charge from its answer, before the list has it.
+  await page.locator("#orders tr").nth(2).waitFor();
   assert.equal((await rows(page, "orders")).length, 3);
 });
 
