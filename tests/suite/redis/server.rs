@@ -133,8 +133,9 @@ async fn a_server_that_evicts_is_refused_unless_the_risk_is_accepted() {
 
     let connection = redis.connection().await.unwrap();
     let refusal = RedisStore::from_connection(connection.clone()).await.unwrap_err().to_string();
-    assert!(refusal.contains("from_connection_allowing_eviction"), "{refusal}");
-    RedisStore::from_connection_allowing_eviction(connection).await.unwrap();
+    assert!(refusal.contains("RedisOptions::allow_eviction"), "{refusal}");
+    let options = idem_runtime::RedisOptions::default().allow_eviction();
+    RedisStore::from_connection_with(connection, options).await.unwrap();
 }
 
 #[tokio::test]

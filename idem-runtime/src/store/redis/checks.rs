@@ -105,7 +105,7 @@ impl RedisStore {
             }
             let accept = match address.lent {
                 None => "allow_eviction=true in the URL's query",
-                Some(_) => "`from_connection_allowing_eviction`",
+                Some(_) => "`from_connection_with` and `RedisOptions::allow_eviction`",
             };
             let policy = field("maxmemory_policy:");
             if policy.is_none() && !allows_eviction {

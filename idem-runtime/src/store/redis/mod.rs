@@ -123,14 +123,6 @@ impl RedisStore {
         Self::open(Address::of_connection(Arc::new(connection), options)).await
     }
 
-    /// As [`from_connection`](Self::from_connection), on a server that may evict records. A handler
-    /// whose record is evicted runs again.
-    pub async fn from_connection_allowing_eviction(
-        connection: impl ConnectionLike + Clone + Send + Sync + 'static,
-    ) -> Result<Self, ConnectError> {
-        Self::from_connection_with(connection, RedisOptions::default().allow_eviction()).await
-    }
-
     async fn open(address: Address) -> Result<Self, ConnectError> {
         let router = connect_error::in_time("Redis", Router::connect(address)).await?;
         let sweeper = Arc::new(Singleton::new("redis_sweep"));
