@@ -110,9 +110,7 @@ impl Arguments {
         Ok(match verb {
             Verb::Resume => operator.resume(seen).await,
             Verb::Undo => operator.undo(seen).await,
-            Verb::Resolve => {
-                operator.resolve_checked(seen, &self.step, json("value", &self.value)?).await
-            }
+            Verb::Resolve => operator.resolve(seen, &self.step, json("value", &self.value)?).await,
             Verb::Withdraw => operator.withdraw(seen, &self.step).await,
             Verb::Close => operator.close(seen, self.response()?).await,
         }?)

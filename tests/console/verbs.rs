@@ -52,10 +52,11 @@ async fn resuming_past_the_deadline_does_not_warn_unless_a_call_is_in_doubt() {
 
 async fn a_value_for_the_wrong_step_is_pointed_out_and_can_be_withdrawn(shop: Shop) {
     let stuck = shop.stuck("1042").await;
-    // The form refuses such a slip, but a script can make it.
+    // An instance without the saga makes no dry run, so it cannot refuse such a slip.
+    let operator = shop.store.connect().await.operator("ada", "why");
     let resolve = async |step| {
         let seen = shop.examine("/pay", "1042").await.unwrap().summary.seen;
-        shop.idempotency.operator("ada", "why").resolve(seen, step, "ch_seen").await.unwrap();
+        operator.resolve(seen, step, "ch_seen").await.unwrap();
         form(&shop, &stuck, "Resume").await
     };
     let warning = resolve("chrage").await.shows(200, &["<code>charge</code> has none"]);

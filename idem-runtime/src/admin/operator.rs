@@ -4,7 +4,6 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, header::SET_COOKIE};
-use serde::Serialize;
 
 use super::Seen;
 use crate::{
@@ -74,21 +73,6 @@ impl Operator {
         self.act(seen, Verb::Undo).await
     }
 
-    /// Gives `step` its value, as when the provider's dashboard shows the charge. The step then
-    /// does not run. This does not resume the operation.
-    ///
-    /// No other step starts until the code has read the value, so a slip in the name repeats nothing.
-    /// Until then, it can be given again or [withdrawn](Self::withdraw). A value that a step has
-    /// recorded cannot be changed. For what a person has typed, use [`resolve_checked`](Self::resolve_checked).
-    pub async fn resolve(
-        &self,
-        seen: Seen,
-        step: &str,
-        value: &(impl Serialize + Sync + ?Sized),
-    ) -> Result<(), MendError> {
-        self.act(seen, Verb::Resolve { step: step.to_owned(), value: Some(json_of(value)?) }).await
-    }
-
     /// Takes back a value that was [given](Self::resolve) to `step`, and that no code has read.
     pub async fn withdraw(&self, seen: Seen, step: &str) -> Result<(), MendError> {
         let verb = Verb::Resolve { step: step.to_owned(), value: None };
@@ -131,11 +115,6 @@ impl Operator {
             reason: self.reason.clone(),
         })
     }
-}
-
-pub(super) fn json_of(value: &(impl Serialize + ?Sized)) -> Result<Bytes, MendError> {
-    let json = serde_json::to_vec(value).map(Bytes::from);
-    json.or(Err(MendError::Invalid("The value cannot be written as JSON.")))
 }
 
 impl fmt::Debug for Operator {

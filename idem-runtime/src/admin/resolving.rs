@@ -1,8 +1,9 @@
 //! Helps an operator to give the right value to the right step.
 
+use bytes::Bytes;
 use serde::Serialize;
 
-use super::{Operator, Seen, operator::json_of};
+use super::{Operator, Seen};
 use crate::{
     engine::{
         Engine,
@@ -36,18 +37,23 @@ impl Idempotency {
 }
 
 impl Operator {
-    /// As [`resolve`](Self::resolve), for a name and a value that a person has typed.
+    /// Gives `step` its value, as when the provider's dashboard shows the charge. The step then
+    /// does not run. This does not resume the operation.
     ///
-    /// It first tries them in a [dry run](Idempotency::next_step), and fails with
-    /// [`MendError::DoesNotFit`] unless the saga comes to that step and can read the value. Where no dry
-    /// run is possible, it is the same as `resolve`.
-    pub async fn resolve_checked(
+    /// It first tries the value in a [dry run](Idempotency::next_step), and fails with
+    /// [`MendError::DoesNotFit`] unless the saga comes to that step and can read it.
+    ///
+    /// Where no dry run is possible, a slip in the name still repeats nothing, since no other step starts
+    /// until the code has read the value. Until then, it can be given again or
+    /// [withdrawn](Self::withdraw). A value that a step has recorded cannot be changed.
+    pub async fn resolve(
         &self,
         seen: Seen,
         step: &str,
         value: &(impl Serialize + Sync + ?Sized),
     ) -> Result<(), MendError> {
-        let value = Some(json_of(value)?);
+        let json = serde_json::to_vec(value).map(Bytes::from);
+        let value = Some(json.or(Err(MendError::Invalid("The value cannot be written as JSON.")))?);
         let verb = Verb::Resolve { step: step.to_owned(), value: value.clone() };
         let state = load(&self.engine, seen).await?.ok_or(MendError::Changed)?;
         verb.check(&self.engine, &state, seen.revision)?;

@@ -142,9 +142,9 @@ async fn a_dry_run_gives_the_shape_of_the_next_steps_value_and_checks_one() {
     );
 
     let operator = desk.idempotency.operator("grace", "Ticket 7");
-    let refused = operator.resolve_checked(seen, "charge", "ch_1").await;
+    let refused = operator.resolve(seen, "charge", "ch_1").await;
     assert!(matches!(refused, Err(MendError::DoesNotFit(_))), "{refused:?}");
-    operator.resolve_checked(seen, "charge", &json!({ "Err": null })).await.unwrap();
+    operator.resolve(seen, "charge", &json!({ "Err": null })).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

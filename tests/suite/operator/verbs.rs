@@ -87,7 +87,10 @@ async fn a_resolved_value_can_be_given_again_until_it_is_used(backend: Backend) 
     app.stuck(PAY, "1042").await;
     assert!(is_fixed(app.operator().resolve(seen().await, "order", "another").await));
 
-    app.operator().resolve(seen().await, "charge", &7).await.unwrap();
+    let unfit = app.operator().resolve(seen().await, "charge", &7).await;
+    assert!(matches!(unfit, Err(MendError::DoesNotFit(_))), "{unfit:?}");
+    let without_saga = backend.idempotency().await.operator("grace", "Ticket 7");
+    without_saga.resolve(seen().await, "charge", &7).await.unwrap();
     app.order(PAY, "1042").await.refused(500, "misconfigured");
     let unread = app.examine(PAY, "1042").await.unwrap();
     assert!(unread.steps[1].is_resolved);
@@ -219,7 +222,8 @@ async fn a_verb_past_a_limit_is_refused_and_one_at_the_limit_works() {
     let response =
         |status, bytes| Response::builder().status(status).body("x".repeat(bytes)).unwrap();
 
-    let seen = app.stuck(PAY, "1042").await.summary.seen;
+    // Without a saga there is no dry run, which would refuse the longest name too.
+    let seen = app.stuck(RENT, "1042").await.summary.seen;
     refuses(operator.resolve(seen, "", &1).await, "1 to 255 bytes");
     refuses(operator.resolve(seen, &"x".repeat(256), &1).await, "1 to 255 bytes");
     refuses(operator.resolve(seen, "charge", &json_of(VALUE_BYTES + 1)).await, "4 MiB");
@@ -227,9 +231,9 @@ async fn a_verb_past_a_limit_is_refused_and_one_at_the_limit_works() {
     refuses(operator.close(seen, response(200, 101)).await, "max_response_bytes");
 
     operator.resolve(seen, &"x".repeat(255), &json_of(VALUE_BYTES)).await.unwrap();
-    let seen = app.examine(PAY, "1042").await.unwrap().summary.seen;
+    let seen = app.examine(RENT, "1042").await.unwrap().summary.seen;
     operator.close(seen, response(200, 100)).await.unwrap();
-    assert_eq!(app.outcome(PAY, "1042").await.body.len(), 100);
+    assert_eq!(app.outcome(RENT, "1042").await.body.len(), 100);
 }
 
 async fn resume_all_parked(idempotency: &Idempotency) -> Result<(), Box<dyn std::error::Error>> {

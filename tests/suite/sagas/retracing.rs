@@ -119,9 +119,12 @@ async fn a_slip_in_a_steps_name_charges_nothing(backend: Backend) {
         let bank = Bank::default();
         let shop =
             Shop::open(backend.idempotency().await.namespace(slip), &bank, Code { run, ..CAREFUL });
+        // An instance without the saga makes no dry run, so it cannot refuse the slip.
+        let desk = backend.idempotency().await.namespace(slip);
+        let desk = Shop::without_saga(desk, &bank, CAREFUL.handler);
         bank.set("charge", Act::LosesReply);
         shop.pay().await.refused(424, "parked");
-        shop.mend(async |operator, seen| operator.resolve(seen, slip, "ch_1").await).await;
+        desk.mend(async |operator, seen| operator.resolve(seen, slip, "ch_1").await).await;
         shop.mend(async |operator, seen| operator.resume(seen).await).await;
         shop.failure(&format!("gave to {slip:?} lies unread")).await;
         assert_eq!(bank.calls("charge").len(), 1);
@@ -137,14 +140,15 @@ async fn a_slip_in_a_steps_name_charges_nothing(backend: Backend) {
 #[tokio::test(start_paused = true)]
 async fn a_value_for_an_undos_step_needs_no_prefix_and_a_slip_refunds_nothing() {
     for name in ["refund", "undo/refund"] {
-        let bank = Bank::default();
-        let shop = Shop::open(Idempotency::default(), &bank, SELLS_OUT);
+        let (bank, store) = (Bank::default(), MemoryStore::new());
+        let shop = Shop::open(Idempotency::new(store.clone()), &bank, SELLS_OUT);
+        let desk = Shop::without_saga(Idempotency::new(store), &bank, SELLS_OUT.handler);
         bank.set("refund", Act::LosesReply);
         shop.pay().await.ran(409);
         bank.called("refund", 1).await;
         pass_deadline(&shop.idempotency, &payment()).await;
         let calls = bank.calls("refund").len();
-        shop.mend(async |operator, seen| operator.resolve(seen, "refnud", "re_1").await).await;
+        desk.mend(async |operator, seen| operator.resolve(seen, "refnud", "re_1").await).await;
         shop.mend(async |operator, seen| operator.resume(seen).await).await;
         let seen = shop.failure("lies unread").await.summary.seen;
         let never_given =
