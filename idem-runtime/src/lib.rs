@@ -145,9 +145,9 @@ pub use crate::{store::sql::sqlx::sqlite::SqliteStore, web::request::sqlx_tx::sq
 pub mod operations {
     pub use crate::{
         admin::{
-            Alerting, Count, Cursor, Erasure, Event, Filter, Group, GroupId, Groups, History,
-            Intervention, LastFailure, Listed, Many, Operator, Overview, ParseError, RecordedStep,
-            Seen, Summary, Wait,
+            Count, Cursor, Erasure, Event, Filter, Group, GroupId, Groups, History, Intervention,
+            LastFailure, Listed, Many, Operator, Overview, ParseError, RecordedStep, Seen, Summary,
+            Wait,
         },
         engine::{operations::verbs::MendError, steps::dry_run::NextStep},
         record::{

@@ -14,47 +14,58 @@ use crate::{
     web::idempotency::Idempotency,
 };
 
-/// What an [`on_parked`](Idempotency::on_parked) or [`on_ended`](Idempotency::on_ended) function may
-/// return: `()`, or a future of `()` or of a `Result`. `M` only tells those apart.
-pub trait Alerting<M>: Send + 'static {
-    /// Says whether the alert has gone out.
-    #[doc(hidden)]
+/// What an `on_parked` or `on_ended` function returns. Users never name this or its `Kind`, which only keeps
+/// the two implementations from overlapping.
+#[diagnostic::on_unimplemented(
+    message = "a hook returns `()`, or a `Send` future of `()` or of a `Result`",
+    note = "to return a `Result`, write the hook as `move |it| async move {{ .. }}`"
+)]
+pub trait HookReturn<Kind>: Send + 'static {
+    /// Says whether the hook has succeeded.
     fn finish(self) -> BoxFuture<'static, bool>;
 }
 
-impl Alerting<()> for () {
+pub enum Immediate {}
+pub enum Awaited {}
+
+impl HookReturn<Immediate> for () {
     fn finish(self) -> BoxFuture<'static, bool> {
         Box::pin(async { true })
     }
 }
 
-impl<F: Future<Output = ()> + Send + 'static> Alerting<[(); 1]> for F {
+impl<F: Future<Output: HookOutput> + Send + 'static> HookReturn<Awaited> for F {
     fn finish(self) -> BoxFuture<'static, bool> {
-        Box::pin(async {
-            self.await;
-            true
-        })
+        Box::pin(async { self.await.has_succeeded() })
     }
 }
 
-impl<F: Future<Output = Result<T, E>> + Send + 'static, T, E: fmt::Display> Alerting<[(); 2]>
-    for F
-{
-    fn finish(self) -> BoxFuture<'static, bool> {
-        Box::pin(async {
-            self.await
-                .inspect_err(
-                    |error| tracing::warn!(%error, "`on_parked` or `on_ended` failed, and will be called again"),
-                )
-                .is_ok()
-        })
+#[diagnostic::on_unimplemented(
+    message = "an async hook gives `()`, or a `Result` whose error implements `Display`"
+)]
+pub trait HookOutput {
+    fn has_succeeded(self) -> bool;
+}
+
+impl HookOutput for () {
+    fn has_succeeded(self) -> bool {
+        true
+    }
+}
+
+impl<T, E: fmt::Display> HookOutput for Result<T, E> {
+    fn has_succeeded(self) -> bool {
+        self.inspect_err(
+            |error| tracing::warn!(%error, "`on_parked` or `on_ended` failed, and will be called again"),
+        )
+        .is_ok()
     }
 }
 
 /// Calls the app's `function` with the `view` that it has of an operation.
-fn hook<V: 'static, A: Alerting<M>, M>(
+fn hook<V: 'static, R: HookReturn<Kind>, Kind>(
     view: fn(&Engine, &OperationState) -> Option<V>,
-    function: impl Fn(V) -> A + Send + Sync + 'static,
+    function: impl Fn(V) -> R + Send + Sync + 'static,
 ) -> HookFn {
     Arc::new(move |engine, state| match view(engine, state) {
         Some(view) => function(view).finish(),
@@ -64,7 +75,8 @@ fn hook<V: 'static, A: Alerting<M>, M>(
 
 impl Idempotency {
     /// Calls `function` for each operation that is parked, at least once and on one instance at a
-    /// time. After a panic or an `Err` it is called again a minute later.
+    /// time. It returns `()`, or a future of `()` or of a `Result`. After a panic or an `Err` it is
+    /// called again a minute later.
     ///
     /// ```
     /// # async fn page_someone(_: String) {}
@@ -72,9 +84,9 @@ impl Idempotency {
     ///     .on_parked(|parked| page_someone(format!("{} needs you", parked.summary.id)));
     /// ```
     #[must_use]
-    pub fn on_parked<A: Alerting<M>, M>(
+    pub fn on_parked<R: HookReturn<Kind>, Kind>(
         self,
-        function: impl Fn(Unfinished) -> A + Send + Sync + 'static,
+        function: impl Fn(Unfinished) -> R + Send + Sync + 'static,
     ) -> Self {
         self.with(|engine| engine.setup.on_parked = Some(hook(Unfinished::of, function)))
     }
@@ -96,9 +108,9 @@ impl Idempotency {
     /// });
     /// ```
     #[must_use]
-    pub fn on_ended<A: Alerting<M>, M>(
+    pub fn on_ended<R: HookReturn<Kind>, Kind>(
         self,
-        function: impl Fn(History) -> A + Send + Sync + 'static,
+        function: impl Fn(History) -> R + Send + Sync + 'static,
     ) -> Self {
         self.with(|engine| engine.setup.on_ended = Some(hook(History::of, function)))
     }

@@ -20,7 +20,6 @@ use serde::Serialize;
 pub use self::{
     erase::Erasure,
     groups::{Group, GroupId, Groups},
-    hooks::Alerting,
     listing::{Count, Cursor, Filter, Listed, Overview},
     many::Many,
     operator::Operator,
