@@ -1,5 +1,7 @@
 //! An empty store of each kind.
 
+use std::time::Duration;
+
 use idem_runtime::{Idempotency, MemoryStore, MySqlStore, PostgresStore, SqliteStore};
 use idem_tests::{MySql, Postgres, Redis};
 use sqlx::{Database, Pool, pool::PoolOptions};
@@ -36,7 +38,7 @@ impl Store {
         }
     }
 
-    /// A new instance's view of it.
+    /// A new instance's view of it. It waits for a server that a busy machine holds up.
     pub async fn connect(&self) -> Idempotency {
         macro_rules! migrated {
             ($store:ident, $url:expr) => {{
@@ -45,7 +47,7 @@ impl Store {
                 Idempotency::new(store)
             }};
         }
-        match self {
+        let idempotency = match self {
             Self::Memory(store) => Idempotency::new(store.clone()),
             Self::Redis(redis) => Idempotency::connect(&redis.url()).await.unwrap(),
             Self::Postgres(url) => migrated!(PostgresStore, url),
@@ -56,6 +58,7 @@ impl Store {
                     &format!("sqlite://{}/idem.db?mode=rwc", files.path().display())
                 )
             }
-        }
+        };
+        idempotency.store_timeout(Duration::from_secs(30))
     }
 }

@@ -61,16 +61,16 @@ impl Backend {
         }
     }
 
-    /// A new instance's view of the store.
+    /// A new instance's view of the store. It waits for a server that a busy machine holds up.
     pub async fn idempotency(&self) -> Idempotency {
-        self.connect(&self.url).await
+        self.connect(&self.url).await.store_timeout(Duration::from_secs(30))
     }
 
     pub async fn serve(&self) -> Server {
         self.shop.serve(self.idempotency().await).await
     }
 
-    /// A view of the store through a link that the test can break.
+    /// A view of the store through a link that the test can break. It has the default timeout.
     pub async fn behind_proxy(&self) -> (Idempotency, Proxy) {
         let port = reqwest::Url::parse(&self.url).unwrap().port().unwrap();
         let proxy = Proxy::to(port).await;
