@@ -110,7 +110,9 @@ async fn what_was_left_is_erased_by_another_instance_once_it_ends(backend: Backe
     app.order(PAY, "1").await.ran(200);
     until_erased(shop.post("/orders")).await;
     until_erased(app.order(PAY, "1")).await;
-    assert!(!backend.holds("of-ada").await);
+    // The history has the labels, and is erased after the response.
+    let is_gone = async || (!backend.holds("of-ada").await).then_some(());
+    eventually("the history is erased", is_gone).await;
     shop.post("/refunds").await.replays(&later);
 }
 
