@@ -60,11 +60,17 @@ async fn a_handler_outlives_its_client_inside_its_span(backend: Backend) {
 
 async fn a_handler_outlives_an_outer_timeout(backend: Backend) {
     let idempotency = backend.idempotency().await;
-    let timeout =
-        TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, Duration::from_millis(200));
+    let limit = Duration::from_secs(10);
+    let timeout = TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, limit);
     let hasty =
         Server::start(backend.shop.routes().layer(idempotency.clone()).layer(timeout)).await;
-    assert_eq!(hasty.post("/orders").act("hold").await.status, 408);
+    let client = hasty.post("/orders").act("hold").spawn();
+    // A request that timed out during its claim would start no handler.
+    backend.shop.started(1).await;
+    tokio::time::pause();
+    tokio::time::advance(limit).await;
+    tokio::time::resume();
+    assert_eq!(client.await.unwrap().status, 408);
     backend.shop.open_gate();
     idempotency.drain().await;
     assert!(backend.serve().await.post("/orders").await.is_replay());
