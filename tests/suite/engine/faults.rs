@@ -77,13 +77,17 @@ async fn a_response_is_delivered_now_and_stored_when_the_link_returns(backend: B
         let idempotency = idempotency.store_timeout(Duration::from_millis(timeout));
         let shop = Shop::default();
         let server = shop.serve(idempotency.clone()).await;
-        let first = server.post("/orders").key(key).act("hold").spawn();
-        shop.started(1).await;
-        link.set(Link::Cut);
-        shop.open_gate();
-        sleep(Duration::from_millis(outage)).await;
-        link.set(Link::Open);
-        let first = first.await.unwrap().ran(201);
+        // The claim may time out too. A 503 after the handler would lead to a replay, which `ran` refuses.
+        let first = server.post("/orders").key(key).act("hold").until_answered();
+        let cut = async {
+            shop.started(1).await;
+            link.set(Link::Cut);
+            shop.open_gate();
+            sleep(Duration::from_millis(outage)).await;
+            link.set(Link::Open);
+        };
+        let first = tokio::join!(first, cut).0.ran(201);
+        assert_eq!(shop.runs(), 1);
         idempotency.drain().await;
         backend.serve().await.post("/orders").key(key).await.replays(&first);
     }
@@ -138,8 +142,11 @@ async fn a_claim_that_lands_after_its_503_is_taken_back(backend: Backend) {
 
 async fn a_claim_that_is_stalled_on_the_wire_leaves_its_key_free(backend: Backend) {
     let (idempotency, link) = backend.behind_proxy().await;
+    // The two share their connections, and a login may take longer than the short timeout.
+    let patient = idempotency.clone().store_timeout(Duration::from_secs(30));
+    let patient = backend.shop.serve(patient).await;
     let server = backend.shop.serve(idempotency.store_timeout(Duration::from_millis(500))).await;
-    server.post("/careful").key("warm").await.ran(201);
+    patient.post("/careful").key("warm").await.ran(201);
     link.stall_before(CLAIM);
     server.post("/careful").await.refused(503, "store_unavailable");
     // Past the lease, when a claim that stayed would count as a crash.
