@@ -1,7 +1,5 @@
 //! `Steps::commit`: a step's writes and its checkpoint in one transaction.
 
-use std::time::Duration;
-
 use axum::{
     Router,
     extract::State,
@@ -21,7 +19,7 @@ use crate::{
 };
 
 /// Writes a row, calls a service, and writes another row.
-#[idempotent(lease = "1s")]
+#[idempotent]
 async fn pay(
     State(app): State<App>,
     _: User,
@@ -32,11 +30,8 @@ async fn pay(
     let insert = async |tx: &mut Tx, name: &str| {
         sqlx::query("INSERT INTO ledger VALUES (NULL)").execute(&mut **tx).await.unwrap();
         app.step(name, Default::default());
-        while is("x-hold", name)
-            && tokio::time::timeout(Duration::from_millis(50), app.pass_gate()).await.is_err()
-        {
-            // A transaction that sat idle would be ended by the server.
-            sqlx::query("SELECT").execute(&mut **tx).await.unwrap();
+        if is("x-hold", name) {
+            app.pass_gate().await;
         }
         if is("x-fail", name) { Err(StatusCode::BAD_GATEWAY) } else { Ok(()) }
     };
