@@ -149,6 +149,9 @@ async fn a_running_payment_can_be_undone_and_goes_no_further(shop: Shop) {
     shop.provider.is_up.store(true, SeqCst);
     shop.provider.hangs.send_replace(true);
     let undo = async {
+        // The operation shows as running a moment before its first step starts.
+        let hangs = async || (shop.provider.hangs.receiver_count() > 0).then_some(());
+        idem_tests::eventually("its first step hangs", hangs).await;
         let running = shop.until("/pay", "1042", |it| it.summary.state == KeyState::Running).await;
         let form = form(&shop, &running, "Undo").await.shows(200, &["No further one goes forward"]);
         let page = shop.follow(shop.submit(&form, &[WHY]).send().await).await;
