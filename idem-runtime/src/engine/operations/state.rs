@@ -194,6 +194,11 @@ impl OperationState {
         }
     }
 
+    /// The most that the store's clock can say now. A pause that must not be cut short counts from this.
+    pub(crate) fn age_at_most(&self) -> Duration {
+        self.age() + self.age_lag
+    }
+
     /// Whether its first write has been made.
     pub(crate) fn is_stored(&self) -> bool {
         matches!(self.in_store, InStore::Version(_))

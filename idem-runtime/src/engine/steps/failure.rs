@@ -18,13 +18,14 @@ use crate::{
 /// Notes a failed try, and gives what its client is told.
 pub(super) fn fail(session: &Session, Failure { message, remedy }: Failure) -> Refusal {
     session.note_failure(Some(Refusal::StoreUnavailable.status().as_u16()), Some(message));
+    let failed_at = session.hold.state.lock().age_at_most();
     let refusal = session.hold.change(|status, now| match remedy {
         Remedy::Park => {
             status.park(Cause::Failure, now);
             Refusal::Parked
         }
         Remedy::RetryAfter(pause) => {
-            status.in_phase.retry_at = now + pause.min(LONGEST);
+            status.in_phase.retry_at = failed_at + pause.min(LONGEST);
             Refusal::TryAgain { after: pause.min(LONGEST) }
         }
         Remedy::BackOff => Refusal::TryAgain { after: status.back_off() },

@@ -195,7 +195,7 @@ pub(super) struct RunningCall<'a>(&'a Session);
 impl Drop for RunningCall<'_> {
     fn drop(&mut self) {
         let state = &mut *self.0.hold.state.lock();
-        let ended_at = state.age() + state.age_lag;
+        let ended_at = state.age_at_most();
         state.status.in_phase.doubt.end_call(ended_at);
     }
 }
