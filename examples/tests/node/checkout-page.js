@@ -11,7 +11,8 @@ afterEach(() => Promise.all(browser.contexts().map((context) => context.close())
 export async function visit(viewport = { width: 980, height: 600 }) {
   const page = await browser.newPage({ viewport });
   page.setDefaultTimeout(60_000);
-  await page.goto(setting("SERVER_URL"));
+  // A first list that came late could show an order which the test means to hide from the page.
+  await Promise.all([page.waitForResponse("**/api/orders"), page.goto(setting("SERVER_URL"))]);
   return page;
 }
 

@@ -14,6 +14,15 @@ const onList = (page, handle) =>
 
 test("a double click sends one key twice and makes one order", async () => {
   const page = await visit();
+  // Nothing gets through until the second click, however late that comes.
+  let release;
+  const clickedTwice = new Promise((resolve) => (release = resolve));
+  let posts = 0;
+  await page.route("**/api/orders", async (route) => {
+    if (route.request().method() === "POST" && ++posts === 2) release();
+    await clickedTwice;
+    await route.continue();
+  });
   await page.dblclick("#pay");
   const { keys, answers, orders } = await paid(page);
   assert.deepEqual(answers.filter((answer) => answer !== "409").sort(), ["201", "201 replayed"]);
@@ -219,6 +228,9 @@ test("a reload at once makes one order with protection, and two without", async 
     Promise.all([
       page.waitForEvent("load"),
       page.evaluate(() => {
+        // The order is sent as usual, but its answer cannot overtake a slow reload.
+        const send = window.fetch;
+        window.fetch = (...request) => new Promise(() => send(...request).catch(() => {}));
         document.getElementById("pay").click();
         location.reload();
       }),
