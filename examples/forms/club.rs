@@ -29,6 +29,7 @@ impl Club {
         if !(2..=40).contains(&name.chars().count()) {
             return Err("A name has 2 to 40 characters.");
         }
+        println!("admitting {name:?}");
         tokio::time::sleep(Duration::from_secs(2)).await;
         let secret = Uuid::new_v4().to_string();
         self.0.lock().push(Member { secret: secret.clone(), name });

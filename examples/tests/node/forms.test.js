@@ -1,9 +1,28 @@
 import assert from "node:assert/strict";
+import { once } from "node:events";
+import { readFileSync } from "node:fs";
+import { connect, createServer } from "node:net";
 import { after, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { launchChromium, setting } from "./support.js";
 
-const url = setting("SERVER_URL");
+// The browser reaches the club through this proxy, which can keep back the answer to the next POST.
+// Playwright's own routes would turn off the cache that Back relies on.
+let holdsNextAnswer = false;
+const proxy = createServer((client) => {
+  const server = connect(new URL(setting("SERVER_URL")).port, "127.0.0.1");
+  client.on("data", (bytes) => {
+    if (!holdsNextAnswer || !bytes.includes("POST /")) return;
+    holdsNextAnswer = false;
+    server.unpipe(client);
+  });
+  client.on("error", () => {}).on("close", () => server.destroy());
+  server.on("error", () => client.destroy());
+  client.pipe(server).pipe(client);
+});
+await once(proxy.listen(0, "127.0.0.1").unref(), "listening");
+
+const url = `http://127.0.0.1:${proxy.address().port}`;
 const browser = await launchChromium();
 after(() => browser.close());
 
@@ -23,17 +42,24 @@ async function visit(base) {
 
 const token = (page) => page.locator("[name=token]").inputValue();
 
+const follow = (page, name) => Promise.all([page.waitForEvent("load"), page.getByRole("link", { name }).click()]);
+
 async function submit(page, name) {
   await page.getByLabel("Name").fill(name);
   await Promise.all([page.waitForEvent("load"), page.getByRole("button").click()]);
 }
 
-async function doubleClick(page, name) {
+// The first click's handler has started by the second click, and the browser has not had its answer.
+async function doubleClick(page, name, meanwhile) {
   await page.getByLabel("Name").fill(name);
   const { x, y } = await page.getByRole("button").boundingBox();
-  await Promise.all([page.waitForEvent("request"), page.mouse.click(x + 5, y + 5)]);
-  // The gap between a person's two clicks, in which the first reaches the server.
-  await sleep(200);
+  holdsNextAnswer = true;
+  await page.mouse.click(x + 5, y + 5);
+  for (let tries = 0; !readFileSync(setting("SERVER_LOG"), "utf8").includes(`admitting "${name}"`); tries++) {
+    assert.ok(tries < 1200, "the first click never reached its handler");
+    await sleep(50);
+  }
+  await meanwhile?.();
   await Promise.all([page.waitForEvent("load"), page.mouse.click(x + 5, y + 5)]);
 }
 
@@ -74,7 +100,7 @@ for (const base of ["/cookies", "/sessions"]) {
     assert.equal(await page.getByRole("heading").textContent(), "This form was already sent");
     assert.deepEqual(posts, ["303", "303 replayed", "422"]);
 
-    await page.getByRole("link", { name: "Start a new form" }).click();
+    await follow(page, "Start a new form");
     await submit(page, `Not ${name}`);
     assert.deepEqual(await home(page, `Not ${name}`), joined(`Not ${name}`));
   });
@@ -87,7 +113,7 @@ for (const base of ["/cookies", "/sessions"]) {
       await submit(page, name);
       await page.goBack();
       await submit(page, `Not ${name}`);
-      await page.getByRole("link", { name: "Start a new form" }).click();
+      await follow(page, "Start a new form");
       await submit(page, `Not ${name}`);
       await page.goBack();
       await submit(page, `Not ${name}`);
@@ -117,7 +143,7 @@ for (const base of ["/cookies", "/sessions"]) {
     await submit(page, name);
     await page.goBack();
     await submit(page, `Not ${name}`);
-    await page.getByRole("link", { name: "Go to the home page" }).click();
+    await follow(page, "Go to the home page");
     assert.deepEqual([page.url(), await home(page, name)], [`${url}${base}`, joined(name, 0)]);
   });
 
@@ -127,7 +153,7 @@ for (const base of ["/cookies", "/sessions"]) {
     // If the cache has lost the page, this keeps Firefox from putting old entries beside a new key.
     assert.equal(await page.locator("form").getAttribute("autocomplete"), "off");
     await doubleClick(page, name);
-    await page.getByRole("link", { name: "Join the club" }).click();
+    await follow(page, "Join the club");
     assert.notEqual(await token(page), first);
     await page.goBack();
     await page.goBack();
@@ -161,20 +187,17 @@ for (const base of ["/cookies", "/sessions"]) {
     // Back leads to the answer to a POST, whose reload would never bring a new key.
     await page.goBack();
     await submit(page, `Not ${name}`);
-    await page.getByRole("link", { name: "Start a new form" }).click();
+    await follow(page, "Start a new form");
     await submit(page, `Not ${name}`);
     assert.deepEqual(await home(page, `Not ${name}`), joined(`Not ${name}`));
   });
 
   test(`${base}: after a typo is fixed in mid-flight, the page's advice brings the login`, async () => {
     const [{ page }, name] = [await visit(base), `Typo ${base}`];
-    await page.getByLabel("Name").fill(name);
-    const { x, y } = await page.getByRole("button").boundingBox();
-    await Promise.all([page.waitForEvent("request"), page.mouse.click(x + 5, y + 5)]);
-    await sleep(200);
-    await page.keyboard.press("Shift+Tab");
-    await page.keyboard.insertText("Fixed");
-    await Promise.all([page.waitForEvent("load"), page.mouse.click(x + 5, y + 5)]);
+    await doubleClick(page, name, async () => {
+      await page.keyboard.press("Shift+Tab");
+      await page.keyboard.insertText("Fixed");
+    });
     assert.match(await page.textContent("body"), /first version went through.*go back and send the form exactly/);
     await page.goBack();
     await submit(page, name);

@@ -60,6 +60,11 @@ impl Running {
         self
     }
 
+    /// The file that has what it prints.
+    pub fn log(&self) -> &str {
+        self.stdout.path().to_str().unwrap()
+    }
+
     pub fn printed(&self) -> String {
         fs::read_to_string(&self.stdout).unwrap()
     }
