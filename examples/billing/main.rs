@@ -3,6 +3,7 @@
 //! A client's key is honoured for 24 hours. Without one the server derives it, so an identical
 //! request within five minutes is a duplicate. `PORT` sets the port, and `IDEM_STORE` the store.
 //! The balance needs that to be PostgreSQL; the server prints how to start one.
+//! `STORE_TIMEOUT` sets the seconds that a call of the store may take.
 
 mod auth;
 mod balance;
@@ -14,7 +15,7 @@ use axum::{
     Json, Router,
     routing::{get, post},
 };
-use idem_examples::{Server, store_url};
+use idem_examples::{Server, store_timeout, store_url};
 use idem_runtime::{Idempotency, PostgresStore};
 use sqlx::{Connection, PgConnection, PgPool};
 use utoipa::OpenApi;
@@ -58,7 +59,7 @@ async fn open_store(url: &str) -> anyhow::Result<(Idempotency, Router)> {
 async fn main() -> anyhow::Result<()> {
     let server = Server::bind(3001).await?;
     let (idempotency, balance_routes) = open_store(&store_url()?).await?;
-    let idempotency = idempotency.namespace("billing");
+    let idempotency = idempotency.namespace("billing").store_timeout(store_timeout()?);
     let router = Router::new()
         .route("/invoices", post(documents::create_invoice).get(documents::list_invoices))
         .route("/signatures", post(documents::request_signature).get(documents::list_signatures))

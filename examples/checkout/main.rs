@@ -2,6 +2,7 @@
 //!
 //! `PORT` sets the port, and `ORDERS_FILE` the SQLite file, which is `checkout.db` by default. The
 //! keys are kept in that file too, unless `IDEM_STORE` names a store such as `redis://127.0.0.1:6379`.
+//! `STORE_TIMEOUT` sets the seconds that a call of the store may take.
 
 mod auth;
 mod demo;
@@ -15,7 +16,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
     routing::post,
 };
-use idem_examples::{Server, setting};
+use idem_examples::{Server, setting, store_timeout};
 use idem_runtime::{Attempt, Idempotency, SqliteStore, idempotent};
 use serde::Deserialize;
 use uuid::Uuid;
@@ -87,7 +88,7 @@ async fn main() -> anyhow::Result<()> {
             Idempotency::new(store)
         }
     };
-    let idempotency = idempotency.namespace("checkout");
+    let idempotency = idempotency.namespace("checkout").store_timeout(store_timeout()?);
     let router = Router::new()
         .route("/api/orders", post(create_order).get(list_orders))
         .route("/api/unprotected/orders", post(demo::create_order_unprotected))

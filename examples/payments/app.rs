@@ -29,7 +29,11 @@ pub struct App {
 
 impl App {
     /// Keeps the shop's and the stand-in provider's files in `directory`.
-    pub async fn open(directory: &Path, deadline: Duration) -> anyhow::Result<Self> {
+    pub async fn open(
+        directory: &Path,
+        deadline: Duration,
+        store_timeout: Duration,
+    ) -> anyhow::Result<Self> {
         // The deadline must come before the provider forgets a key.
         let stand_in = StandIn::open(&directory.join("provider.db"), deadline * 3 / 2).await?;
         let provider = Provider::at(stand_in.start().await?)?;
@@ -42,6 +46,7 @@ impl App {
             .default_deadline(deadline)
             .settle_time(SETTLE_TIME)
             .on_parked(|it| tracing::error!(labels = ?it.summary.labels, "this needs a person"));
+        let idempotency = idempotency.store_timeout(store_timeout);
 
         let router = Router::new()
             .route("/payments", post(pay))

@@ -2,6 +2,7 @@
 //!
 //! It keeps `payments.db` and the stand-in provider's `provider.db` in the current directory, and
 //! prints what to try. `PORT` sets the port, and `DEADLINE` the seconds that a payment may take.
+//! `STORE_TIMEOUT` sets the seconds that a call of the store may take.
 
 mod app;
 #[path = "../checkout/auth.rs"]
@@ -15,7 +16,7 @@ mod staff;
 use std::{num::NonZeroU16, path::Path, time::Duration};
 
 use anyhow::Context;
-use idem_examples::{Server, setting, stand_in};
+use idem_examples::{Server, setting, stand_in, store_timeout};
 use tracing_subscriber::{layer::SubscriberExt, util::SubscriberInitExt};
 use uuid::Uuid;
 
@@ -29,7 +30,8 @@ async fn main() -> anyhow::Result<()> {
         .with_context(|| format!("DEADLINE is from 1 to 65535 seconds, unlike {seconds:?}"))?;
     tracing_subscriber::fmt().with_writer(std::io::stderr).finish().with(crash::EndOfStep).init();
     let server = Server::bind(3005).await?;
-    let app = App::open(Path::new("."), Duration::from_secs(seconds.get().into())).await?;
+    let deadline = Duration::from_secs(seconds.get().into());
+    let app = App::open(Path::new("."), deadline, store_timeout()?).await?;
 
     let (url, alice) = (&server.url, "-H 'Authorization: Bearer alice'");
     let buy = |item: &str| {

@@ -2,6 +2,7 @@
 //!
 //! It keeps its files in the current directory, under names that start with `shop`. `PORT` sets the
 //! port, `IDEM_STORE` another store, and `TIME_TO_APPROVE` the seconds that a customer has at the bank.
+//! `STORE_TIMEOUT` sets the seconds that a call of the store may take.
 
 #[path = "../checkout/auth.rs"]
 mod auth;
@@ -20,6 +21,7 @@ use axum::{http::header::CONTENT_TYPE, response::Html, routing::get};
 use idem_examples::{
     Server, setting,
     stand_in::{SETTLE_TIME, StandIn, WEBHOOK_SECRET},
+    store_timeout,
 };
 use idem_runtime::Idempotency;
 use sqlx::SqlitePool;
@@ -50,6 +52,7 @@ async fn main() -> anyhow::Result<()> {
     let store = setting("IDEM_STORE")?.unwrap_or_else(|| "sqlite://shop-keys.db".into());
     let idempotency = (Idempotency::connect(&store).await?)
         .default_lease(Duration::from_secs(5))
+        .store_timeout(store_timeout()?)
         .settle_time(SETTLE_TIME)
         .on_parked(|_| tracing::error!("a sale needs a person: see /console"));
     let app = App::new(idempotency, shop, WEBHOOK_SECRET);

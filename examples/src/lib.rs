@@ -6,6 +6,8 @@ pub mod stand_in;
 use std::{
     env::{self, VarError},
     net::Ipv4Addr,
+    num::NonZeroU16,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -26,6 +28,15 @@ pub fn setting(name: &str) -> Result<Option<String>> {
 /// The URL in `IDEM_STORE`, or that of a store in memory.
 pub fn store_url() -> Result<String> {
     Ok(setting("IDEM_STORE")?.unwrap_or_else(|| "memory://".into()))
+}
+
+/// How long one call of the store may take: the seconds in `STORE_TIMEOUT`, or Idem's usual two.
+pub fn store_timeout() -> Result<Duration> {
+    let text = setting("STORE_TIMEOUT")?.unwrap_or_else(|| "2".into());
+    let seconds: NonZeroU16 = text
+        .parse()
+        .with_context(|| format!("STORE_TIMEOUT is from 1 to 65535 seconds, unlike {text:?}"))?;
+    Ok(Duration::from_secs(seconds.get().into()))
 }
 
 /// A port on 127.0.0.1 that is ready to serve.

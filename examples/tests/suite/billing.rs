@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use futures_util::future::join_all;
 use idem_tests::{Postgres, Proxy, eventually};
 
-use crate::support::{Running, count, node};
+use crate::support::{Running, USUAL_TIMEOUT, count, node};
 
 pub const ACME: &str = "X-API-Key: key_acme";
 const GLOBEX: &str = "X-API-Key: key_globex";
@@ -89,7 +89,8 @@ async fn the_openapi_document_is_valid_and_describes_the_key() {
 async fn reloads_count_once_through_a_switchover() {
     let mut old = Postgres::start().await;
     let (new, name) = (old.standby().await, Proxy::to(old.port).await);
-    let billing = Running::start("billing", &[("IDEM_STORE", &name.reroute(&old.url()))]).await;
+    let url = name.reroute(&old.url());
+    let billing = Running::start("billing", &[("IDEM_STORE", url.as_str()), USUAL_TIMEOUT]).await;
     let (reloads, last) = (AtomicU32::new(0), AtomicU32::new(u32::MAX));
     let client = async |client: u32| {
         for number in (0..).take_while(|_| reloads.load(SeqCst) < last.load(SeqCst)) {

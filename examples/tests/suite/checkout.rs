@@ -7,7 +7,7 @@ use tokio::{
     sync::{mpsc, oneshot},
 };
 
-use crate::support::{Reply, Running, count, example, node, output, serve};
+use crate::support::{Reply, Running, USUAL_TIMEOUT, count, example, node, output, serve};
 
 const ALICE: &str = "Authorization: Bearer alice";
 const KEY: &str = "Idempotency-Key: k1";
@@ -153,6 +153,7 @@ async fn a_bad_setting_stops_the_start_and_is_named() {
     let files = tempfile::tempdir().unwrap();
     for (name, value, cause) in [
         ("PORT", "eighty", "PORT"),
+        ("STORE_TIMEOUT", "0", "STORE_TIMEOUT"),
         ("IDEM_STORE", "files://", "redis://"),
         ("ORDERS_FILE", "missing/orders.db", "ORDERS_FILE"),
     ] {
@@ -175,7 +176,7 @@ async fn the_page_tells_the_truth_through_outages() {
     let mut redis = Redis::start().await;
     let files = tempfile::tempdir().unwrap();
     let file = files.path().join("orders.db").display().to_string();
-    let settings = [("IDEM_STORE", &*redis.url()), ("ORDERS_FILE", &*file)];
+    let settings = [("IDEM_STORE", &*redis.url()), ("ORDERS_FILE", &*file), USUAL_TIMEOUT];
     let mut shop = Running::start("checkout", &settings).await;
     let (url, orders) = (shop.url.clone(), sqlx::SqlitePool::connect(&file).await.unwrap());
     let mut stall = None;

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use futures_util::future::join_all;
 use idem_tests::{Deployment, Failover, Redis, eventually, free_port};
 
-use crate::support::{Running, count};
+use crate::support::{Running, USUAL_TIMEOUT, count};
 
 const ALICE: &str = "Authorization: Bearer alice";
 
@@ -27,7 +27,7 @@ async fn order(shops: &[Running], key: usize) -> String {
 }
 
 async fn each_order_is_taken_once(mut servers: Deployment, url: &str) {
-    let start = async || Running::start("checkout", &[("IDEM_STORE", url)]).await;
+    let start = async || Running::start("checkout", &[("IDEM_STORE", url), USUAL_TIMEOUT]).await;
     let shops = [start().await, start().await];
     let (next, is_over, orders) = (Cell::new(0), Cell::new(false), RefCell::new(Vec::new()));
     let customer = async || {

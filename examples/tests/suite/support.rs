@@ -13,6 +13,12 @@ use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 use tokio::{net::TcpListener, time::sleep};
 
+/// How fast a busy machine's store answers is not the point of most tests.
+pub const STORE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The setting for a test that breaks the store, and so needs its calls to time out.
+pub const USUAL_TIMEOUT: (&str, &str) = ("STORE_TIMEOUT", "2");
+
 /// The command for an example, with none of the developer's own settings.
 pub fn example(name: &str) -> Command {
     let mut command = Command::new(built(name));
@@ -43,6 +49,7 @@ impl Running {
     pub async fn start(name: &str, settings: &[(&str, &str)]) -> Self {
         let (port, stdout) = (free_port(), NamedTempFile::new().unwrap());
         let (mut command, directory) = (example(name), TempDir::new().unwrap());
+        command.env("STORE_TIMEOUT", STORE_TIMEOUT.as_secs().to_string());
         command.env("PORT", port.to_string()).envs(settings.iter().copied());
         command.current_dir(&directory).stdout(stdout.reopen().unwrap());
         let process = Process::listening(&mut command, port).await;

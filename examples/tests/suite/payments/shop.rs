@@ -14,6 +14,7 @@ use tempfile::TempDir;
 use tower_service::Service;
 
 use super::{app::App, cart};
+use crate::support::STORE_TIMEOUT;
 
 pub struct Shop {
     pub app: App,
@@ -38,7 +39,8 @@ pub fn payment() -> Operation {
 impl Shop {
     pub async fn open() -> Self {
         let directory = TempDir::new().unwrap();
-        let app = App::open(directory.path(), Duration::from_secs(3600)).await.unwrap();
+        let deadline = Duration::from_secs(3600);
+        let app = App::open(directory.path(), deadline, STORE_TIMEOUT).await.unwrap();
         Self { app, directory }
     }
 

@@ -18,6 +18,7 @@ use super::{
     refunded,
     shop::{Shop, buy, payment},
 };
+use crate::support::STORE_TIMEOUT;
 
 /// Records the steps that the route had before it was a saga, and stops short of its response.
 #[idempotent(scope = "user", lease = "5s")]
@@ -41,7 +42,7 @@ async fn pay(
 async fn before_the_saga(shop: &Shop) -> Router {
     let pool = orders::open(&shop.directory().join("payments.db")).await.unwrap();
     let routes = Router::new().route("/payments", post(pay)).with_state(shop.app.provider.clone());
-    routes.layer(Idempotency::new(SqliteStore::new(pool)))
+    routes.layer(Idempotency::new(SqliteStore::new(pool)).store_timeout(STORE_TIMEOUT))
 }
 
 #[tokio::test]
