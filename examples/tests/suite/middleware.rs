@@ -18,7 +18,7 @@ use idem_runtime::{
     client::{Key, RetryMiddleware},
     idempotent,
 };
-use idem_tests::{Link, Proxy};
+use idem_tests::{Link, Proxy, eventually};
 use parking_lot::Mutex;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
 
@@ -246,15 +246,24 @@ async fn lost_connections_are_retried_and_end_as_reqwests_own_error() {
 
 #[tokio::test]
 async fn a_timeout_applies_to_each_try() {
+    const TIMEOUT: Duration = Duration::from_secs(60);
+
     let script = Script::of([]).await;
     let proxy = Proxy::to(script.port).await;
     proxy.set(Link::Stalled);
-    let request = client(quick()).post(proxy.reroute(&script.url));
-    assert!(request.timeout(Duration::from_millis(500)).send().await.unwrap_err().is_timeout());
-
-    proxy.set(Link::Open);
-    idem_tests::eventually("three tries arrive", async || (proxy.requests() == 3).then_some(()))
-        .await;
+    let request = client(quick()).post(proxy.reroute(&script.url)).timeout(TIMEOUT);
+    // The clock jumps only once a try has arrived, so none can time out before it is sent.
+    let time_out_each = async {
+        for tries in 1..=3 {
+            eventually("the try arrives", async || (proxy.requests() == tries).then_some(())).await;
+            tokio::time::pause();
+            tokio::time::advance(TIMEOUT).await;
+            tokio::time::resume();
+        }
+    };
+    let (sent, ()) = tokio::join!(request.send(), time_out_each);
+    assert!(sent.unwrap_err().is_timeout());
+    assert_eq!(proxy.requests(), 3);
 }
 
 #[tokio::test]
