@@ -115,6 +115,7 @@ impl App {
         let routes = Router::new()
             .route("/orders", post(orders::<P>))
             .route("/leased", post(leased::<P>))
+            .route("/long-leased", post(long_leased::<P>))
             .route("/charges", post(charges::<P>))
             .route("/plain", post(plain))
             .route("/available", post(available));
@@ -191,6 +192,12 @@ async fn orders<P: Pool>(Extension(plan): Extension<Plan>, tx: P::Tx) -> Respons
 
 #[idempotent(scope = "global", lease = "1s")]
 async fn leased<P: Pool>(Extension(plan): Extension<Plan>, tx: P::Tx) -> Response {
+    plan.run::<P>(tx).await
+}
+
+/// Its lease outlasts a stall of the machine.
+#[idempotent(scope = "global", lease = "8s")]
+async fn long_leased<P: Pool>(Extension(plan): Extension<Plan>, tx: P::Tx) -> Response {
     plan.run::<P>(tx).await
 }
 

@@ -41,10 +41,12 @@ pub async fn success_is_never_reported_for_writes_that_did_not_commit<P: Pool>(b
 pub async fn a_client_that_falls_silent_in_a_large_result_frees_its_key<P: Pool>(bank: Bank) {
     let (silent, link) = bank.app_behind_proxy::<P>().await;
     let gate = Gate::new();
-    // A driver that prepares a statement first sends its text and the order to run it apart.
-    let large = "SELECT pg_sleep(0.5) || repeat('x', 1000000) FROM generate_series(1, 2)
+    // A driver that prepares a statement first sends its text and the order to run it apart. So the
+    // link is stalled only once the statement runs, and this lock holds its result back until then.
+    bank.execute("SELECT pg_advisory_lock(1, 1)").await;
+    let large = "SELECT pg_advisory_xact_lock(1, 1) || repeat('x', 1000000)
                  UNION ALL SELECT repeat('x', 1000000) FROM generate_series(1, 200)";
-    let _stuck = silent.post("/leased").then([Step::Sql(large)]).held_by(&gate).spawn();
+    let _stuck = silent.post("/long-leased").then([Step::Sql(large)]).held_by(&gate).spawn();
     let waits_for = async |event: &str| {
         let sessions = format!(
             "SELECT count(*) FROM pg_stat_activity
@@ -53,12 +55,13 @@ pub async fn a_client_that_falls_silent_in_a_large_result_frees_its_key<P: Pool>
         idem_tests::eventually(event, async || (bank.number(&sessions).await > 0).then_some(()))
             .await;
     };
-    waits_for("PgSleep").await;
+    waits_for("advisory").await;
     link.set(Link::Stalled);
+    bank.execute("SELECT pg_advisory_unlock(1, 1)").await;
     waits_for("ClientWrite").await;
-    let retry = bank.app::<P>().post("/leased").until_answered();
-    let retry = tokio::time::timeout(Duration::from_secs(10), retry).await;
-    retry.expect("the key stayed locked for ten leases").ran(201);
+    let retry = bank.app::<P>().post("/long-leased").until_answered();
+    let retry = tokio::time::timeout(Duration::from_secs(40), retry).await;
+    retry.expect("the key stayed locked for five leases").ran(201);
     assert_eq!(bank.entries().await, 1);
 }
 
