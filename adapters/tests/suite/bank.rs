@@ -118,6 +118,7 @@ impl App {
             .route("/long-leased", post(long_leased::<P>))
             .route("/charges", post(charges::<P>))
             .route("/plain", post(plain))
+            .route("/brief", post(brief))
             .route("/available", post(available));
         let execute: Execute = Arc::new(move |sql| {
             let pool = Arc::clone(&pool);
@@ -206,8 +207,15 @@ async fn charges<P: Pool>(Extension(plan): Extension<Plan>, tx: P::Tx, _: Attemp
     plan.run::<P>(tx).await
 }
 
-#[idempotent(scope = "global", lease = "3s")]
+/// A renewal can be six seconds late before this lease ends.
+#[idempotent(scope = "global", lease = "9s")]
 async fn plain(Extension(plan): Extension<Plan>) -> Response {
+    plan.answer().await
+}
+
+/// Its lease is renewed each second.
+#[idempotent(scope = "global", lease = "3s")]
+async fn brief(Extension(plan): Extension<Plan>) -> Response {
     plan.answer().await
 }
 

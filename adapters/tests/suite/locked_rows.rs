@@ -17,7 +17,7 @@ pub async fn unrelated_keys_are_served_while_running_ones_are_locked<P: Pool>(ba
     let (app, gate) = (bank.app::<P>(), Gate::new());
     let start = |path, key| app.post(path).key(key).held_by(&gate).spawn();
     // Either kind could take every connection that is open to it.
-    let plain: Vec<_> = (0..8).map(|key| start("/plain", key)).collect();
+    let plain: Vec<_> = (0..8).map(|key| start("/brief", key)).collect();
     let in_tx = [8, 9].map(|key| start("/charges", key));
     gate.holds(10).await;
     let locker = bank.lock_records().await;
@@ -36,6 +36,6 @@ pub async fn unrelated_keys_are_served_while_running_ones_are_locked<P: Pool>(ba
 
     locker.rollback().await.unwrap();
     for (key, reply) in join_all(plain).await.into_iter().enumerate() {
-        app.post("/plain").key(key).until_answered().await.replays(&reply.unwrap().ran(201));
+        app.post("/brief").key(key).until_answered().await.replays(&reply.unwrap().ran(201));
     }
 }

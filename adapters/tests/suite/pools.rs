@@ -44,7 +44,7 @@ pub async fn outlast_a_taken_pool(open: impl Fn() -> App) {
 
     app.post("/orders").until_answered().await.replays(&first);
     // Longer than the slow handler's lease.
-    tokio::time::sleep(Duration::from_millis(3500)).await;
+    tokio::time::sleep(Duration::from_millis(9500)).await;
     other.post("/plain").await.refused(409, "in_progress");
     gate.open();
     slow.await.unwrap().ran(201);
