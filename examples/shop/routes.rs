@@ -65,8 +65,10 @@ async fn pay(own: OwnOrder, steps: Steps, Json(pay): Json<Pay>) -> Result<Checko
 
 /// The event only says which order to ask about.
 async fn webhook(State(app): State<App>, Event(event): Event) -> Result<(), Refusal> {
-    if let Some(order) = event["data"]["object"]["metadata"]["order"].as_str() {
-        app.idempotency.subject::<Sale>(order).wake().await?;
+    if let Some(order) = event["data"]["object"]["metadata"]["order"].as_str()
+        && app.idempotency.subject::<Sale>(order).wake().await?.is_none()
+    {
+        tracing::warn!(order, "an event names an order that has no sale");
     }
     Ok(())
 }
