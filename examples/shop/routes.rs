@@ -58,7 +58,7 @@ struct Pay {
     method: String,
 }
 
-#[idempotent(scope = "user")]
+#[idempotent(scope = "user", wait = "5s")]
 async fn pay(own: OwnOrder, steps: Steps, Json(pay): Json<Pay>) -> Result<Checkout, Refusal> {
     steps.start(Sale { order: own.0, method: pay.method }).await
 }
