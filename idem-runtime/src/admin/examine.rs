@@ -1,7 +1,7 @@
 //! Reads all that is known of an operation.
 
 use super::{
-    Name, Operation,
+    operation::{Name, Operation},
     summary::{History, Unfinished},
 };
 use crate::{
