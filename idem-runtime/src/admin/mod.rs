@@ -3,6 +3,7 @@
 mod erase;
 mod erase_later;
 mod examine;
+mod filter;
 mod forget;
 mod groups;
 mod hooks;
@@ -11,18 +12,21 @@ mod listing;
 mod many;
 mod operation;
 mod operator;
+mod overview;
 mod resolving;
 pub(crate) mod subject;
 pub(crate) mod summary;
 
 pub use self::{
     erase::Erasure,
+    filter::Filter,
     groups::{Group, GroupId, Groups},
     inspect::{Inspection, KeyState},
-    listing::{Count, Cursor, Filter, Listed, Overview},
+    listing::{Cursor, Listed},
     many::Many,
     operation::Operation,
     operator::Operator,
+    overview::{Count, Overview},
     summary::{
         Event, History, Intervention, LastFailure, ParseError, RecordedStep, Seen, Summary, Wait,
     },
