@@ -14,7 +14,7 @@ use super::{
     summary::{ParseError, Summary},
 };
 use crate::{
-    engine::{calls::refusal, legacy, operations::state::OperationState},
+    engine::{Engine, calls::refusal, legacy, operations::state::OperationState},
     record::{ending::Ending, stage::Stage},
     refusal::Refusal,
     store::operations::{Among, OperationId, Position, Stored},
@@ -76,6 +76,33 @@ impl FromStr for Cursor {
     }
 }
 
+/// A page that is being filled.
+#[derive(Default)]
+struct Page {
+    operations: Vec<Summary>,
+    /// The position of the last of them.
+    last: Option<Cursor>,
+}
+
+impl Page {
+    /// Adds those of `found` that the filter admits, up to its limit. Says whether one did not fit.
+    fn fill(
+        &mut self,
+        engine: &Engine,
+        filter: &Filter,
+        found: impl Iterator<Item = (Position, OperationState)>,
+    ) -> bool {
+        for (position, state) in found.filter(|(_, state)| filter.admits(state)) {
+            if self.operations.len() == filter.limit {
+                return true;
+            }
+            self.operations.push(Summary::of(engine, &state));
+            self.last = Some(Cursor(position));
+        }
+        false
+    }
+}
+
 impl Idempotency {
     /// The routes that have had [`Steps`](crate::Steps), in order, as [`Filter::route`] takes them.
     pub async fn routes(&self) -> Result<Vec<String>, Refusal> {
@@ -95,27 +122,14 @@ impl Idempotency {
     /// ```
     pub async fn list(&self, filter: &Filter) -> Result<Listed, Refusal> {
         let start = filter.after.map(|it| it.0);
-        let mut after = start.filter(|it| it.began_at != HELD_AT);
         // These are read first, so that one which is moved meanwhile is not missed.
-        let mut held = BTreeMap::new();
-        if self.upgrade_earlier_releases().await? && after.is_none() {
-            let placed = |it: OperationState| (Position { began_at: HELD_AT, id: it.id }, it);
-            held.extend(Box::pin(legacy::held(self.calls())).await?.into_iter().map(placed));
-            held.retain(|position, _| Some(*position) > start);
-            // Its owner may have let one go since the first look.
-            self.upgrade_earlier_releases().await?;
-        }
+        let mut held = self.held_by_earlier_releases(start).await?;
         let held_ids: BTreeSet<_> = held.keys().map(|it| it.id).collect();
         let places = self.places_to_search(filter).await?;
-        let (mut operations, mut last, mut batch) = (Vec::new(), None, filter.limit + 1);
+        let mut after = start.filter(|it| it.began_at != HELD_AT);
+        let (mut page, mut batch) = (Page::default(), filter.limit + 1);
         loop {
-            let mut found = self.find_in_order(&places, after, batch).await?;
-            // The lists are read at different moments, so one that changes its stage can be in none of
-            // the replies. To slip past a second reading, it would have to change again.
-            if filter.standing.lists().nth(1).is_some() {
-                let again = self.find_in_order(&places, after, batch).await?;
-                found = first_in_order(found.into_iter().chain(again), batch);
-            }
+            let mut found = self.read_batch(filter, &places, after, batch).await?;
             let is_all = found.len() < batch;
             after = found.last().map(|it| it.position);
             found.retain(|it| !held_ids.contains(&it.position.id));
@@ -123,18 +137,48 @@ impl Idempotency {
             let open =
                 |it: Stored| Some((it.position, OperationState::listed(&self.engine, it).ok()?));
             let opened = take(&mut held).into_iter().chain(found.into_iter().filter_map(open));
-            for (position, state) in opened.filter(|(_, state)| filter.admits(state)) {
-                if operations.len() == filter.limit {
-                    return Ok(Listed { operations, next: last });
-                }
-                operations.push(Summary::of(&self.engine, &state));
-                last = Some(Cursor(position));
-            }
-            if is_all {
-                return Ok(Listed { operations, next: None });
+            let has_more = page.fill(&self.engine, filter, opened);
+            if has_more || is_all {
+                let next = if has_more { page.last } else { None };
+                return Ok(Listed { operations: page.operations, next });
             }
             batch = MAX_PAGE_SIZE;
         }
+    }
+
+    /// The operations past `start` that an earlier release still holds, each placed at [`HELD_AT`].
+    async fn held_by_earlier_releases(
+        &self,
+        start: Option<Position>,
+    ) -> Result<BTreeMap<Position, OperationState>, Refusal> {
+        let mut held = BTreeMap::new();
+        if self.upgrade_earlier_releases().await? && start.is_none_or(|it| it.began_at == HELD_AT) {
+            let placed = |it: OperationState| (Position { began_at: HELD_AT, id: it.id }, it);
+            held.extend(Box::pin(legacy::held(self.calls())).await?.into_iter().map(placed));
+            held.retain(|position, _| Some(*position) > start);
+            // Its owner may have let one go since the first look.
+            self.upgrade_earlier_releases().await?;
+        }
+        Ok(held)
+    }
+
+    /// Like [`find_in_order`](Self::find_in_order), but reads twice if the filter spans several lists.
+    ///
+    /// The lists are read at different moments, so an operation that changes its stage can be in none
+    /// of the replies. To slip past a second reading, it would have to change again.
+    async fn read_batch(
+        &self,
+        filter: &Filter,
+        places: &[Among],
+        after: Option<Position>,
+        limit: usize,
+    ) -> Result<Vec<Stored>, Refusal> {
+        let found = self.find_in_order(places, after, limit).await?;
+        if filter.standing.lists().nth(1).is_none() {
+            return Ok(found);
+        }
+        let again = self.find_in_order(places, after, limit).await?;
+        Ok(first_in_order(found.into_iter().chain(again), limit))
     }
 
     /// The lists or the tags that have every operation which the filter admits.
