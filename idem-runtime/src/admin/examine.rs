@@ -19,25 +19,18 @@ use crate::{
 impl Idempotency {
     /// All that is known of one unfinished operation. `None` if it has ended, or has begun no step.
     pub async fn examine(&self, operation: &Operation) -> Result<Option<Unfinished>, Refusal> {
-        let wanted = match operation.0 {
-            Name::Exactly(id) => Some(id),
-            _ => None,
-        };
-        let mut state = match wanted {
-            Some(id) => OperationState::load(self.calls(), Which::Id(id), Source::Any).await?,
-            None => None,
-        };
-        // Only its key leads to an operation that an earlier release holds.
-        if state.is_none() {
-            state =
-                match LiveKey::read(self.calls(), self.record_id(operation)?, Source::Any).await? {
-                    Some(found) if record::is_finished(&found.bytes) => None,
-                    Some(found) => Box::pin(self.operation_under(&found)).await?,
-                    // The store may have lost the key alone.
-                    None => self.latest(operation).await?,
+        let state = match operation.0 {
+            Name::Exactly(id) => {
+                let by_id = OperationState::load(self.calls(), Which::Id(id), Source::Any).await?;
+                let state = match by_id {
+                    Some(state) => Some(state),
+                    // Only its key leads to an operation that an earlier release holds.
+                    None => self.find_by_key(operation).await?,
                 };
-        }
-        let state = state.filter(|state| wanted.is_none_or(|id| id == state.id));
+                state.filter(|state| state.id == id)
+            }
+            Name::Key { .. } | Name::Id(_) => self.find_by_key(operation).await?,
+        };
         Ok(state.and_then(|state| Unfinished::of(&self.engine, &state)))
     }
 
@@ -45,6 +38,16 @@ impl Idempotency {
     /// [history](Self::keep_history_for) is gone. Of a key that has had several, this is the last.
     pub async fn history(&self, operation: &Operation) -> Result<Option<History>, Refusal> {
         Ok(self.latest(operation).await?.and_then(|state| History::of(&self.engine, &state)))
+    }
+
+    /// The operation that the key leads to now. `None` if the key's record is finished.
+    async fn find_by_key(&self, operation: &Operation) -> Result<Option<OperationState>, Refusal> {
+        match LiveKey::read(self.calls(), self.record_id(operation)?, Source::Any).await? {
+            Some(found) if record::is_finished(&found.bytes) => Ok(None),
+            Some(found) => Box::pin(self.operation_under(&found)).await,
+            // The store may have lost the key alone.
+            None => self.latest(operation).await,
+        }
     }
 
     /// `None` too where the namespace has had no operation, since such an app may lack their tables.
