@@ -75,7 +75,7 @@ impl Idempotency {
         let forgotten = calls.remove(id, &record).await.map_err(|error| refusal(id, error))?
             || LiveKey::try_read(calls, id, Source::Primary).await?.is_none();
         if forgotten {
-            tracing::info!(target: "idem_runtime::admin", %id, state = ?seen, "forgot an idempotency key");
+            tracing::info!(%id, state = ?seen, "forgot an idempotency key");
         }
         Ok(forgotten)
     }
