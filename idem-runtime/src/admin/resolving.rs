@@ -41,7 +41,8 @@ impl Operator {
     /// does not run. This does not resume the operation.
     ///
     /// It first tries the value in a [dry run](Idempotency::next_step), and fails with
-    /// [`MendError::DoesNotFit`] unless the saga comes to that step and can read it.
+    /// [`MendError::DoesNotFit`] unless the saga comes to that step and can read it. During an undo, a call
+    /// of `run` that is in doubt can be given its value before the undo has come to ask for it.
     ///
     /// Where no dry run is possible, a slip in the name still repeats nothing, since no other step starts
     /// until the code has read the value. Until then, it can be given again or
@@ -58,8 +59,12 @@ impl Operator {
         let state = load(&self.engine, seen).await?.ok_or(MendError::Changed)?;
         verb.check(&self.engine, &state, seen.revision)?;
         let given = given_step(&state, step, value, state.age())?;
+        let is_left_in_doubt =
+            state.status.left_in_doubt.as_ref().is_some_and(|it| it.steps().contains(&given.name));
         Err(MendError::DoesNotFit(match dry_run(&self.engine, state, Some(given)).await {
             None | Some(Finding::Read(Ok(()))) => return self.act(seen, verb).await,
+            // The name is surely right, and the undo may ask for that value after its own steps.
+            Some(Finding::StandsAt(_)) if is_left_in_doubt => return self.act(seen, verb).await,
             Some(Finding::Read(Err(fault))) => format!("The step cannot read that value: {fault}"),
             Some(Finding::StandsAt(NextStep { name, .. })) => {
                 format!("The operation stands at the step {name:?}, and not at {step:?}.")
