@@ -9,6 +9,7 @@ mod answers;
 mod bank;
 mod doubts;
 mod failures;
+mod faulty;
 mod parked;
 mod retracing;
 mod simple_form;
