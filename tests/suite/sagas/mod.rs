@@ -12,6 +12,7 @@ mod failures;
 mod faulty;
 mod parked;
 mod retracing;
+mod reuse;
 mod simple_form;
 mod starting;
 
