@@ -7,6 +7,7 @@ mod shop;
 
 mod answers;
 mod bank;
+mod crashes;
 mod doubts;
 mod failures;
 mod faulty;
