@@ -16,6 +16,7 @@ mod retracing;
 mod reuse;
 mod simple_form;
 mod starting;
+mod values;
 
 use std::time::Duration;
 
