@@ -12,7 +12,7 @@ use super::{
     bank::{Act, Bank},
     shop::*,
 };
-use crate::harness::Backend;
+use crate::harness::{Backend, Kind};
 
 on_every_store!(a_charge_that_lands_late_is_finished, an_undo_waits_until_a_charge_can_be_found);
 
@@ -178,7 +178,7 @@ async fn a_later_try_cannot_end_by_skipping_a_transaction_that_failed() {
         }
         Ok(())
     });
-    let (backend, bank) = (Backend::start(crate::harness::Kind::Sqlite).await, Bank::default());
+    let (backend, bank) = (Backend::start(Kind::Sqlite).await, Bank::default());
     let shop = Shop::open(backend.idempotency().await, &bank, Code { undo, ..SELLS_OUT });
     shop.pay().await.ran(409);
     shop.failure("\"undo/ledger\" had no value").await;
@@ -214,4 +214,74 @@ async fn a_value_that_is_given_and_withdrawn_leaves_its_call_in_doubt() {
     shop.mend(async |operator, seen| operator.undo(seen).await).await;
     sleep(3 * MINUTE).await;
     assert_eq!(bank.effects(), "charge refund");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_outruns_the_first_step_leads_to_no_charge() {
+    let code = Code {
+        handler: handler!(|_, steps| -> Result<Checkout, Refusal> {
+            timeout(SECOND, steps.start(Sale::default())).await.unwrap_or(Ok(Checkout::SoldOut))
+        }),
+        run: method!(|bank, steps| {
+            sleep(2 * SECOND).await;
+            (CAREFUL.run)(bank, steps).await
+        }),
+        ..CAREFUL
+    };
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, code);
+    shop.pay().await.ran(409);
+    sleep(MINUTE).await;
+    assert_eq!((shop.unfinished().await, &*bank.effects()), (None, ""));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_success_that_outruns_its_charge_names_that_step_and_cannot_become_a_refusal() {
+    let bank = Bank::default();
+    bank.set("charge", Act::Hangs);
+    let shop = Shop::open(Idempotency::default(), &bank, RACES[0]);
+    shop.pay().await.ran(201);
+    let failure = shop.unfinished().await.unwrap().summary.last_failure.unwrap();
+    assert!(failure.message.unwrap().contains("\"charge\" had no value"));
+
+    let handler: Handler = handler!(|_, steps| -> Result<Checkout, Refusal> {
+        steps.start(Sale::default()).await.map(|_| Checkout::SoldOut)
+    });
+    let shop = Shop::open(Idempotency::default(), &bank, Code { handler, ..RACES[0] });
+    shop.pay().await.refused(503, "try_again");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_is_stopped_just_before_its_call_leaves_the_first_call_in_doubt() {
+    let run: Work<_> = method!(|bank, steps| {
+        sleep(SECOND).await;
+        (CAREFUL.run)(bank, steps).await
+    });
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, Code { run, ..CAREFUL });
+    bank.set("charge", Act::LosesReply);
+    shop.pay().await.refused(503, "try_again");
+    let undo = async {
+        sleep(SECOND / 2).await;
+        shop.mend(async |operator, seen| operator.undo(seen).await).await;
+    };
+    tokio::join!(shop.pay(), undo).0.refused(409, "in_progress");
+    sleep(3 * MINUTE).await;
+    assert_eq!((bank.calls("charge").len(), &*bank.effects()), (1, "charge refund"));
+}
+
+#[tokio::test]
+async fn a_transaction_that_a_deploy_puts_in_a_calls_place_does_not_end_its_doubt() {
+    let run: Work<_> = method!(|_, steps| {
+        let debit = async |_: &mut idem_runtime::sqlite::Tx| Ok::<_, String>(Err::<(), _>(0));
+        Ok(steps.try_commit("charge", debit).await?.map_or(SOLD_OUT, |()| PAID))
+    });
+    let (backend, bank) = (Backend::start(Kind::Sqlite).await, Bank::default());
+    let deploy =
+        async |code| Shop::open(backend.idempotency().await.settle_time(SECOND / 10), &bank, code);
+    bank.set("charge", Act::LosesReply);
+    deploy(CAREFUL).await.pay().await.refused(503, "try_again");
+    let shop = deploy(Code { run, ..CAREFUL }).await;
+    assert_eq!(shop.retry().await.body, "sold out");
+    assert_eq!((shop.ending().await.0, &*bank.effects()), (Ending::Undone, "charge refund"));
 }
