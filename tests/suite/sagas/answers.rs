@@ -10,7 +10,7 @@ use idem_runtime::{
 use tokio::time::sleep;
 
 use super::{
-    HOUR, MINUTE,
+    HOUR, MINUTE, SECOND,
     bank::{Act, Bank},
     shop::*,
 };
@@ -181,18 +181,21 @@ async fn a_retry_gets_the_answer_whatever_status_the_handler_gave_it() {
         let answer = steps.start(Sale::default()).await.unwrap();
         bank.call("query", uuid::Uuid::nil()).await.map(|_| answer)
     });
-    for status in [500, 429, 401, 404] {
+    for status in [500, 429, 400, 401, 404] {
         let bank = Bank::default();
         let shop = Shop::open(Idempotency::default(), &bank, Code { handler, ..CAREFUL });
         bank.set("query", Act::Gives(status));
         shop.pay().await.ran(status);
         sleep(MINUTE).await;
         assert_eq!(shop.ending().await.0, Ending::Finished);
+        // A client would not retry a 5xx that is marked as a replay.
+        let failed = shop.pay().await;
+        assert_eq!((failed.status, failed.is_replay()), (status, status < 500));
         bank.set("query", Act::Works);
         let rendered = shop.pay().await;
         assert_eq!((rendered.status, rendered.is_replay()), (201, true));
         shop.pay().await.replays(&rendered);
-        assert_eq!((bank.calls("charge").len(), bank.calls("query").len()), (1, 2));
+        assert_eq!((bank.calls("charge").len(), bank.calls("query").len()), (1, 3));
     }
 }
 
@@ -250,4 +253,48 @@ async fn work_after_the_answer_does_not_wait_for_recoverys_turns() {
     }
     sleep(std::time::Duration::from_millis(1)).await;
     assert_eq!(bank.calls("receipt").len(), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fault_before_the_start_is_no_lasting_answer_to_a_saga_that_has_ended() {
+    let handler: Handler = handler!(|bank, steps| -> Result<Checkout, StatusCode> {
+        bank.call("query", uuid::Uuid::nil()).await?;
+        Ok(steps.start(Sale::default()).await.unwrap_or(Checkout::SoldOut))
+    });
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank, Code { handler, ..CAREFUL });
+    bank.set("ship", Act::Gives(500));
+    shop.pay().await.refused(503, "try_again");
+    bank.set("ship", Act::Works);
+    shop.ending().await;
+    bank.set("query", Act::Gives(502));
+    shop.pay().await.ran(502);
+    bank.set("query", Act::Works);
+    assert_eq!(shop.pay().await.status, 201);
+}
+
+/// SQLite has one writer, so there the undo would wait for the transaction.
+#[tokio::test]
+async fn a_transaction_that_an_undo_has_stopped_is_no_fault_of_the_store() {
+    let run: Work<_> = method!(|bank, steps| {
+        step(bank, steps, "charge").await?;
+        let book = async move |_: &mut Tx| {
+            bank.call("book", uuid::Uuid::nil()).await?;
+            while bank.calls("go on").is_empty() {
+                sleep(SECOND / 100).await;
+            }
+            Ok::<_, StatusCode>(())
+        };
+        steps.commit("ledger", book).await?;
+        Ok(PAID)
+    });
+    let (backend, bank) = (Backend::start(Kind::Postgres).await, Bank::default());
+    let shop = Shop::open(backend.idempotency().await, &bank, Code { run, ..CAREFUL });
+    let undo = async {
+        bank.called("book", 1).await;
+        shop.mend(async |operator, seen| operator.undo(seen).await).await;
+        bank.call("go on", uuid::Uuid::max()).await.unwrap();
+    };
+    tokio::join!(shop.pay(), undo).0.refused(409, "in_progress");
+    assert_eq!(shop.ending().await, (Ending::Undone, Some(Cause::Operator)));
 }

@@ -188,3 +188,12 @@ async fn a_refusal_after_a_crash_within_a_call_is_parked() {
     shop.pay().await.ran(409);
     shop.parked().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_response_before_any_step_is_replayed_and_shows_no_ending() {
+    let handler: Handler = handler!(|_, _| -> StatusCode { StatusCode::BAD_REQUEST });
+    let shop = Shop::without_saga(Idempotency::default(), &Bank::default(), handler);
+    let first = shop.pay().await.ran(400);
+    shop.pay().await.replays(&first);
+    assert_eq!(shop.inspect().await.ending, None);
+}
