@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use idem_runtime::{
-    Failure, Idempotency,
+    Failure, Idempotency, Outcome,
     operations::{Cause, Ending, Stage},
-    testing::{TestSteps, pass_deadline},
+    testing::{TestSteps, fail_each_step, pass_deadline},
 };
 use tokio::time::{sleep, timeout};
 
@@ -182,4 +182,67 @@ async fn each_method_can_be_tested_alone() {
         steps().then(Sale::default(), state()).await.unwrap_err().message(),
         "404 Not Found"
     );
+}
+
+#[tokio::test]
+async fn a_method_that_is_tested_alone_can_wait_and_cannot_swallow_an_error() {
+    let then: Work<()> = method!(|bank, steps| {
+        steps.wait("settled", HOUR, async || Ok::<_, Failure>(Some(true))).await?;
+        let _ = step(bank, steps, "receipt").await;
+        Ok(())
+    });
+    let bank = Bank::default();
+    bank.set("receipt", Act::Gives(500));
+    let steps = TestSteps::on(&Idempotency::default());
+    let failure = steps.then(Sale::default(), (bank, Code { then, ..CAREFUL })).await.unwrap_err();
+    assert_eq!(failure.message(), r#"the step "then/receipt" has no value"#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failing_each_step_leaves_a_saga_that_waits_waiting() {
+    let waits: Work<()> = method!(|bank, steps| {
+        let check = async move || bank.call("check", uuid::Uuid::nil()).await.map(|_| None::<bool>);
+        Ok(steps.wait("settled", HOUR, check).await.map(drop)?)
+    });
+    let run: Work<_> = method!(|bank, steps| {
+        let check = async move || bank.call("check", uuid::Uuid::nil()).await.map(|_| None::<bool>);
+        steps.wait("settled", HOUR, check).await?;
+        Ok(Outcome::Waiting(Checkout::Paid))
+    });
+    // The client's retry makes one more check of a wait in `run`.
+    for (code, checks) in [(Code { run, ..CAREFUL }, 2), (Code { then: waits, ..CAREFUL }, 1)] {
+        let mut last_round = None;
+        fail_each_step(async |failing| {
+            let bank = Bank::default();
+            let shop = Shop::open(Idempotency::default(), &bank, code);
+            let status = failing.send(&shop.router, request("/pay")).await.status().as_u16();
+            let is_waiting = shop.unfinished().await.is_some_and(|it| it.summary.wait.is_some());
+            last_round = Some((status, is_waiting, bank.calls("check").len()));
+        })
+        .await;
+        assert_eq!(last_round, Some((201, true, checks)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn failing_each_step_leaves_a_saga_that_parks_parked() {
+    let run: Work<_> = method!(|bank, steps| {
+        step(bank, steps, "payout").await.map(|_| PAID).map_err(Failure::park)
+    });
+    let then: Work<()> = method!(|bank, steps| {
+        step(bank, steps, "payout").await.map(drop).map_err(Failure::park)
+    });
+    for code in [Code { run, ..CAREFUL }, Code { then, ..CAREFUL }] {
+        let mut last_round = None;
+        fail_each_step(async |failing| {
+            let bank = Bank::default();
+            bank.set("payout", Act::Gives(400));
+            let shop = Shop::open(Idempotency::default(), &bank, code);
+            failing.send(&shop.router, request("/pay")).await;
+            let stage = shop.unfinished().await.map(|it| it.summary.stage);
+            last_round = Some((stage, bank.calls("payout").len()));
+        })
+        .await;
+        assert_eq!(last_round, Some((Some(Stage::Parked), 1)));
+    }
 }
