@@ -206,3 +206,24 @@ async fn a_first_call_that_a_crash_has_cut_off_is_not_repeated_under_a_new_name(
         (Stage::Forward, 1)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rename_that_the_handler_declares_holds_in_run() {
+    let code = Code {
+        handler: handler!(|_, mut steps| -> Result<Checkout, idem_runtime::Refusal> {
+            steps.renamed("charge", "capture");
+            steps.start(Sale::default()).await
+        }),
+        run: method!(|bank, steps| {
+            steps.run("capture", async move |key| bank.call("charge", key).await).await?;
+            Ok(PAID)
+        }),
+        ..CAREFUL
+    };
+    let (bank, store) = (Bank::default(), MemoryStore::new());
+    let deploy = |code| Shop::open(Idempotency::new(store.clone()), &bank, code);
+    bank.set("ship", Act::Gives(500));
+    deploy(CAREFUL).pay().await.refused(503, "try_again");
+    deploy(code).pay().await.ran(201);
+    assert_eq!(bank.calls("charge").len(), 1);
+}

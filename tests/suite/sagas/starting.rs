@@ -205,3 +205,26 @@ async fn a_saga_that_is_made_of_one_without_then_keeps_its_own() {
     shop.ending().await;
     assert_eq!(bank.effects(), "charge receipt");
 }
+
+#[test]
+#[should_panic = "`TAKES_OVER` has \"POST pay\""]
+fn a_saga_cannot_take_over_what_is_no_route() {
+    #[derive(Serialize, Deserialize)]
+    struct Heir;
+
+    impl Saga for Heir {
+        const NAME: &'static str = "heir";
+        const TAKES_OVER: &'static [&'static str] = &["POST pay"];
+        type State = ();
+        type Answer = ();
+
+        async fn run(&self, (): &(), _: &mut Steps) -> Result<Outcome<()>, Failure> {
+            Ok(Outcome::Finished(()))
+        }
+
+        async fn undo(&self, (): &(), _: &mut Steps) -> Result<(), Failure> {
+            Ok(())
+        }
+    }
+    let _ = Idempotency::default().saga::<Heir>(());
+}
