@@ -5,13 +5,15 @@ use crate::{
     engine::operations::{
         schedule::{Line, NextAction},
         setup::Setup,
+        state::place,
     },
-    identity::Masked,
+    identity::{Digest, Masked, RecordId},
     record::{
         checkpoint::{Entry, ValueSource},
         doubt::Doubt,
         status::{Options, Origin},
     },
+    store::operations::OperationId,
 };
 
 const NOW: Duration = Duration::ZERO;
@@ -296,4 +298,60 @@ fn a_withdrawn_value_leaves_its_call_in_doubt_and_its_log_with_an_effect() {
     }
     status.catch_up_with(&charged());
     assert!(!status.has_doubt());
+}
+
+#[test]
+fn a_withdrawal_brings_back_only_the_steps_own_checkpoint() {
+    let step = |name: &str, value: Option<&'static str>, source| Step {
+        name: name.into(),
+        at: NOW,
+        value: value.map(Into::into),
+        source,
+    };
+    let (mut log, too_large) = (charged(), step("receipt", None, ValueSource::Ran));
+    log.push(Entry::Step(too_large.clone()));
+    for name in ["receipt", "ship"] {
+        log.push(Entry::Step(step(name, Some("2"), ValueSource::Given)));
+        log.push(Entry::Step(step(name, None, ValueSource::Given)));
+    }
+    assert_eq!((log.step("receipt"), log.step("ship")), (Some(&too_large), None));
+}
+
+#[test]
+fn a_recorded_failure_is_a_value_although_it_is_no_effect() {
+    let (name, value) = ("book".into(), Some("1".into()));
+    let mut log = Log::default();
+    assert!(!log.has_values());
+    log.push(Entry::Step(Step { name, at: NOW, value, source: ValueSource::RolledBack }));
+    assert!(log.has_values() && !log.has_effects());
+}
+
+#[test]
+fn an_operation_without_an_effect_is_kept_only_for_as_long_as_its_fence_is_needed() {
+    for fence_time in [Duration::ZERO, MINUTE] {
+        let mut status = saga();
+        status.end(End::Discarded, Vec::new(), HOUR, fence_time);
+        assert_eq!(status.history().unwrap().kept_until, HOUR + fence_time);
+    }
+}
+
+#[test]
+fn a_wake_leaves_a_parked_saga_as_it_is_even_while_its_hook_is_called() {
+    let mut status = saga();
+    status.park(Cause::Failure, NOW);
+    status.take(1);
+    let before = status.clone();
+    status.wake(HOUR);
+    assert_eq!(status, before);
+}
+
+/// What has been sealed opens only with these, which `docs/format.md` gives.
+#[test]
+fn a_status_and_its_checkpoints_are_bound_to_the_places_of_the_stored_format() {
+    let id = OperationId { key: RecordId::from_bytes([7; 16]), number: 2 };
+    for (position, count) in [(None, 0), (Some(0), 1), (Some(5), 6)] {
+        let mut digest = Digest::new();
+        digest.part("operation").part([7; 16]).part([0, 0, 0, 2]).count(count);
+        assert_eq!(place(id, position), RecordId::from_bytes(digest.finish()));
+    }
 }
