@@ -8,6 +8,7 @@ use idem_runtime::{
     Idempotency, KeyState,
     operations::{Filter, MendError, Operator, Seen, Stage},
 };
+use serde_json::json;
 
 use super::app::{App, Mood, PAY, RENT, operation};
 use crate::harness::{Backend, Kind, Logs};
@@ -256,4 +257,16 @@ async fn a_loop_over_the_list_resumes_every_parked_operation() {
     for order in ["1", "2"] {
         assert_eq!(app.outcome(RENT, order).await.status, 200);
     }
+}
+
+#[tokio::test]
+async fn a_value_is_refused_for_its_depth_and_not_for_its_width() {
+    let app = App::with(Idempotency::default()).await;
+    let nested = |depth| (0..depth).fold(json!(1), |value, _| json!([value]));
+    let seen = app.stuck(RENT, "1042").await.summary.seen;
+    let refused = app.operator().resolve(seen, "charge", &nested(101)).await;
+    assert!(matches!(refused, Err(MendError::Invalid(why)) if why.contains("100 levels")));
+    app.operator().resolve(seen, "charge", &[nested(99), nested(99)]).await.unwrap();
+    let seen = app.examine(RENT, "1042").await.unwrap().summary.seen;
+    app.operator().resolve(seen, "charge", &vec![json!({}); 200]).await.unwrap();
 }
