@@ -16,7 +16,8 @@ use axum::{
 use futures_util::future::BoxFuture;
 use idem_runtime::{
     Failure, Idempotency, Outcome, Refusal, Saga, SagaState, Steps, Subject, Unfinished,
-    idempotent, operations::Filter,
+    idempotent,
+    operations::{Filter, Operator, Seen},
 };
 use idem_tests::{AllUnfinished, eventually};
 use serde::{Deserialize, Serialize};
@@ -117,6 +118,22 @@ pub const CAREFUL: Run = |bank, steps| {
     })
 };
 
+/// It finishes although its call has failed, so its client gets a success that is not stored.
+pub const PROMISES: Run = |bank, steps| {
+    Box::pin(async move {
+        let _ = bank.call(steps, "intent").await;
+        Ok(Outcome::Finished(Checkout::Paid))
+    })
+};
+
+/// Its code does not fit what is recorded, since it says that it waits without any wait.
+pub const STRAYS: Run = |bank, steps| {
+    Box::pin(async move {
+        bank.call(steps, "intent").await?;
+        Ok(Outcome::Waiting(Checkout::Authenticate))
+    })
+};
+
 impl Saga for Sale {
     const NAME: &'static str = "sale";
     type State = (Bank, Run);
@@ -149,6 +166,20 @@ impl Saga for Sale {
 
 #[idempotent(scope = "global")]
 async fn pay(Path(order): Path<String>, steps: Steps) -> Result<Response, Refusal> {
+    sell(order, steps).await
+}
+
+#[idempotent(scope = "global", ttl = "1h", deadline = "1m", lease = "3s")]
+async fn pay_briefly(steps: Steps, order: String) -> Result<Response, Refusal> {
+    sell(order, steps).await
+}
+
+#[idempotent(scope = order, key = "derived", window = "1s", lease = "3s")]
+async fn pay_without_key(steps: Steps, order: String) -> Result<Response, Refusal> {
+    sell(order, steps).await
+}
+
+async fn sell(order: String, steps: Steps) -> Result<Response, Refusal> {
     let answer = steps.start(Sale { order }).await?;
     let status = match answer {
         Checkout::Authenticate => StatusCode::ACCEPTED,
@@ -171,7 +202,11 @@ impl Shop {
 
     pub fn with(idempotency: Idempotency, bank: &Bank, run: Run) -> Self {
         let idempotency = idempotency.saga::<Sale>((bank.clone(), run));
-        let router = Router::new().route("/orders/{order}", post(pay)).layer(idempotency.clone());
+        let router = Router::new()
+            .route("/orders/{order}", post(pay))
+            .route("/brief", post(pay_briefly))
+            .route("/keyless", post(pay_without_key))
+            .layer(idempotency.clone());
         Self { idempotency, router }
     }
 
@@ -182,7 +217,23 @@ impl Shop {
 
     pub fn pay_for(&self, order: &str, key: &str) -> BoxFuture<'static, Reply> {
         let request = Request::post(format!("/orders/{order}")).header("idempotency-key", key);
-        let response = self.router.clone().oneshot(request.body(Body::empty()).unwrap());
+        self.send(request.body(Body::empty()).unwrap())
+    }
+
+    /// On a route with a `ttl` of an hour, a `deadline` of a minute and a `lease` of three seconds. All
+    /// orders have the same path there.
+    pub fn pay_briefly(&self, order: &str, key: &str) -> BoxFuture<'static, Reply> {
+        let request = Request::post("/brief").header("idempotency-key", key);
+        self.send(request.body(order.to_owned().into()).unwrap())
+    }
+
+    /// Pays for order 7 under a derived key, with a `window` of a second and a `lease` of three.
+    pub fn pay_without_key(&self) -> BoxFuture<'static, Reply> {
+        self.send(Request::post("/keyless").body("7".into()).unwrap())
+    }
+
+    fn send(&self, request: Request<Body>) -> BoxFuture<'static, Reply> {
+        let response = self.router.clone().oneshot(request);
         Box::pin(async {
             let (head, body) = response.await.unwrap().into_parts();
             let body = to_bytes(body, usize::MAX).await.unwrap();
@@ -206,6 +257,14 @@ impl Shop {
     pub async fn settles(&self) {
         let is_done = async || self.idempotency.unfinished().await.ok().filter(Vec::is_empty);
         eventually("nothing is unfinished", is_done).await;
+    }
+
+    pub fn operator(&self) -> Operator {
+        self.idempotency.operator("grace", "Ticket 7")
+    }
+
+    pub async fn seen(&self) -> Seen {
+        self.unfinished().await.summary.seen
     }
 
     pub async fn unfinished(&self) -> Unfinished {
