@@ -1,18 +1,18 @@
 //! A cancel stops a saga that goes forward, and no other.
 
 use idem_runtime::{
-    Idempotency, Outcome, SagaState, Tx,
+    Failure, Idempotency, Outcome, SagaState, Tx,
     operations::{Cause, Ending, Filter},
 };
 use tokio::time::sleep;
 
 use super::{
     MINUTE, SECOND, SOON,
-    shop::{Bank, Checkout, Run, Shop},
+    shop::{Bank, Checkout, PROMISES, Run, STRAYS, Shop},
 };
 use crate::{
     engine::scripted::{Fault, Scripted},
-    harness::{Backend, Kind, pool},
+    harness::{Backend, Kind, Logs, pool},
 };
 
 on_every_store!(a_cancel_during_any_step_lets_no_further_one_go_forward);
@@ -68,7 +68,7 @@ async fn a_cancel_rolls_back_a_commit_step_that_is_under_way() {
             bank.call(steps, "intent").await?;
             let book = async move |tx: &mut Tx| {
                 sqlx::query("INSERT INTO sales VALUES (1)").execute(&mut **tx).await?;
-                Ok::<_, idem_runtime::Failure>(bank.ask("book").await.map(drop)?)
+                Ok::<_, Failure>(bank.ask("book").await.map(drop)?)
             };
             steps.commit("book", book).await?;
             Ok(Outcome::Finished(Checkout::Paid))
@@ -141,4 +141,66 @@ async fn a_cancel_stands_if_the_write_that_obeys_it_loses_its_reply() {
     store.heal();
     sleep(MINUTE).await;
     assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Undone, "intent refund"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_of_a_parked_saga_does_not_undo_it_once_it_is_resumed() {
+    let parks: Run = |bank, steps| {
+        Box::pin(async move {
+            bank.call(steps, "intent").await.map_err(|_| Failure::park("disputed"))?;
+            Ok(Outcome::Finished(Checkout::Paid))
+        })
+    };
+    let bank = Bank::default();
+    let shop = Shop::with(Idempotency::default(), &bank, parks);
+    bank.set(|rules| rules.failing.insert("intent"));
+    shop.pay("K").await.refused(424, "parked");
+    assert_eq!(shop.order().cancel().await.unwrap().unwrap().state, SagaState::Parked);
+    bank.set(|rules| rules.failing.remove("intent"));
+    shop.operator().resume(shop.seen().await).await.unwrap();
+    sleep(SOON).await;
+    assert_eq!(
+        (shop.state().await, &*bank.effects()),
+        (SagaState::Finished, "intent intent receipt")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_never_undoes_a_saga_whose_client_was_told_of_success() {
+    let bank = Bank::default();
+    let shop = Shop::with(Idempotency::default(), &bank, PROMISES);
+    bank.set(|rules| rules.failing.insert("intent"));
+    shop.pay("K").await.ran(201);
+    assert_eq!(shop.order().cancel().await.unwrap().unwrap().state, SagaState::Running);
+    bank.set(|rules| rules.failing.remove("intent"));
+    sleep(MINUTE).await;
+    assert_eq!((shop.state().await, bank.count("refund")), (SagaState::Finished, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_leaves_an_operators_undo_as_it_is() {
+    let bank = Bank::default();
+    let shop = Shop::open(Idempotency::default(), &bank);
+    bank.set(|rules| rules.held.insert("ship") && rules.held.insert("refund"));
+    let paying = tokio::spawn(shop.pay("K"));
+    bank.has_had("ship", 1).await;
+    shop.operator().undo(shop.seen().await).await.unwrap();
+    shop.order().cancel().await.unwrap();
+    bank.set(|rules| rules.held.remove("ship"));
+    paying.await.unwrap().refused(409, "in_progress");
+    bank.has_had("refund", 1).await;
+    shop.order().cancel().await.unwrap();
+    let undoing = shop.unfinished().await.summary;
+    assert_eq!((undoing.cause, undoing.is_undo_requested), (Some(Cause::Operator), false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancel_parks_a_saga_whose_code_does_not_fit_what_is_recorded() {
+    let (logs, bank) = (Logs::capture(), Bank::default());
+    let shop = Shop::with(Idempotency::default(), &bank, STRAYS);
+    shop.pay("K").await.refused(503, "try_again");
+    assert_eq!(shop.order().cancel().await.unwrap().unwrap().state, SagaState::Parked);
+    sleep(MINUTE).await;
+    assert_eq!(bank.effects(), "intent");
+    logs.have(&["ERROR", "parked", "it was cancelled"]);
 }
