@@ -193,6 +193,12 @@ async fn a_check_that_fails_is_not_a_no_and_a_person_hears_of_it() {
     assert!(left.summary.last_failure.is_some() && left.summary.deadline >= 5 * DAY + 3 * HOUR);
     sleep(left.summary.deadline - left.summary.age + HOUR).await;
     assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Parked, "intent"));
+
+    // The limit has passed, so the first "not yet" after a resume is the last.
+    bank.set(|rules| rules.failing.remove("paid"));
+    shop.operator().resume(shop.seen().await).await.unwrap();
+    sleep(SECOND).await;
+    assert_eq!((shop.state().await, &*bank.effects()), (SagaState::Undone, "intent refund"));
 }
 
 #[tokio::test(start_paused = true)]
@@ -266,4 +272,30 @@ async fn checks_that_fail_from_the_first_one_are_not_a_no_either() {
         (shop.state().await, &*bank.effects()),
         (SagaState::Finished, "intent ship receipt")
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wake_during_a_month_of_downtime_does_not_cost_the_last_check() {
+    let (bank, store) = (Bank::pending(), MemoryStore::new());
+    Shop::open(Idempotency::new(store.clone()), &bank).pay("K").await.ran(202);
+    bank.approve();
+    sleep(30 * DAY).await;
+    Idempotency::new(store.clone()).subject::<super::shop::Sale>(7).wake().await.unwrap();
+    let shop = Shop::open(Idempotency::new(store), &bank);
+    sleep(SECOND).await;
+    assert_eq!(shop.state().await, SagaState::Finished);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_try_without_a_client_keeps_its_routes_short_lease_through_a_slow_step() {
+    let (bank, store) = (Bank::pending(), MemoryStore::new());
+    let shops = [(); 2].map(|()| Shop::open(Idempotency::new(store.clone()), &bank));
+    shops[0].pay_briefly("7", "K").await.ran(202);
+    bank.approve();
+    bank.set(|rules| rules.held.insert("ship"));
+    shops[0].order().wake().await.unwrap();
+    sleep(30 * SECOND).await;
+    bank.set(|rules| rules.held.remove("ship"));
+    shops[1].settles().await;
+    assert_eq!(bank.effects(), "intent ship receipt");
 }
