@@ -4,6 +4,7 @@ mod cancels;
 mod careless;
 mod checks;
 mod shop;
+mod statuses;
 mod subjects;
 
 use std::time::Duration;
