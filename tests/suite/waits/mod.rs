@@ -3,6 +3,7 @@
 mod cancels;
 mod careless;
 mod checks;
+mod parking;
 mod retention;
 mod shop;
 mod statuses;
