@@ -3,6 +3,7 @@
 mod cancels;
 mod careless;
 mod checks;
+mod mending;
 mod parking;
 mod retention;
 mod shop;
