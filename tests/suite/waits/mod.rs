@@ -5,6 +5,7 @@ mod careless;
 mod checks;
 mod mending;
 mod parking;
+mod pauses;
 mod retention;
 mod shop;
 mod statuses;
