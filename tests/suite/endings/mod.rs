@@ -16,6 +16,7 @@ mod once;
 mod owners;
 mod released;
 mod sagas;
+mod scheduling;
 pub mod spy;
 mod store_calls;
 mod undo;
