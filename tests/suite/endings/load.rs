@@ -245,3 +245,30 @@ async fn the_wait_for_a_first_transaction_does_not_use_up_the_deadline() {
     app.has_rows(2).await;
     assert!(examine().await.unwrap().summary.deadline > 2 * SECOND);
 }
+
+#[tokio::test]
+async fn a_receipt_waits_for_a_transaction_behind_a_new_operation() {
+    let recorder = DebuggingRecorder::new();
+    let mut metrics = Metrics::of(&recorder);
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let backend = Backend::start(Kind::Postgres).await;
+    let (app, store) = (App::on(&backend).await, PostgresStore::new(pool(&backend.url)));
+    store.migrate().await.unwrap();
+    let shop = app.instance(Idempotency::new(store.max_transactions(1))).then("+receipt").start();
+    app.set("hold", Act::Hangs);
+    let mut clients = vec![tokio::spawn(shop.send("+hold"))];
+    app.called("hold", 1).await;
+    let depth = "idempotency_queue_depth transactions";
+    for (waiting, plan) in (1..).zip(["charge continue", "+order"]) {
+        clients.push(tokio::spawn(shop.send_as(&waiting.to_string(), "/orders", plan)));
+        eventually(depth, async || (metrics.get(depth) == f64::from(waiting)).then_some(())).await;
+    }
+    app.set("receipt", Act::Hangs);
+    app.set("hold", Act::Works);
+    app.called("receipt", 1).await;
+    assert_eq!(app.calls("order"), 1);
+    app.set("receipt", Act::Works);
+    for reply in join_all(clients).await {
+        assert!(reply.unwrap().status < 300);
+    }
+}
