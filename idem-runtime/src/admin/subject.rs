@@ -95,7 +95,8 @@ pub enum SagaState {
     Undone,
     /// It waits for a person.
     Parked,
-    /// An operator has settled it by hand.
+    /// An operator has settled it by hand, or it was dropped after
+    /// [`keep_parked_for`](Idempotency::keep_parked_for).
     Closed,
 }
 
