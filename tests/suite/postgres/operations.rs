@@ -210,6 +210,32 @@ async fn concurrent_changes_share_commits() {
 }
 
 #[tokio::test]
+async fn a_large_change_shares_its_commit_with_no_other() {
+    let database = Database::open().await;
+    let (probe, large) = (&database.probe, vec![1; 100_000]);
+    let commits = async |table| {
+        let count = format!("SELECT count(DISTINCT xmin::text) FROM idempotency_{table}");
+        database.number(&count).await
+    };
+    let all = database.start_many(20, LEASED).await;
+    join_all(all.iter().map(|known| probe.append(*known, 1, &large))).await;
+    assert_eq!(commits("checkpoints WHERE position = 1").await, 20);
+
+    let save = async |known: Known| {
+        let mut save = known.saving(state());
+        save.state.body = large[..].into();
+        probe.change(save).await
+    };
+    let all = join_all(all.into_iter().map(save)).await;
+    assert_eq!(commits("operations").await, 20);
+
+    let answer = record(&large);
+    let finish = async |known: Known| probe.finish(&known.saving(state()), &answer).await;
+    assert_eq!(join_all(all.into_iter().map(finish)).await, [Changed::Done; 20]);
+    assert_eq!(commits("records").await, 20);
+}
+
+#[tokio::test]
 async fn a_locked_row_holds_up_only_its_own_operation() {
     let database = Database::open().await;
     let (probe, operations) = (&database.probe, database.probe.operations());
