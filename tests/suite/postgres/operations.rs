@@ -14,7 +14,7 @@ use idem_runtime::{
         probe::{FENCE, HOUR, Known, Probe, beginning, checkpoints, new_key, record, state},
     },
 };
-use idem_tests::{Postgres, eventually};
+use idem_tests::{Link, Postgres, Proxy, eventually};
 use sqlx::{AssertSqlSafe, PgPool, Transaction};
 
 use crate::harness::pool_of;
@@ -372,6 +372,34 @@ async fn an_open_snapshot_does_not_make_each_look_read_the_dead_entries() {
     tokio::time::advance(Duration::from_secs(301)).await;
     tokio::time::resume();
     assert_eq!(probe.claim(1, 100, HOUR).await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_slow_look_at_a_whole_queue_is_not_soon_repeated() {
+    let url = Postgres::shared_database().await;
+    let link = Proxy::to(reqwest::Url::parse(&url).unwrap().port().unwrap()).await;
+    let database = Database::at(&link.reroute(&url)).await;
+    database.count_reads().await;
+    database.fill(2000, "1", "now() - interval '1 hour'", "NULL").await;
+    let snapshot = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1";
+    let _snapshot = database.left_open(snapshot).await;
+    let put_off = "UPDATE idempotency_operations SET due_at = now() + interval '1 day';
+                   SELECT pg_stat_force_next_flush()";
+    database.run(put_off).await;
+    let look = async |speed| {
+        link.set(speed);
+        database.probe.next_due(1).await.unwrap();
+        link.set(Link::Open);
+    };
+    let read = database.rows_read(look(Link::Slow(Duration::from_millis(300)))).await;
+    assert!(read >= 2000, "{read}");
+
+    // After a quick look, the next full one would be due by then.
+    tokio::time::pause();
+    tokio::time::advance(Duration::from_secs(11)).await;
+    tokio::time::resume();
+    let read = database.rows_read(look(Link::Open)).await;
+    assert!(read < 2000, "{read}");
 }
 
 /// The first plans are made while the tables are small, as in a new deployment.
