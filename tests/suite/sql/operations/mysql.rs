@@ -3,7 +3,7 @@
 #[path = "tables.rs"]
 mod tables;
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use futures_util::future::join_all;
 use idem_runtime::{
@@ -232,6 +232,45 @@ async fn a_replica_that_replays_statements_has_the_same_operations() {
     };
     let expected = sums(&database.admin).await.unwrap();
     eventually("it has caught up", async || sums(&copy).await.filter(|it| *it == expected)).await;
+}
+
+/// The first send is visible while it waits, and a failover would still lose it.
+#[tokio::test]
+async fn a_second_send_waits_for_a_semisynchronous_replica_as_the_first_does() {
+    let (primary, _replica) = MySql::with_replica().await;
+    let database = Database::at(primary.url()).await;
+    let probe = probe(database.store());
+    let known = probe.start(beginning_with(LEASED)).await;
+    let mut semisync = "rpl_semi_sync_master";
+    if database.number("SELECT CAST(version() LIKE '%MariaDB%' AS SIGNED)").await == 0 {
+        database.run("INSTALL PLUGIN rpl_semi_sync_source SONAME 'semisync_source.so'").await;
+        semisync = "rpl_semi_sync_source";
+    }
+    let set = async |setting| primary.run(&format!("SET GLOBAL {semisync}_{setting}")).await;
+    // The replica has not turned this on, so it acknowledges nothing.
+    for setting in ["wait_point = AFTER_COMMIT", "timeout = 600000", "enabled = ON"] {
+        set(setting).await;
+    }
+
+    let save = known.saving(state());
+    let second = async {
+        eventually("the first send is visible", async || {
+            (probe.loaded(known).await.stored.version == save.state.version).then_some(())
+        })
+        .await;
+        probe.save(&save).await
+    };
+    let both_wait = eventually("both sends wait for the replica", async || {
+        (database.status(&format!("{semisync}_wait_sessions")).await == 2).then_some(())
+    });
+    let (mut first, mut second) = (pin!(probe.save(&save)), pin!(second));
+    tokio::select! {
+        answer = &mut first => panic!("the first send has not waited: {answer:?}"),
+        answer = &mut second => panic!("the second send has not waited: {answer:?}"),
+        () = both_wait => {}
+    }
+    set("enabled = OFF").await;
+    assert_eq!(tokio::join!(first, second), (Changed::Done, Changed::Done));
 }
 
 /// A hundred thousand operations in list 1 and queue 1, each with tag 7. Half of them are due. Another
