@@ -318,3 +318,31 @@ async fn a_call_reads_only_the_rows_that_it_gives() {
     let scanned = database.rows_scanned().await - after_calls;
     assert!(scanned < 10 * 2500, "{scanned}");
 }
+
+/// Counts the pages that each sweep reads, while a snapshot keeps every deleted row in them.
+#[tokio::test]
+async fn a_sweep_does_not_go_back_over_the_operations_that_it_has_deleted() {
+    let server = MySql::start().await;
+    let database = Database::at(server.url()).await;
+    let pages = async || database.status("Innodb_buffer_pool_read_requests").await;
+    let mut costs = Vec::new();
+    for thousands in [2, 30] {
+        let fill = format!(
+            "INSERT INTO idempotency_operations (key_id, number, namespace, route, stage, began_at,
+                                                 due_at, has_lease, holds_subject, version, body)
+             WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1000)
+             SELECT UNHEX(MD5(CONCAT_WS(' ', {thousands}, a.i, b.i))), 1, '', '', '', '2000-01-01',
+                    '2001-01-01' - INTERVAL {thousands} DAY + INTERVAL 1000 * b.i + a.i SECOND,
+                    0, 0, 0, ''
+             FROM n AS a JOIN n AS b ON b.i <= {thousands}"
+        );
+        sqlx::raw_sql(AssertSqlSafe(fill)).execute(&database.admin).await.unwrap();
+        let snapshot = "START TRANSACTION WITH CONSISTENT SNAPSHOT";
+        let snapshot = database.admin.begin_with(snapshot).await.unwrap();
+        let before = pages().await;
+        assert_eq!(database.store().sweep().await.unwrap(), thousands * 1000);
+        costs.push((pages().await - before) / thousands);
+        snapshot.rollback().await.unwrap();
+    }
+    assert!(costs[0] > 0 && costs[1] < 2 * costs[0], "pages for a thousand rows: {costs:?}");
+}
