@@ -1,26 +1,47 @@
 //! Operations, where Redis differs from other stores.
 
 mod cuts;
+mod faults;
 mod gate;
+mod hints;
 mod servers;
 mod shards;
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use idem_runtime::{
     RedisStore,
     store::{
         Operations, RecordId, Source,
-        operations::{Begin, Next, OperationId, Save, State, Which},
+        operations::{Begin, Changed, Next, OperationId, Save, State, Which},
     },
     testing::probe::{self, HOUR, Known, new_key},
 };
 use idem_tests::{Redis, eventually};
+use redis::cluster_routing::Slot;
 
 const NOW: Duration = Duration::ZERO;
 
 fn new_id() -> OperationId {
     OperationId { key: new_key(), number: 1 }
+}
+
+/// The slot that has this part of the index.
+fn middle_of(part: u16) -> Slot {
+    Slot::new(part * 1024 + 512).unwrap()
+}
+
+/// An id that this part of the index serves.
+fn id_in(part: u16) -> OperationId {
+    let slots = Vec::from_iter((part * 1024..(part + 1) * 1024).filter_map(Slot::new));
+    let slot = |id: &OperationId| Slot::for_key([&b"idempotency:"[..], id.key.as_bytes()].concat());
+    std::iter::repeat_with(new_id).find(|id| slots.contains(&slot(id))).unwrap()
+}
+
+/// A server on which no sweep can repair what a test has left half done.
+async fn unswept() -> Redis {
+    Redis::configured("user default on nopass ~* +@all -hscan").await
 }
 
 fn state(next: Next) -> State {
@@ -50,6 +71,13 @@ fn beginning_of(id: OperationId, state: State) -> Begin {
 
 fn saving(id: OperationId, version: u64, state: State) -> Save {
     Known { id, version }.saving(state)
+}
+
+async fn begin_all(store: &RedisStore, ids: &[OperationId], state: &State) {
+    for ids in ids.chunks(50) {
+        let begins = ids.iter().map(|id| store.begin(beginning_of(*id, state.clone())));
+        assert!(join_all(begins).await.into_iter().all(|it| it.unwrap() == Changed::Done));
+    }
 }
 
 async fn version_of(store: &RedisStore, id: OperationId) -> Option<u64> {
