@@ -6,6 +6,7 @@ mod gate;
 mod hints;
 mod servers;
 mod shards;
+mod subjects;
 
 use std::time::Duration;
 
