@@ -7,6 +7,7 @@ mod hints;
 mod servers;
 mod shards;
 mod subjects;
+mod sweeps;
 
 use std::time::Duration;
 
