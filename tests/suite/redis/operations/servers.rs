@@ -10,8 +10,11 @@ use idem_runtime::{
     testing::probe::{Known, record},
 };
 use idem_tests::{Link, Proxy, Redis, eventually, free_port};
+use redis::cluster_routing::Slot;
 
-use super::{HOUR, NOW, beginning, delete_all, due, new_key, saving, state};
+use super::{
+    HOUR, NOW, begin_all, beginning, delete_all, due, id_in, middle_of, new_key, saving, state,
+};
 use crate::redis::replicas::Pair;
 
 /// Makes twelve calls, with every verb among them.
@@ -42,12 +45,45 @@ async fn each_verb_is_one_round_trip() {
     let proxy = Proxy::to(redis.port).await;
     let store = RedisStore::connect(&(proxy.reroute(&redis.url()) + "?replicas=0")).await.unwrap();
     // The first life loads the scripts, and a sweep may fall into any other.
-    let count = async || {
+    let mut counts = Vec::new();
+    while counts.last() != Some(&12) {
+        assert!(counts.len() < 30, "twelve calls took {counts:?} round trips");
         let before = proxy.requests();
         live_a_life(&store).await;
-        (proxy.requests() - before == 12).then_some(())
+        counts.push(proxy.requests() - before);
+    }
+}
+
+#[tokio::test]
+async fn each_part_of_the_index_is_in_the_middle_of_the_slots_that_it_serves() {
+    let redis = Redis::start().await;
+    let store = RedisStore::connect(&redis.url()).await.unwrap();
+    for part in 0..16 {
+        begin_all(&store, &[id_in(part)], &due(1, HOUR)).await;
+        let keys: Vec<Vec<u8>> = redis.run("KEYS idempotency:index:*").await.unwrap();
+        assert!(!keys.is_empty());
+        assert!(keys.iter().all(|key| Slot::for_key(key) == middle_of(part)), "{part}");
+        let () = redis.run("FLUSHALL SYNC").await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn only_renewals_use_their_connection_on_a_server_with_slots() {
+    let slots = format!("cluster-enabled yes\ncluster-port {}", free_port());
+    let redis = Redis::configured(&format!("rename-command INFO \"\"\n{slots}")).await;
+    let () = redis.run("CLUSTER ADDSLOTSRANGE 0 16383").await.unwrap();
+    redis.until_it_says("CLUSTER INFO", "cluster_state:ok").await;
+    let store = RedisStore::connect(&(redis.url() + "?replicas=0")).await.unwrap();
+    let writers = async || {
+        let clients: String = redis.run("CLIENT LIST").await.unwrap();
+        clients.matches(" cmd=eval").count()
     };
-    eventually("twelve calls take twelve round trips", count).await;
+    let begin = beginning(due(1, HOUR), None);
+    let (id, version) = (begin.id, begin.state.version);
+    assert_eq!(store.begin(begin).await.unwrap(), Changed::Done);
+    assert_eq!(writers().await, 1);
+    assert_eq!(store.renew(id, version, HOUR).await.unwrap(), Changed::Done);
+    assert_eq!(writers().await, 2);
 }
 
 #[tokio::test]
