@@ -122,8 +122,8 @@ pub(super) fn with_id(statement: Statement, id: OperationId) -> Statement {
 /// Begins a script that locks the first due operations that meet `condition` and are not locked. It
 /// lists their ids in a variable, as JSON, since a script returns no rows.
 ///
-/// With a lock timeout of zero, MariaDB fails on a locked row in place of skipping it. It would also sort
-/// every due row if the order named a `queue` that is `NULL`, so only MySQL reads that part.
+/// With a lock timeout of zero, MariaDB fails on a locked row in place of skipping it. The order leaves out
+/// `queue`, since both servers would sort every due row for one that is `NULL`.
 fn lock_due(condition: &str, limit: usize) -> Script {
     let mut script = Script::default();
     script.push("SET group_concat_max_len=1<<20");
@@ -134,7 +134,7 @@ fn lock_due(condition: &str, limit: usize) -> Script {
          INTO @idem_taken,@idem_last_due FROM(SELECT key_id,number,due_at \
          FROM idempotency_operations FORCE INDEX (idempotency_operations_due_at) \
          WHERE {condition} AND due_at<=UTC_TIMESTAMP(3) \
-         ORDER BY /*!80000 queue,*/due_at LIMIT {} FOR UPDATE SKIP LOCKED)AS due",
+         ORDER BY due_at LIMIT {} FOR UPDATE SKIP LOCKED)AS due",
         limit.min(MAX_TAKEN)
     ));
     script
