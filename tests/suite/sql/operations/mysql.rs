@@ -260,8 +260,11 @@ async fn a_second_send_waits_for_a_semisynchronous_replica_as_the_first_does() {
         .await;
         probe.save(&save).await
     };
+    // MySQL keeps a commit behind the one that waits for the replica.
+    let waiting = "SELECT count(*) FROM information_schema.processlist
+                   WHERE state LIKE 'Waiting for semi-sync ACK%' OR state = 'waiting for handler commit'";
     let both_wait = eventually("both sends wait for the replica", async || {
-        (database.status(&format!("{semisync}_wait_sessions")).await == 2).then_some(())
+        (database.number(waiting).await == 2).then_some(())
     });
     let (mut first, mut second) = (pin!(probe.save(&save)), pin!(second));
     tokio::select! {
