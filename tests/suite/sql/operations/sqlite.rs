@@ -3,7 +3,7 @@
 #[path = "tables.rs"]
 mod tables;
 
-use std::time::Duration;
+use std::{fs, os::unix::fs::PermissionsExt, time::Duration};
 
 use idem_runtime::{
     SqliteStore, StoreError,
@@ -16,6 +16,8 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use super::{DROP_NEW_TABLES, DUE, assert_busy, beginning_with, probe};
+
+const LEASES: &str = "idem.db-idem/operations";
 
 struct Database {
     url: String,
@@ -41,8 +43,7 @@ impl Database {
     }
 
     fn lease_files(&self) -> usize {
-        let files = std::fs::read_dir(self.files.path().join("idem.db-idem")).unwrap();
-        files.flatten().filter(|it| it.path().extension() == Some("lease".as_ref())).count()
+        fs::read_dir(self.files.path().join(LEASES)).unwrap().count()
     }
 }
 
@@ -83,19 +84,23 @@ async fn a_lease_holds_for_every_process_while_its_renewal_waits() {
 }
 
 #[tokio::test]
-async fn the_extension_of_an_owner_that_died_runs_out_and_is_swept() {
+async fn the_extension_of_an_owner_that_died_runs_out_and_is_removed() {
     let database = Database::open().await;
+    let path = |name| database.files.path().join(name);
+    fs::set_permissions(path("idem.db"), PermissionsExt::from_mode(0o660)).unwrap();
     let (owner, other) = (probe(database.store()), probe(database.store()));
     let known = owner.start(beginning_with(DUE)).await;
     let import = database.admin.begin_with("BEGIN IMMEDIATE").await.unwrap();
     assert_busy(owner.operations().renew(known.id, known.version, Duration::from_secs(1)).await);
     import.rollback().await.unwrap();
     assert_eq!(database.lease_files(), 1);
+    // Whoever may write the database must be able to remove the file.
+    assert_eq!(fs::metadata(path(LEASES)).unwrap().permissions().mode() & 0o777, 0o770);
 
     eventually("it is claimed", async || other.claim(1, 1, HOUR).await.pop()).await;
     other.change(known.taking_over()).await;
     eventually("its file is gone", async || {
-        database.store().sweep().await.unwrap();
+        other.loaded(known).await;
         (database.lease_files() == 0).then_some(())
     })
     .await;

@@ -5,8 +5,11 @@
 //! |---|---|
 //! | `<id>.lock` | While it is locked, a transaction holds the id. |
 //! | `<id>.<expiry>.lease` | A renewal waits for the record with that expiry, which lives on until the file's modification time. |
-//! | `<id>.<number>.<version>.lease` | A renewal waits for that version of an operation, which is leased until the file's modification time. |
+//! | `operations/<id>.<number>.<version>` | A renewal waits for that version of an operation, which is leased until the file's modification time. |
 //! | `turnstile` | It is locked by the process that is next to write. |
+//!
+//! A record's file that a dead process has left must stay for as long as the record. Every read of
+//! operations lists their files, so those have a directory of their own, which holds only current leases.
 //!
 //! The files are empty and are never synced, and the system frees a lock when its process dies. No
 //! call here blocks on a lock, so they are quick enough for an async task. Only a transaction takes a
@@ -31,12 +34,13 @@ use crate::{
 };
 
 const TURNSTILE: &str = "turnstile";
+const OPERATIONS: &str = "operations";
 
 /// How long a writer waits at the turnstile before it passes a holder that may be stuck.
 const TURNSTILE_WAIT: Duration = Duration::from_millis(100);
 
-/// A new lease file seems to have run out until its time is set. So a sweep removes that of an
-/// operation only so many milliseconds after its end.
+/// A new lease file seems to have run out until its time is set. So that of an operation is removed
+/// only so many milliseconds after its end.
 const STALE: i64 = 1000;
 
 const OPEN_TRIES: usize = 3;
@@ -91,10 +95,12 @@ impl Sidecar {
         };
         let (is_private, database) = (database.is_empty(), fs::metadata(database).ok());
         // Root may have made the database too, and given only that away.
-        if let Some(database) =
-            database.as_ref().filter(|it| ownership::is_left_by_root(&directory, it))
-        {
-            ownership::share_directory(&directory, database);
+        for directory in [&directory, &directory.join(OPERATIONS)] {
+            if let Some(database) =
+                database.as_ref().filter(|it| ownership::is_left_by_root(directory, it))
+            {
+                ownership::share_directory(directory, database);
+            }
         }
         Self { directory, database, is_private, extended: Mutex::default() }
     }
@@ -150,8 +156,8 @@ impl Sidecar {
         version: u64,
         lease: Duration,
     ) -> Result<(), StoreError> {
-        let path = self.directory.join(format!("{}.{}.{version}.lease", id.key, id.number));
-        self.extend(Leased::Operation(id), path, lease)
+        let name = format!("{}.{}.{version}", id.key, id.number);
+        self.extend(Leased::Operation(id), self.directory.join(OPERATIONS).join(name), lease)
     }
 
     fn extend(&self, leased: Leased, path: PathBuf, lease: Duration) -> Result<(), StoreError> {
@@ -181,22 +187,23 @@ impl Sidecar {
         }
     }
 
-    /// Those of all processes.
+    /// Those of all processes. It removes the files of leases that are over.
     pub(super) fn extensions(&self) -> Extensions {
         let now = now();
         let extension = |file: DirEntry| {
             let name = file.file_name().into_string().ok()?;
-            let [key, number, version, "lease"] = name.split('.').collect::<Vec<_>>()[..] else {
+            let [key, number, version] = name.split('.').collect::<Vec<_>>()[..] else {
                 return None;
             };
             let id = OperationId { key: key.parse().ok()?, number: number.parse().ok()? };
-            Some(((id, version.parse().ok()?), modified(&file.path()).filter(|end| *end > now)?))
+            let (version, end) = (version.parse().ok()?, modified(&file.path())?);
+            if end < now - STALE {
+                let _ = fs::remove_file(file.path());
+            }
+            (end > now).then_some(((id, version), end))
         };
-        Extensions { now, ends: self.files().filter_map(extension).collect() }
-    }
-
-    fn files(&self) -> impl Iterator<Item = DirEntry> {
-        fs::read_dir(&self.directory).into_iter().flatten().flatten()
+        let ends = files_in(&self.directory.join(OPERATIONS)).filter_map(extension).collect();
+        Extensions { now, ends }
     }
 
     /// When the row whose column says `stored` really expires.
@@ -206,9 +213,9 @@ impl Sidecar {
 
     /// Removes what dead processes left, and returns the time up to which all rows have expired.
     pub(super) fn sweep(&self) -> i64 {
-        let now = now();
+        let Extensions { now, .. } = self.extensions();
         let mut expired = now;
-        for file in self.files() {
+        for file in files_in(&self.directory) {
             let (path, name) = (file.path(), file.file_name());
             match name.to_string_lossy().split('.').collect::<Vec<_>>()[..] {
                 [_, stored, "lease"] => match (stored.parse::<i64>(), modified(&path)) {
@@ -217,9 +224,6 @@ impl Sidecar {
                     }
                     _ => drop(fs::remove_file(path)),
                 },
-                [_, _, _, "lease"] if modified(&path).is_some_and(|until| until < now - STALE) => {
-                    let _ = fs::remove_file(path);
-                }
                 [_, "lock"] => {
                     if let Ok(file) = File::open(&path)
                         && file.try_lock_shared().is_ok()
@@ -278,8 +282,10 @@ impl Sidecar {
     fn create(&self, path: &Path) -> io::Result<File> {
         let file = match File::create_new(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                fs::create_dir_all(&self.directory)?;
-                self.database.iter().for_each(|it| ownership::share_directory(&self.directory, it));
+                for directory in std::iter::once(&*self.directory).chain(path.parent()) {
+                    fs::create_dir_all(directory)?;
+                    self.database.iter().for_each(|it| ownership::share_directory(directory, it));
+                }
                 File::create_new(path)?
             }
             created => created?,
@@ -317,6 +323,10 @@ impl Drop for Lock {
 /// The store's clock, in milliseconds. All processes that share a file are on one machine.
 pub(super) fn now() -> i64 {
     since_epoch(SystemTime::now())
+}
+
+fn files_in(directory: &Path) -> impl Iterator<Item = DirEntry> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten()
 }
 
 fn modified(path: &Path) -> Option<i64> {
