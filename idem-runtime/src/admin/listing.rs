@@ -162,7 +162,7 @@ impl Idempotency {
         Ok(held)
     }
 
-    /// Like [`find_in_order`](Self::find_in_order), but reads twice if the filter spans several lists.
+    /// Like [`find_in_order`](Self::find_in_order), but reads twice from the lists of several stages.
     ///
     /// The lists are read at different moments, so an operation that changes its stage can be in none
     /// of the replies. To slip past a second reading, it would have to change again.
@@ -174,7 +174,8 @@ impl Idempotency {
         limit: usize,
     ) -> Result<Vec<Stored>, Refusal> {
         let found = self.find_in_order(places, after, limit).await?;
-        if filter.standing.lists().nth(1).is_none() {
+        let is_by_tag = matches!(places.first(), Some(Among::Tag(_)));
+        if is_by_tag || filter.standing.lists().nth(1).is_none() {
             return Ok(found);
         }
         let again = self.find_in_order(places, after, limit).await?;
