@@ -29,6 +29,8 @@ pub struct Faults {
     pub error: Option<fn() -> StoreError>,
     /// The next `finish` is held up for this long, and then meets `error`.
     pub finish_delay: Option<Duration>,
+    /// Each `load` takes this long.
+    pub load_delay: Option<Duration>,
     /// The next `save` lands, and its caller gets an error after this long.
     pub lost_save_reply: Option<Duration>,
     /// What each load gives that a standby may answer.
@@ -40,6 +42,12 @@ pub struct Faults {
 
 pub fn unreachable() -> StoreError {
     StoreError::Unreachable("the link is cut".into())
+}
+
+async fn hold_up(delay: Option<Duration>) {
+    if let Some(delay) = delay {
+        sleep(delay).await;
+    }
 }
 
 impl Faulty {
@@ -141,9 +149,7 @@ impl Operations for Faulty {
     fn finish(&self, save: Save, record: KeyRecord) -> Reply<'_, Changed> {
         let delay = self.faults().finish_delay.take();
         Box::pin(async move {
-            if let Some(delay) = delay {
-                sleep(delay).await;
-            }
+            hold_up(delay).await;
             self.call(|it| it.finish(save, record)).await
         })
     }
@@ -153,10 +159,14 @@ impl Operations for Faulty {
             Faults { has_lost_operations: true, .. } => Some(None),
             Faults { standby, .. } => standby.clone().filter(|_| source == Source::Any),
         };
-        match stale {
-            Some(loaded) => Box::pin(std::future::ready(Ok(loaded))),
-            None => self.call(|it| it.load(which, source)),
-        }
+        let delay = self.faults().load_delay;
+        Box::pin(async move {
+            hold_up(delay).await;
+            match stale {
+                Some(loaded) => Ok(loaded),
+                None => self.call(|it| it.load(which, source)).await,
+            }
+        })
     }
 
     fn next_due(&self, queue: u64) -> Reply<'_, Option<Due>> {

@@ -14,7 +14,7 @@ use super::{
     faulty::{Faulty, unreachable},
     sagas::{Booking, Order, Plans},
 };
-use crate::engine::operations::Metrics;
+use crate::{engine::operations::Metrics, harness::Logs};
 
 #[tokio::test(start_paused = true)]
 async fn an_operation_is_parked_at_its_deadline_although_a_later_one_was_left_first() {
@@ -128,6 +128,33 @@ async fn an_instance_without_a_saga_does_not_keep_its_try_from_one_that_has_it()
     let _with = setup().saga().start();
     sleep(SECOND).await;
     assert_eq!(app.effects(), "order ship");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_instance_without_a_saga_does_not_claim_its_backlog_over_and_over() {
+    let (app, store, logs) = (App::default(), Faulty::default(), Logs::capture());
+    let with_saga = || app.instance(Idempotency::new(store.memory.clone())).saga().start();
+    let before = with_saga();
+    for user in 0..25 {
+        let reply = before.send_as(&user.to_string(), "/orders", "order pause ship").await;
+        reply.refused(503, "try_again");
+        sleep(SOON).await;
+    }
+    drop(before);
+
+    // Its first claims run out before it could get through the backlog.
+    store.faults().load_delay = Some(SECOND / 2);
+    let _without = app.instance(store.idempotency().max_background_tries(1)).start();
+    let steps_in = async {
+        while !logs.text().contains("waits for a saga that this instance lacks") {
+            sleep(SECOND).await;
+        }
+    };
+    timeout(5 * MINUTE, steps_in).await.unwrap();
+    sleep(16 * SECOND).await;
+    let _after = with_saga();
+    sleep(SECOND).await;
+    assert_eq!(app.calls("ship"), 25);
 }
 
 #[tokio::test(start_paused = true)]
