@@ -29,6 +29,8 @@ pub struct Faults {
     pub error: Option<fn() -> StoreError>,
     /// The next `finish` is held up for this long, and then meets `error`.
     pub finish_delay: Option<Duration>,
+    /// The next `renew` is held up for this long before it lands.
+    pub renew_delay: Option<Duration>,
     /// Each `load` takes this long.
     pub load_delay: Option<Duration>,
     /// The next `save` lands, and its caller gets an error after this long.
@@ -133,7 +135,11 @@ impl Operations for Faulty {
     }
 
     fn renew(&self, id: OperationId, version: u64, lease: Duration) -> Reply<'_, Changed> {
-        self.call(|it| it.renew(id, version, lease))
+        let delay = self.faults().renew_delay.take();
+        Box::pin(async move {
+            hold_up(delay).await;
+            self.call(|it| it.renew(id, version, lease)).await
+        })
     }
 
     fn save(&self, save: Save) -> Reply<'_, Changed> {

@@ -12,6 +12,7 @@ mod faulty;
 mod leaks;
 mod load;
 mod mending;
+mod moved_steps;
 mod once;
 mod owners;
 mod released;
