@@ -31,6 +31,8 @@ pub struct Faults {
     pub finish_delay: Option<Duration>,
     /// The next `renew` is held up for this long before it lands.
     pub renew_delay: Option<Duration>,
+    /// The next `renew` lands, and its reply takes this long.
+    pub renew_reply_delay: Option<Duration>,
     /// Each `load` takes this long.
     pub load_delay: Option<Duration>,
     /// The next `save` lands, and its caller gets an error after this long.
@@ -136,9 +138,12 @@ impl Operations for Faulty {
 
     fn renew(&self, id: OperationId, version: u64, lease: Duration) -> Reply<'_, Changed> {
         let delay = self.faults().renew_delay.take();
+        let reply_delay = self.faults().renew_reply_delay.take();
         Box::pin(async move {
             hold_up(delay).await;
-            self.call(|it| it.renew(id, version, lease)).await
+            let changed = self.call(|it| it.renew(id, version, lease)).await;
+            hold_up(reply_delay).await;
+            changed
         })
     }
 

@@ -45,3 +45,10 @@ async fn a_renewal_that_lands_after_the_release_does_not_take_the_operation_back
     store.faults().renew_delay = Some(2 * SOON);
     only_the_retry_ships(&store).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_step_whose_renewal_is_answered_after_the_release_does_not_start() {
+    let store = Faulty::default();
+    store.faults().renew_reply_delay = Some(2 * SOON);
+    only_the_retry_ships(&store).await;
+}
