@@ -162,14 +162,16 @@ impl StepsSlot {
         Open(self)
     }
 
-    /// Runs `action`, unless the operation has stopped. An error stops it, and this never returns.
+    /// Runs `action`, whose error stops the operation. Once that has stopped, this never returns.
     pub(super) async fn or_stop<T, E: Into<Stop>>(
         &self,
         action: impl Future<Output = Result<T, E>>,
     ) -> T {
         if !self.stop.initialized() {
             match action.await {
-                Ok(value) => return value,
+                Ok(value) if !self.stop.initialized() => return value,
+                // This `Steps` is in another task, and its handler has ended meanwhile.
+                Ok(_) => {}
                 // The first reason stands.
                 Err(why) => drop(self.stop.set(why.into())),
             }
