@@ -111,7 +111,7 @@ impl Order<'_> {
         let must_sell = plan.choice == Choice::Approves && !may_be_cancelled;
         let has_waited = replies.contains(&Reply::Answer(WAITING));
         those_that_hold([
-            (visit.is_stuck || replies.contains(&Reply::Stuck), "a checkout was stuck"),
+            (visit.stuck.is_some() || replies.contains(&Reply::Stuck), "a checkout was stuck"),
             (
                 replies.iter().any(|it| matches!(it, Reply::Unexpected(_))),
                 "a status was unexpected",

@@ -85,12 +85,12 @@ pub struct Visit {
     /// The id of its key.
     pub id: String,
     pub replies: Vec<Reply>,
-    /// What each verb has said, of whichever saga had the order.
+    /// What each verb has said, of whichever saga had the order. A repeat is left out.
     pub statuses: Vec<(Verb, Status)>,
     /// The bank has taken its approval.
     pub has_approved: bool,
-    /// Its saga has not ended in time.
-    pub is_stuck: bool,
+    /// What an operator saw of the saga that has not ended in time, if there is one.
+    pub stuck: Option<String>,
 }
 
 #[derive(Clone)]
@@ -114,7 +114,7 @@ impl Customers {
         let request = Operation::request(user, Method::POST, "/checkout", key);
         let id = Idempotency::default().record_id(&request).unwrap().to_string();
         let (replies, statuses) = (Vec::new(), Vec::new());
-        let mut visit = Visit { plan, id, replies, statuses, has_approved: false, is_stuck: false };
+        let mut visit = Visit { plan, id, replies, statuses, has_approved: false, stuck: None };
         if plan.webhook == Webhook::Early {
             self.act(&mut visit, Verb::Wake).await;
         }
@@ -164,17 +164,16 @@ impl Customers {
     /// Uses `verb` until the tab's own saga has ended. After a cancel, that goes for any tab's.
     async fn watch(&self, visit: &mut Visit, verb: Verb) {
         let deadline = Instant::now() + PATIENCE;
-        while Instant::now() < deadline {
-            match self.act(visit, verb).await {
-                Some((State::Open | State::Undoing, id))
-                    if id == visit.id || matches!(verb, Verb::Cancel) =>
-                {
-                    sleep(LEASE / 2).await;
-                }
-                _ => return,
+        while let Some((State::Open | State::Undoing, id)) = self.act(visit, verb).await
+            && (id == visit.id || verb == Verb::Cancel)
+        {
+            if Instant::now() >= deadline {
+                let examined = self.send(&format!("/examine/{id}"), visit.plan.tab, ()).await;
+                visit.stuck = Some(format!("{examined:?}"));
+                return;
             }
+            sleep(LEASE / 2).await;
         }
-        visit.is_stuck = true;
     }
 
     /// Once no request is under way, ends any saga that a late request has begun for a closed tab.
@@ -191,9 +190,12 @@ impl Customers {
 
     async fn act(&self, visit: &mut Visit, verb: Verb) -> Status {
         let status = self.status(visit.plan.tab, verb).await;
-        visit.is_stuck |= status.is_none();
+        if status.is_none() {
+            visit.stuck = Some(format!("No server has answered {verb:?}."));
+        }
         let status = status.flatten();
         visit.statuses.push((verb, status.clone()));
+        visit.statuses.dedup();
         status
     }
 

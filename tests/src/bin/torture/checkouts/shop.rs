@@ -3,7 +3,9 @@
 use std::{marker::PhantomData, sync::Arc, time::Duration};
 
 use axum::{Extension, Json, Router, extract::Path, http::StatusCode, routing::post};
-use idem_runtime::{Failure, Idempotency, Outcome, Refusal, Saga, SagaState, Steps, idempotent};
+use idem_runtime::{
+    Failure, Idempotency, Operation, Outcome, Refusal, Saga, SagaState, Steps, idempotent,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -106,7 +108,7 @@ impl<D: Database> Saga for Checkout<D> {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verb {
     Wake,
@@ -129,7 +131,10 @@ pub enum State {
 pub type Status = Option<(State, String)>;
 
 pub fn routes<D: Database>() -> Router<Arc<Writer>> {
-    Router::new().route("/checkout", post(start::<D>)).route("/orders/{order}", post(act::<D>))
+    Router::new()
+        .route("/checkout", post(start::<D>))
+        .route("/orders/{order}", post(act::<D>))
+        .route("/examine/{id}", post(examine))
 }
 
 #[idempotent(scope = order.user(), lease = "1s")]
@@ -165,4 +170,11 @@ async fn act<D: Database>(
         };
         (state, status.id.to_string())
     })))
+}
+
+async fn examine(
+    Extension(idempotency): Extension<Idempotency>,
+    Path(id): Path<String>,
+) -> Result<String, Refusal> {
+    Ok(format!("{:?}", idempotency.examine(&Operation::with_id(id.parse().unwrap())).await?))
 }
