@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::setup::Setup;
+use super::{log::Log, setup::Setup};
 use crate::{
     record::status::{Hook, Phase, Standing, Status},
     store::Priority,
@@ -131,12 +131,19 @@ impl Status {
         doubt.map_or(Duration::ZERO, |doubt| doubt.ended_at() + self.options.settle_time)
     }
 
-    /// The pause after a try that has failed.
-    pub(crate) fn back_off(&self) -> Duration {
+    /// The pause after a try that has failed at the age `now`.
+    ///
+    /// The count of tries also grows with crashes, wakes and the failures of earlier steps. So a pause is
+    /// never much longer than the time since a step was last recorded.
+    pub(crate) fn back_off(&self, now: Duration, log: &Log) -> Duration {
         // Going forward, the first try was the client's, and is not counted.
         let failed = self.in_phase.tries.saturating_add((self.phase == Phase::Forward).into());
         let Some(doublings) = failed.checked_sub(1) else { return Duration::ZERO };
-        self.jittered(PAUSES.0.saturating_mul(1 << doublings.min(31)).min(PAUSES.1), doublings)
+        let doubled = PAUSES.0.saturating_mul(1 << doublings.min(31));
+        let stalled_for = now.saturating_sub(log.steps().last().map_or(Duration::ZERO, |it| it.at));
+        // This leaves room for jitter, so the pauses of a step that fails again and again still double.
+        let longest = (stalled_for.min(PAUSES.1) + PAUSES.0) * 3 / 2;
+        self.jittered(doubled.min(longest).min(PAUSES.1), doublings)
     }
 
     /// When a wait is to be checked again, if no wake comes.

@@ -18,17 +18,18 @@ use crate::{
 /// Notes a failed try, and gives what its client is told.
 pub(super) fn fail(session: &Session, Failure { message, remedy }: Failure) -> Refusal {
     session.note_failure(Some(Refusal::StoreUnavailable.status().as_u16()), Some(message));
-    let failed_at = session.hold.state.lock().age_at_most();
-    let refusal = session.hold.change(|status, now| match remedy {
+    let refusal = session.with(|_, state| match remedy {
         Remedy::Park => {
-            status.park(Cause::Failure, now);
+            state.status.park(Cause::Failure, state.age());
             Refusal::Parked
         }
         Remedy::RetryAfter(pause) => {
-            status.in_phase.retry_at = failed_at + pause.min(LONGEST);
+            state.status.in_phase.retry_at = state.age_at_most() + pause.min(LONGEST);
             Refusal::TryAgain { after: pause.min(LONGEST) }
         }
-        Remedy::BackOff => Refusal::TryAgain { after: status.back_off() },
+        Remedy::BackOff => {
+            Refusal::TryAgain { after: state.status.back_off(state.age(), &state.log) }
+        }
     });
     if refusal != Refusal::Parked {
         telemetry::try_failed(session.id(), session.this_try.lock().names.unrecorded.as_deref());

@@ -135,6 +135,6 @@ impl ThisTry {
         let shortened = |it: String| it[..it.floor_char_boundary(MAX_MESSAGE_BYTES)].to_owned();
         let message = self.misuse.take().or(message).map(shortened);
         let (step, at) = (self.names.unrecorded.clone(), state.age());
-        state.status.note_failure(FailedTry { step, status, at, message });
+        state.status.note_failure(FailedTry { step, status, at, message }, &state.log);
     }
 }

@@ -66,8 +66,8 @@ impl Status {
         must_undo
     }
 
-    pub(crate) fn note_failure(&mut self, failure: FailedTry) {
-        let due_at = failure.at + self.back_off();
+    pub(crate) fn note_failure(&mut self, failure: FailedTry, log: &Log) {
+        let due_at = failure.at + self.back_off(failure.at, log);
         self.failure = Some(failure);
         self.set_due(due_at, false);
     }
@@ -86,7 +86,8 @@ impl Status {
         }
         let waits = wait.as_ref().map(|wait| &wait.step);
         let step = doubt.steps().first().or(rolled_back.first()).or(waits).cloned();
-        self.note_failure(FailedTry { step, status: None, at: now, message: Some(message.into()) });
+        let message = Some(message.into());
+        self.note_failure(FailedTry { step, status: None, at: now, message }, log);
     }
 
     /// The owner's lease has run out. That has been pause enough, so the next try is due now.

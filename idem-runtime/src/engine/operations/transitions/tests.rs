@@ -56,7 +56,7 @@ fn next(status: &Status) -> Option<(NextAction, Duration)> {
 }
 
 fn fail(status: &mut Status, at: Duration) {
-    status.note_failure(FailedTry { step: None, status: Some(503), at, message: None });
+    status.note_failure(FailedTry { step: None, status: Some(503), at, message: None }, &charged());
 }
 
 /// One try that finds a wait of a day still waiting. Says whether its answer is overruled.
@@ -86,11 +86,33 @@ fn pauses_double_from_a_second_up_to_a_quarter_of_an_hour() {
 }
 
 #[test]
+fn a_pause_follows_the_time_since_the_last_step_however_many_tries_there_were() {
+    let pause = |stalled_for| {
+        let mut status = saga();
+        status.in_phase.tries = 20;
+        status.back_off(NOW + stalled_for, &charged()).as_millis()
+    };
+    assert_eq!([Duration::ZERO, 9 * SECOND, HOUR].map(pause), [1500, 15_000, 900_000]);
+}
+
+#[test]
+fn the_shortest_pauses_that_jitter_gives_still_double() {
+    let (mut status, mut now) = (saga(), NOW);
+    status.origin.seed = Some(Masked { keyed: 0, masked: 0 });
+    for tries in 0..10 {
+        status.in_phase.tries = tries;
+        let pause = status.back_off(now, &charged());
+        assert_eq!(pause, SECOND * (1 << tries) * 3 / 4);
+        now += pause;
+    }
+}
+
+#[test]
 fn jitter_moves_a_pause_by_up_to_a_quarter() {
     let pause = |byte| {
         let mut status = saga();
         status.origin.seed = Some(Masked { keyed: u128::from_be_bytes([byte; 16]), masked: 0 });
-        status.back_off().as_millis()
+        status.back_off(NOW, &charged()).as_millis()
     };
     assert_eq!([0, 128, 255].map(pause), [750, 1000, 1248]);
 }
