@@ -37,6 +37,7 @@ struct State {
     calls: Vec<&'static str>,
     unreachable: HashSet<RecordId>,
     unreachable_queue: Option<u64>,
+    largest_claim: Option<usize>,
     /// The checkpoints that hold this text read as garbage.
     damaged: Option<&'static str>,
     latency: Duration,
@@ -96,6 +97,10 @@ impl Spy {
     /// Loses a key's record, and nothing else.
     pub async fn lose(&self, id: RecordId) {
         assert!(self.memory().remove(id, &[]).await.unwrap());
+    }
+
+    pub fn fail_claims_of_more_than(&self, count: usize) {
+        self.state().largest_claim = Some(count);
     }
 
     pub fn damage_checkpoints_with(&self, text: &'static str) {
@@ -213,9 +218,10 @@ impl Intercept for Shared {
                 state.calls.push("load");
                 matches!(which, Which::Id(id) if state.unreachable.contains(&id.key))
             }
-            OperationRead::Claim(queue) => {
+            OperationRead::Claim { queue, limit } => {
                 state.calls.push("claim");
                 state.unreachable_queue == Some(queue)
+                    || state.largest_claim.is_some_and(|largest| limit > largest)
             }
             OperationRead::NextDue(queue) => state.unreachable_queue == Some(queue),
             OperationRead::Find => {

@@ -23,7 +23,7 @@ pub enum OperationWrite {
 pub enum OperationRead {
     Load(Which),
     NextDue(u64),
-    Claim(u64),
+    Claim { queue: u64, limit: usize },
     Find,
 }
 
@@ -141,7 +141,7 @@ impl<I: Intercept> Operations for Intercepted<I> {
     }
 
     fn claim(&self, queue: u64, limit: usize, hold: Duration) -> Reply<'_, Vec<OperationId>> {
-        self.read(OperationRead::Claim(queue), move |it| it.claim(queue, limit, hold))
+        self.read(OperationRead::Claim { queue, limit }, move |it| it.claim(queue, limit, hold))
     }
 
     fn find(&self, among: Among, after: Option<Position>, limit: usize) -> Reply<'_, Vec<Stored>> {

@@ -33,8 +33,9 @@ use crate::{
     store::{Condition, Priority, Put, Source, StoreError},
 };
 
-/// How many operations one call claims at most.
-const CLAIM_LIMIT: usize = 64;
+/// How many operations one call claims at most. Each look starts at the first of these and doubles up to the
+/// second, so a store that is too loaded to answer a large claim in time still gets its work done.
+const CLAIM_LIMITS: (usize, usize) = (4, 64);
 /// How long a claim keeps other instances off an operation, unless that is written first.
 const CLAIM_TIME: Duration = Duration::from_secs(10);
 /// How often an instance looks for what others have left in a queue of one of its sagas.
@@ -312,10 +313,10 @@ impl Route {
         }
         // What this instance can do nothing about falls due again, so it stops before that does.
         let stop_at = Instant::now() + CLAIM_TIME / 2;
-        let mut turn = turn;
+        let (mut turn, mut most) = (turn, CLAIM_LIMITS.0);
         loop {
             let Some(in_flight) = engine.jobs.admit_recovery() else { return Ok(LONGEST_PAUSE) };
-            let more = std::iter::from_fn(|| self.try_turn(line)).take(CLAIM_LIMIT - 1);
+            let more = std::iter::from_fn(|| self.try_turn(line)).take(most - 1);
             let free: Vec<_> = std::iter::once(turn).chain(more).collect();
             let limit = free.len();
             let ids = calls.send("claim", || store.claim(queue, limit, CLAIM_TIME)).await?;
@@ -332,7 +333,7 @@ impl Route {
             let Some(next) = self.next_turn(line, &Arc::downgrade(engine)).await else {
                 return Ok(pause);
             };
-            turn = next;
+            (turn, most) = (next, (2 * most).min(CLAIM_LIMITS.1));
         }
     }
 }
