@@ -35,6 +35,7 @@ use std::{
 
 use bytes::Bytes;
 use redis::{Cmd, FromRedisValue, RedisError, ToRedisArgs, Value, aio::ConnectionLike};
+use tokio::sync::Semaphore;
 
 pub use self::options::RedisOptions;
 use self::{
@@ -69,6 +70,8 @@ pub struct RedisStore {
     /// One script may write to several keys. The checks at start-up find out.
     merges: Arc<AtomicBool>,
     sweeper: Arc<Singleton>,
+    /// One for each read that listings may have under way, where they read key by key.
+    listing_turns: Arc<Semaphore>,
 }
 
 impl RedisStore {
@@ -126,7 +129,10 @@ impl RedisStore {
     async fn open(address: Address) -> Result<Self, ConnectError> {
         let router = connect_error::in_time("Redis", Router::connect(address)).await?;
         let sweeper = Arc::new(Singleton::new("redis_sweep"));
-        Self { router: Arc::new(router), merges: Arc::default(), sweeper }.checked().await
+        let listing_turns = Arc::new(Semaphore::new(operations::MOST_LISTING_READS));
+        Self { router: Arc::new(router), merges: Arc::default(), sweeper, listing_turns }
+            .checked()
+            .await
     }
 
     async fn send(&self, key: &[u8], request: Request<'_>) -> Result<Reply, Failure> {

@@ -9,12 +9,12 @@ use idem_runtime::{
         operations::{Among, Changed, OperationId, State},
     },
 };
-use idem_tests::Redis;
+use idem_tests::{Redis, eventually};
 use tokio::time::{sleep, timeout};
 
 use super::{
     HOUR, NOW, begin_all, beginning_of, due,
-    faults::{Counter, Fault, faulty, refusing},
+    faults::{Command, Counter, Fault, faulty, refusing},
     id_in, new_id, saving, unswept, version_of,
 };
 
@@ -153,4 +153,23 @@ async fn a_page_can_be_longer_than_one_script_reads() {
     found.sort();
     ids.sort();
     assert!(found == ids, "{} were found", found.len());
+}
+
+#[tokio::test]
+async fn listings_send_few_reads_at_a_time_and_hold_up_no_write() {
+    let (redis, loads) = (Redis::start().await, Counter::default());
+    let ids = Vec::from_iter((0..100).map(|_| new_id()));
+    begin_all(&RedisStore::connect(&redis.url()).await.unwrap(), &ids, &due(1, HOUR)).await;
+    let counter = loads.clone();
+    let stall = move |it: &Command| counter.count(it.is("load")).then_some(Fault::Delay(HOUR));
+    let store = faulty(&redis, 0, stall).await;
+    let write = async {
+        eventually("the loads have started", async || (loads.get() >= 32).then_some(())).await;
+        begin_all(&store, &[new_id()], &due(2, HOUR)).await;
+    };
+    tokio::select! {
+        _ = store.find(Among::List(1), None, 100) => panic!("a listing has done without its loads"),
+        _ = store.find(Among::Tag(1), None, 100) => panic!("a search has done without its loads"),
+        () = write => assert_eq!(loads.get(), 32),
+    }
 }

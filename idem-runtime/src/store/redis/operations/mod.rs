@@ -34,6 +34,9 @@ use crate::store::{
 
 /// How long a call waits for a shard that it can do without.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// In a cluster, one page of a listing can take a thousand reads. Sent all at once, they would keep a loaded
+/// server from answering the writes of payments in time.
+pub(super) const MOST_LISTING_READS: usize = 32;
 
 fn reply<'a, T>(
     store: &RedisStore,

@@ -51,8 +51,14 @@ async fn ask_all<T: FromRedisValue>(
     if let Some(reply) = on_parts(call, place, &parts).read_at_once(store, Source::Any).await? {
         return Ok(vec![reply]);
     }
-    let ask = |part| on_parts(call, place, &[part]).read(store, Source::Any);
+    let ask = |part| read_in_turn(store, on_parts(call, place, &[part]));
     try_join_all(parts.into_iter().map(ask)).await
+}
+
+/// Sends one of the many reads of a listing or a count.
+async fn read_in_turn<T: FromRedisValue>(store: &RedisStore, call: Call<'_>) -> Result<T, Failure> {
+    let _turn = store.listing_turns.acquire().await;
+    call.read(store, Source::Any).await
 }
 
 /// Returns the replies that came, and notes a failure if some did not. Once a reply `is_useful`, or
@@ -264,7 +270,7 @@ async fn checked_page(
     let end = placed.get(count - 1).copied();
     ids.extend(placed.iter().map(|position| position.id));
 
-    let load = |id| Call::on("load", id).read::<Option<Row>>(store, Source::Any);
+    let load = |id| read_in_turn::<Option<Row>>(store, Call::on("load", id));
     let mut rows = BTreeMap::new();
     for row in try_join_all(ids.into_iter().map(load)).await?.into_iter().flatten() {
         let position = row.head.position;
