@@ -1,4 +1,5 @@
-//! The manual's recipes. Each file has one as the reader sees it, and then the tests that drive it.
+//! Code that follows the manual, and then the tests that drive it. The manual quotes some of this
+//! code, and only describes or links to the rest.
 
 mod agentic_checkout;
 mod endpoints;

@@ -1,4 +1,4 @@
-//! The recipe of `docs/mysql.md`.
+//! The recipe of `docs/transactions.md`, with the store and the `Tx` that `docs/mysql.md` names.
 
 use axum::{Extension, Json, Router, http::StatusCode, routing::post};
 use idem_runtime::{Idempotency, MySqlStore, StoreError, idempotent, mysql::Tx};

@@ -1,4 +1,4 @@
-//! The recipes of `docs/operations.md`, apart from its rate limit.
+//! Code for what `docs/operations.md` says of readiness, logs, task-locals, `forget` and encryption.
 
 use axum::{
     Router,

@@ -1,4 +1,5 @@
-//! Samples of `docs/payments.md`. The page's others are in the `payments` example and its tests.
+//! Code that follows `docs/payments.md`, which quotes parts of it. The page's saga is in the
+//! `payments` example.
 
 use std::sync::{Arc, Mutex};
 

@@ -1,4 +1,4 @@
-//! The rate limit that `docs/operations.md` shows.
+//! The rate limit that `docs/operations.md` links to.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The recipe of `docs/sqlite.md`.
+//! The recipe of `docs/transactions.md`, with the store and the `Tx` that `docs/sqlite.md` names.
 
 use axum::{Extension, Json, Router, http::StatusCode, routing::post};
 use idem_runtime::{Idempotency, SqliteStore, StoreError, idempotent, sqlite::Tx};

@@ -1,4 +1,5 @@
-//! The samples of `docs/drivers.md`. `scripts/check-packages` also builds each as an app of its own.
+//! The samples that `docs/drivers.md` shows or links to. `scripts/check-packages` also builds each
+//! as an app of its own.
 
 mod with_diesel;
 mod with_sea_orm;

@@ -1,4 +1,4 @@
-//! The Rust clients of `docs/clients.md`.
+//! The Rust client that `docs/clients.md` shows, and a job that uses a journal as that page says.
 
 use std::{error::Error, path::Path, time::Duration};
 

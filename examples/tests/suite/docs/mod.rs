@@ -1,4 +1,4 @@
-//! Runs the samples of `docs/clients.md`.
+//! Runs the samples of `docs/clients.md`, and checks the keys that it derives in both languages.
 
 mod clients;
 mod cors;
