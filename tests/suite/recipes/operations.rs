@@ -1,4 +1,4 @@
-//! Code for what `docs/operations.md` says of readiness, logs, task-locals, `forget` and encryption.
+//! Code that follows `docs/operations.md`. The page quotes only `allow_retry`.
 
 use axum::{
     Router,
