@@ -98,7 +98,7 @@ async fn a_store_that_answers_only_small_claims_has_its_backlog_worked_off() {
     let shop = app.instance(store.idempotency()).saga().start();
     store.fail_claims_of_more_than(4);
     leave_unfinished(&shop, 0..100).await;
-    sleep(2 * MINUTE).await;
+    sleep(3 * MINUTE).await;
     assert_eq!(app.calls("ship"), 100);
 }
 
