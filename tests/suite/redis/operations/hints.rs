@@ -121,6 +121,20 @@ async fn a_claim_gets_past_the_long_backlog_of_a_dead_shard_in_a_few_strides() {
     assert!(refusals.get() < 5 * backlog.len(), "{}", refusals.get());
 }
 
+/// Each look would wait for a shard that is silent, and a third could use up the store's timeout.
+#[tokio::test]
+async fn a_small_claim_gets_past_a_short_backlog_of_a_dead_shard_in_two_looks() {
+    let (redis, looks) = (Redis::start().await, Counter::default());
+    let [.., alive] = queue_up(&redis, [0; 100]).await;
+    let counter = looks.clone();
+    let store = refusing(&redis, move |it| {
+        counter.count(it.is("hints") && it.goes_to(0));
+        it.is("load") && !it.is_about(alive)
+    });
+    assert_eq!(store.await.claim(1, 4, HOUR).await.unwrap(), [alive]);
+    assert_eq!(looks.get(), 2);
+}
+
 #[tokio::test]
 async fn pages_have_each_operation_once_and_in_order_after_writes_were_cut_short() {
     let redis = unswept().await;

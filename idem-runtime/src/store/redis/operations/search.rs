@@ -33,6 +33,8 @@ use crate::store::{
 const MOST_HINTS: usize = 1000;
 /// How much further `claim` looks each time that it has found only operations out of reach.
 const WIDENING: usize = 8;
+/// It then looks at least this far, since each such look waits for a silent shard.
+const FIRST_WIDE_LOOK: usize = 512;
 
 /// The reply to the step `hints`: the time now, the first hints, and those that are unplaced.
 type Hints = (i64, Vec<(i64, Id)>, Vec<Id>);
@@ -140,10 +142,10 @@ struct Claim<'a> {
 
 impl Claim<'_> {
     async fn run(mut self) -> Result<Vec<OperationId>, Failure> {
-        let mut widening = 1;
+        let mut least_width = 0;
         while self.taken.len() < self.limit && (self.taken.is_empty() || self.failure.is_none()) {
             let wanted = self.limit - self.taken.len();
-            let width = wanted.saturating_mul(widening);
+            let width = wanted.max(least_width);
             let mut due = self.due(width.min(MOST_HINTS)).await;
             let may_widen = due.len() >= width && width < MOST_HINTS * Part::all().len();
             due.truncate(width);
@@ -152,7 +154,7 @@ impl Claim<'_> {
                 if !may_widen {
                     break;
                 }
-                widening *= WIDENING;
+                least_width = (width * WIDENING).max(FIRST_WIDE_LOOK);
             }
             reachable.truncate(wanted);
             self.take(reachable).await;
