@@ -51,6 +51,8 @@ impl Order<'_> {
         for visit in self.visits {
             let has_waited = visit.replies.contains(&Reply::Answer(WAITING));
             report.count("checkouts: tabs".into(), 1_u32);
+            let was_hurried = visit.statuses.iter().any(|(verb, _)| *verb == Verb::Hurry);
+            report.count("checkouts: tabs hurried".into(), was_hurried);
             report.count(
                 "checkouts: tabs refused".into(),
                 visit.replies.contains(&Reply::SubjectTaken),

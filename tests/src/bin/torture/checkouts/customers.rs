@@ -18,6 +18,9 @@ use crate::{LEASE, PATIENCE, clients::client};
 
 /// The limit of a saga whose customer walks away or is late.
 const SHORT: Duration = Duration::from_secs(2);
+/// A saga's pauses grow with each failure and each "not yet", and a few long ones would use up [`PATIENCE`].
+/// So once it has been watched for this long, its pauses are cut short.
+const HURRY_AFTER: Duration = Duration::from_secs(30);
 /// A tab is closed once it has been told so often that another has the order.
 const MOST_REFUSALS: u32 = 4;
 
@@ -85,7 +88,7 @@ pub struct Visit {
     /// The id of its key.
     pub id: String,
     pub replies: Vec<Reply>,
-    /// What each verb has said, of whichever saga had the order. A repeat is left out.
+    /// What each verb has said, of whichever saga had the order.
     pub statuses: Vec<(Verb, Status)>,
     /// The bank has taken its approval.
     pub has_approved: bool,
@@ -163,14 +166,16 @@ impl Customers {
 
     /// Uses `verb` until the tab's own saga has ended. After a cancel, that goes for any tab's.
     async fn watch(&self, visit: &mut Visit, verb: Verb) {
-        let deadline = Instant::now() + PATIENCE;
+        let since = Instant::now();
         while let Some((State::Open | State::Undoing, id)) = self.act(visit, verb).await
             && (id == visit.id || verb == Verb::Cancel)
         {
-            if Instant::now() >= deadline {
+            if since.elapsed() >= PATIENCE {
                 let examined = self.send(&format!("/examine/{id}"), visit.plan.tab, ()).await;
                 visit.stuck = Some(format!("{examined:?}"));
                 return;
+            } else if since.elapsed() >= HURRY_AFTER {
+                self.act(visit, Verb::Hurry).await;
             }
             sleep(LEASE / 2).await;
         }
@@ -194,8 +199,10 @@ impl Customers {
             visit.stuck = Some(format!("No server has answered {verb:?}."));
         }
         let status = status.flatten();
-        visit.statuses.push((verb, status.clone()));
-        visit.statuses.dedup();
+        // Only the last of equal entries stays, so that a long watch does not fill the report.
+        let said = (verb, status.clone());
+        visit.statuses.retain(|it| *it != said);
+        visit.statuses.push(said);
         status
     }
 

@@ -114,6 +114,8 @@ pub enum Verb {
     Wake,
     Cancel,
     Status,
+    /// A wake, but only of a saga that [is pausing](is_pausing).
+    Hurry,
 }
 
 /// Where the last saga of an order stands.
@@ -159,6 +161,12 @@ async fn act<D: Database>(
         Verb::Wake => subject.wake().await?,
         Verb::Cancel => subject.cancel().await?,
         Verb::Status => subject.status().await?,
+        Verb::Hurry => match subject.status().await? {
+            Some(it) if is_pausing(&idempotency, &Operation::with_id(it.id)).await? => {
+                subject.wake().await?
+            }
+            status => status,
+        },
     };
     Ok(Json(status.map(|status| {
         let state = match status.state {
@@ -170,6 +178,14 @@ async fn act<D: Database>(
         };
         (state, status.id.to_string())
     })))
+}
+
+/// Whether its next try is still to come, after a pause that its age explains. One that is overdue, hangs or
+/// would never ask again is not pausing.
+async fn is_pausing(idempotency: &Idempotency, saga: &Operation) -> Result<bool, Refusal> {
+    Ok(idempotency.examine(saga).await?.is_some_and(|it| {
+        it.summary.next_try_in.is_some_and(|pause| !pause.is_zero() && pause < 2 * it.summary.age)
+    }))
 }
 
 async fn examine(
