@@ -130,8 +130,11 @@ async fn a_small_claim_gets_past_a_short_backlog_of_a_dead_shard_in_two_looks() 
     let store = refusing(&redis, move |it| {
         counter.count(it.is("hints") && it.goes_to(0));
         it.is("load") && !it.is_about(alive)
-    });
-    assert_eq!(store.await.claim(1, 4, HOUR).await.unwrap(), [alive]);
+    })
+    .await;
+    // This loads the script, which would otherwise make the first look count twice.
+    assert!(version_of(&store, alive).await.is_some());
+    assert_eq!(store.claim(1, 4, HOUR).await.unwrap(), [alive]);
     assert_eq!(looks.get(), 2);
 }
 
