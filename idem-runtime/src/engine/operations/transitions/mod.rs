@@ -141,6 +141,12 @@ impl Status {
         // A receipt, a refund and a check are wanted however late. A charge after days of downtime is not.
         let may_charge = self.phase == Phase::Forward && self.in_phase.wait.is_none();
         self.discount(if may_charge { overdue.min(watched_for) } else { overdue });
+        // An owner may leave without a try, and the next one must not discount the same delay again.
+        if let Standing::Active { due_at, .. } = &mut self.standing
+            && !self.in_phase.doubt.exists()
+        {
+            *due_at = now.max(*due_at);
+        }
     }
 
     pub(crate) fn make_due(&mut self, now: Duration) {

@@ -198,6 +198,19 @@ fn downtime_counts_only_towards_the_deadline_of_a_run_that_is_not_waiting() {
 }
 
 #[test]
+fn a_delay_is_discounted_once_however_many_owners_leave_without_a_try() {
+    let mut status = saga();
+    status.start_undo(Cause::Refused, NOW);
+    for taken_at in [DAY, DAY + HOUR, 2 * DAY] {
+        status.discount_delay(MINUTE, taken_at);
+        status.take(1);
+        status.release(taken_at);
+        assert_eq!(status.in_phase.deadline, taken_at + DEADLINE);
+        assert_eq!(next(&status), Some((NextAction::Try, taken_at)));
+    }
+}
+
+#[test]
 fn each_kind_of_work_has_its_own_queue() {
     let line = |change: fn(&mut Status)| {
         let mut status = saga();
