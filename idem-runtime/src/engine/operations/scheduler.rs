@@ -33,8 +33,8 @@ use crate::{
     store::{Condition, Priority, Put, Source, StoreError},
 };
 
-/// How many operations one call claims at most. Each look starts at the first of these and doubles up to the
-/// second, so a store that is too loaded to answer a large claim in time still gets its work done.
+/// How many operations one call claims at most stays between these. It shrinks when a claim fails and grows
+/// when one succeeds, so a store that is too loaded to answer a large claim in time still gets its work done.
 const CLAIM_LIMITS: (usize, usize) = (4, 64);
 /// How long a claim keeps other instances off an operation, unless that is written first.
 const CLAIM_TIME: Duration = Duration::from_secs(10);
@@ -76,6 +76,13 @@ struct Queue {
     expects_sooner: Notify,
     /// When this instance last said that it has no turn free.
     said_busy_at: Mutex<Option<Instant>>,
+}
+
+/// What one look at a queue passes on to the next.
+struct Looks {
+    /// The time of the queue's first operation, and when that was first seen to be due.
+    first_due: Option<(i64, Instant)>,
+    claim_limit: usize,
 }
 
 /// What this instance does for a queue.
@@ -243,12 +250,13 @@ impl Route {
 
     async fn keep_claiming(self: Arc<Self>, line: Line, engine: Weak<Engine>) {
         let queue = &self.queues[line as usize];
-        let (mut look_at, mut first_due) = (Instant::now() + SHORTEST_PAUSE, None);
+        let mut look_at = Instant::now() + SHORTEST_PAUSE;
+        let mut looks = Looks { first_due: None, claim_limit: CLAIM_LIMITS.1 };
         loop {
             queue.sleep_until(look_at).await;
             let Some(turn) = self.next_turn(line, &engine).await else { return };
             let Some(engine) = engine.upgrade() else { return };
-            let pause = self.look(&engine, line, turn, &mut first_due).await.unwrap_or_else(|error| {
+            let pause = self.look(&engine, line, turn, &mut looks).await.unwrap_or_else(|error| {
                 tracing::warn!(route = &*self.name, %error, "could not look for operations that are due");
                 if !matches!(error, StoreError::Busy(_)) {
                     *self.watched_since.lock() = Instant::now();
@@ -281,14 +289,13 @@ impl Route {
         }
     }
 
-    /// Starts what is due in a queue, and says how long to wait until the next look. `first_due` is the
-    /// time of the queue's first operation, and when that was first seen to be due.
+    /// Starts what is due in a queue, and says how long to wait until the next look.
     async fn look(
         self: &Arc<Self>,
         engine: &Arc<Engine>,
         line: Line,
         turn: OwnedSemaphorePermit,
-        first_due: &mut Option<(i64, Instant)>,
+        Looks { first_due, claim_limit }: &mut Looks,
     ) -> Result<Duration, StoreError> {
         let (role, queue) = (self.role(engine, line), engine.queue(&self.name, line));
         let (pause, store) = match (role, engine.store.operations()) {
@@ -313,13 +320,16 @@ impl Route {
         }
         // What this instance can do nothing about falls due again, so it stops before that does.
         let stop_at = Instant::now() + CLAIM_TIME / 2;
-        let (mut turn, mut most) = (turn, CLAIM_LIMITS.0);
+        let mut turn = turn;
         loop {
             let Some(in_flight) = engine.jobs.admit_recovery() else { return Ok(LONGEST_PAUSE) };
-            let more = std::iter::from_fn(|| self.try_turn(line)).take(most - 1);
+            let more = std::iter::from_fn(|| self.try_turn(line)).take(*claim_limit - 1);
             let free: Vec<_> = std::iter::once(turn).chain(more).collect();
             let limit = free.len();
-            let ids = calls.send("claim", || store.claim(queue, limit, CLAIM_TIME)).await?;
+            let ids = calls.send("claim", || store.claim(queue, limit, CLAIM_TIME)).await;
+            let next_limit = if ids.is_ok() { *claim_limit * 2 } else { *claim_limit / 4 };
+            *claim_limit = next_limit.clamp(CLAIM_LIMITS.0, CLAIM_LIMITS.1);
+            let ids = ids?;
             let has_more = ids.len() == limit;
             for (id, turn) in ids.into_iter().zip(free) {
                 let (own, route) = (Arc::clone(engine), Arc::clone(self));
@@ -333,7 +343,7 @@ impl Route {
             let Some(next) = self.next_turn(line, &Arc::downgrade(engine)).await else {
                 return Ok(pause);
             };
-            (turn, most) = (next, (2 * most).min(CLAIM_LIMITS.1));
+            turn = next;
         }
     }
 }
