@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// This many users send each key, with the same body.
-const USERS: u32 = 4;
+pub const USERS: u32 = 4;
 /// Each open operation may hold three sockets, of the 1,024 that a process often gets.
 const MOST_OPEN: usize = 256;
 /// Operators attend to every payment from this number on, so that few stay parked in a long run.

@@ -14,7 +14,10 @@ use super::{
     bank::{Bank, Standing},
     shop::{Cart, LONG, State, Status, Verb, WAITING},
 };
-use crate::{LEASE, PATIENCE, clients::client};
+use crate::{
+    CHECKOUT_EVERY, LEASE, PATIENCE,
+    clients::{USERS, client},
+};
 
 /// The limit of a saga whose customer walks away or is late.
 const SHORT: Duration = Duration::from_secs(2);
@@ -113,7 +116,7 @@ impl Customers {
     }
 
     async fn visit(&self, plan: Plan) -> Visit {
-        let (user, key) = (Scope::custom(&b"customer"[..]), key_of(plan.tab));
+        let (user, key) = (Scope::custom(user_of(plan.tab).as_bytes()), key_of(plan.tab));
         let request = Operation::request(user, Method::POST, "/checkout", key);
         let id = Idempotency::default().record_id(&request).unwrap().to_string();
         let (replies, statuses) = (Vec::new(), Vec::new());
@@ -239,7 +242,7 @@ impl Customers {
             let port = self.ports[rand::random_range(0..self.ports.len())];
             let request = self.client.post(format!("http://127.0.0.1:{port}{path}")).json(&body);
             let request =
-                request.header("x-user", "customer").header("idempotency-key", key_of(tab));
+                request.header("x-user", user_of(tab)).header("idempotency-key", key_of(tab));
             if let Ok(response) = request.timeout(patience).send().await
                 && let (status, Ok(body)) = (response.status(), response.text().await)
                 && status != StatusCode::SERVICE_UNAVAILABLE
@@ -253,6 +256,11 @@ impl Customers {
         }
         None
     }
+}
+
+/// Users take turns in a SQL store's queue, so one who had every order would be starved as a flood is.
+fn user_of(tab: Tab) -> String {
+    (tab.order / CHECKOUT_EVERY % USERS).to_string()
 }
 
 fn key_of(tab: Tab) -> String {
