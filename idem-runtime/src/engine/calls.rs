@@ -34,12 +34,18 @@ pub(crate) fn refusal(id: impl Display, error: StoreError) -> Refusal {
     }
 }
 
+fn timed_out(after: Duration) -> StoreError {
+    StoreError::Interrupted(format!("timed out after {after:?}").into())
+}
+
 /// Makes calls for one caller, at one priority.
 #[derive(Clone, Copy)]
 pub(crate) struct Calls<'a> {
     pub(crate) engine: &'a Engine,
     priority: Priority,
     caller: Caller,
+    /// How long one call may take, with its resends.
+    timeout: Duration,
     /// Whether a store that refuses writes is asked again, in case that is a passing failover.
     outwaits_standby: bool,
     /// Whether each call is sent just once, and has no deadline of its own.
@@ -48,11 +54,12 @@ pub(crate) struct Calls<'a> {
 
 impl Engine {
     pub(crate) fn calls(&self, priority: Priority, caller: Caller) -> Calls<'_> {
-        Calls { engine: self, priority, caller, outwaits_standby: true, sends_once: false }
+        let timeout = self.store_timeout;
+        Calls { engine: self, priority, caller, timeout, outwaits_standby: true, sends_once: false }
     }
 
     pub(super) fn timed_out(&self) -> StoreError {
-        StoreError::Interrupted(format!("timed out after {:?}", self.store_timeout).into())
+        timed_out(self.store_timeout)
     }
 
     /// How long a call goes on while the store says that it is busy.
@@ -68,6 +75,11 @@ impl Engine {
 impl Calls<'_> {
     pub(super) fn at(self, priority: Priority) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Gives each call this long, if `store_timeout` is shorter.
+    pub(super) fn allowing(self, time: Duration) -> Self {
+        Self { timeout: self.timeout.max(time), ..self }
     }
 
     pub(super) fn without_resend_to_a_standby(self) -> Self {
@@ -95,7 +107,7 @@ impl Calls<'_> {
         self.send("remove", || self.engine.store.remove(id, prefix)).await
     }
 
-    /// Sends a call until it is answered, or `store_timeout` has passed since it got its place. The
+    /// Sends a call until it is answered, or its timeout has passed since it got its place. The
     /// error is that of the last send, so an earlier one may have taken effect whatever it says.
     pub(crate) async fn send<T, F: Future<Output = Result<T, StoreError>>>(
         self,
@@ -157,7 +169,7 @@ impl Calls<'_> {
         name: &'static str,
         send: &impl Fn() -> F,
     ) -> Result<T, StoreError> {
-        let (_timer, engine) = (StoreTimer::start(name), self.engine);
+        let _timer = StoreTimer::start(name);
         let mut first = pin!(send());
         if self.sends_once {
             return first.await;
@@ -165,10 +177,10 @@ impl Calls<'_> {
         // A store that answers at once costs no timer.
         let (error, deadline) = match poll_immediate(&mut first).await {
             Some(Ok(answer)) => return Ok(answer),
-            Some(Err(error)) => (error, Instant::now() + engine.store_timeout),
+            Some(Err(error)) => (error, Instant::now() + self.timeout),
             None => {
-                let deadline = Instant::now() + engine.store_timeout;
-                match timeout_at(deadline, first).await.map_err(|_| engine.timed_out())? {
+                let deadline = Instant::now() + self.timeout;
+                match timeout_at(deadline, first).await.map_err(|_| timed_out(self.timeout))? {
                     Ok(answer) => return Ok(answer),
                     Err(error) => (error, deadline),
                 }
@@ -183,8 +195,8 @@ impl Calls<'_> {
         deadline: Instant,
         send: &impl Fn() -> F,
     ) -> Result<T, StoreError> {
-        let (mut backoff, engine) = (RESENDS, self.engine);
-        let mut sent = deadline - engine.store_timeout;
+        let mut backoff = RESENDS;
+        let mut sent = deadline - self.timeout;
         loop {
             let is_worth_it = match &error {
                 StoreError::Busy(_) => false,
@@ -193,7 +205,7 @@ impl Calls<'_> {
             };
             // A send that the deadline cuts short leaves a doubt to clear up, and may cost a
             // connection.
-            let needed = sent.elapsed() + engine.store_timeout / 4;
+            let needed = sent.elapsed() + self.timeout / 4;
             let has_time = |wait: Duration| Instant::now() + wait + needed < deadline;
             let pause = backoff.pause();
             if !is_worth_it || !has_time(pause) {
@@ -205,7 +217,7 @@ impl Calls<'_> {
                 return Err(error);
             }
             sent = Instant::now();
-            error = match timeout_at(deadline, send()).await.map_err(|_| engine.timed_out())? {
+            error = match timeout_at(deadline, send()).await.map_err(|_| timed_out(self.timeout))? {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };

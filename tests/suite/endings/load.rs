@@ -103,6 +103,16 @@ async fn a_store_that_answers_only_small_claims_has_its_backlog_worked_off() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_store_whose_claims_outlast_the_store_timeout_has_its_backlog_worked_off() {
+    let (app, store) = (App::default(), Spy::default());
+    let shop = app.instance(store.idempotency().store_timeout(SECOND)).saga().start();
+    store.delay_claims(3 * SECOND);
+    leave_unfinished(&shop, 0..100).await;
+    sleep(2 * MINUTE).await;
+    assert_eq!(app.calls("ship"), 100);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_queue_that_cannot_be_read_holds_up_no_other() {
     let (app, store) = (App::default(), Spy::default());
     let shop = app.instance(store.idempotency()).route("/hasty").start();

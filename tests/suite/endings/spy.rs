@@ -38,6 +38,7 @@ struct State {
     unreachable: HashSet<RecordId>,
     unreachable_queue: Option<u64>,
     largest_claim: Option<usize>,
+    claim_time: Duration,
     /// The checkpoints that hold this text read as garbage.
     damaged: Option<&'static str>,
     latency: Duration,
@@ -101,6 +102,10 @@ impl Spy {
 
     pub fn fail_claims_of_more_than(&self, count: usize) {
         self.state().largest_claim = Some(count);
+    }
+
+    pub fn delay_claims(&self, time: Duration) {
+        self.state().claim_time = time;
     }
 
     pub fn damage_checkpoints_with(&self, text: &'static str) {
@@ -213,6 +218,7 @@ impl Intercept for Shared {
 
     fn before_read(&self, read: OperationRead) -> Reply<'_, ()> {
         let state = &mut *self.state();
+        let mut time = Duration::ZERO;
         let is_down = match read {
             OperationRead::Load(which) => {
                 state.calls.push("load");
@@ -220,21 +226,22 @@ impl Intercept for Shared {
             }
             OperationRead::Claim { queue, limit } => {
                 state.calls.push("claim");
+                time = state.claim_time;
                 state.unreachable_queue == Some(queue)
                     || state.largest_claim.is_some_and(|largest| limit > largest)
             }
             OperationRead::NextDue(queue) => state.unreachable_queue == Some(queue),
             OperationRead::Find => {
-                let (gap, time) = &mut state.find_times;
-                *time += *gap;
-                let pause = (!time.is_zero()).then(|| tokio::time::sleep(*time));
-                return Box::pin(async {
-                    OptionFuture::from(pause).await;
-                    Ok(())
-                });
+                state.find_times.1 += state.find_times.0;
+                time = state.find_times.1;
+                false
             }
         };
-        Box::pin(std::future::ready(if is_down { down() } else { Ok(()) }))
+        let pause = (!time.is_zero()).then(|| tokio::time::sleep(time));
+        Box::pin(async move {
+            OptionFuture::from(pause).await;
+            if is_down { down() } else { Ok(()) }
+        })
     }
 
     fn after_load(&self, loaded: &mut Loaded) {

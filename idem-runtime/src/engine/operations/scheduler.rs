@@ -320,7 +320,8 @@ impl Route {
         }
         // What this instance can do nothing about falls due again, so it stops before that does.
         let stop_at = Instant::now() + CLAIM_TIME / 2;
-        let mut turn = turn;
+        // A claim that is given up may have landed, and would then only put its operations off.
+        let (calls, mut turn) = (calls.allowing(CLAIM_TIME / 2), turn);
         loop {
             let Some(in_flight) = engine.jobs.admit_recovery() else { return Ok(LONGEST_PAUSE) };
             let more = std::iter::from_fn(|| self.try_turn(line)).take(*claim_limit - 1);
