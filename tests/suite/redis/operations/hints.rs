@@ -72,6 +72,19 @@ async fn a_claim_looks_past_stale_hints_and_takes_exactly_its_limit() {
     }
 }
 
+/// A hint that a rival has just taken looks the same as a stale one.
+#[tokio::test]
+async fn a_claim_that_keeps_meeting_stale_hints_hands_over_what_it_has() {
+    let redis = unswept().await;
+    let [first, stale @ .., last] = queue_up(&redis, [3; 8]).await;
+    for id in stale {
+        save_unsettled(&redis, id, due(1, HOUR)).await;
+    }
+    let store = refusing(&redis, |_| false).await;
+    assert_eq!(store.claim(1, 2, HOUR).await.unwrap(), [first]);
+    assert_eq!(store.claim(1, 2, HOUR).await.unwrap(), [last]);
+}
+
 #[tokio::test]
 async fn a_claim_fails_only_if_it_can_take_nothing() {
     let redis = Redis::start().await;

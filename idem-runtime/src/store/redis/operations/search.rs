@@ -35,6 +35,9 @@ const MOST_HINTS: usize = 1000;
 const WIDENING: usize = 8;
 /// It then looks at least this far, since each such look waits for a silent shard.
 const FIRST_WIDE_LOOK: usize = 512;
+/// How many more looks `claim` takes once it has an operation. Other instances race it for the same hints, so
+/// it could take many to reach its limit, and what it has would wait meanwhile.
+const MOST_FURTHER_LOOKS: usize = 1;
 
 /// The reply to the step `hints`: the time now, the first hints, and those that are unplaced.
 type Hints = (i64, Vec<(i64, Id)>, Vec<Id>);
@@ -142,8 +145,14 @@ struct Claim<'a> {
 
 impl Claim<'_> {
     async fn run(mut self) -> Result<Vec<OperationId>, Failure> {
-        let mut least_width = 0;
-        while self.taken.len() < self.limit && (self.taken.is_empty() || self.failure.is_none()) {
+        let (mut least_width, mut further_looks) = (0, 0);
+        while self.taken.len() < self.limit {
+            if !self.taken.is_empty() {
+                if self.failure.is_some() || further_looks == MOST_FURTHER_LOOKS {
+                    break;
+                }
+                further_looks += 1;
+            }
             let wanted = self.limit - self.taken.len();
             let width = wanted.max(least_width);
             let mut due = self.due(width.min(MOST_HINTS)).await;
