@@ -1,11 +1,15 @@
 //! Runs the manual's loco app. It sets the global logger and takes a signal, so it is the only test.
 
 mod app;
+// As a dependency, idem-tests would make this build every store's driver and an HTTP client.
+#[path = "../../tests/src/polling.rs"]
+mod polling;
+#[path = "../../tests/src/ports.rs"]
+mod ports;
 
 use std::{fs, path::Path, process::Command, time::Duration};
 
 use idem_runtime::idempotent;
-use idem_tests::{eventually, free_port};
 use loco_rs::{
     app::Hooks,
     boot::{ServeParams, StartMode, start},
@@ -20,7 +24,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::app::App;
+use crate::{app::App, polling::eventually, ports::free_port};
 
 static HAS_STARTED: Notify = Notify::const_new();
 static MAY_END: Notify = Notify::const_new();
