@@ -3,7 +3,10 @@
 use std::any::type_name;
 
 use bytes::Bytes;
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 
 use super::shape::Shape;
 
@@ -41,11 +44,10 @@ fn encode_and_read<T: Serialize + DeserializeOwned>(
 
 pub(crate) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
     serde_json::from_slice(json).map_err(|error| {
-        format!(
-            "has a value that does not read as `{}`: {}",
-            type_name::<T>(),
-            without_value(&error)
-        )
+        let (wanted, cause) = (type_name::<T>(), without_value(&error));
+        let is_result = serde_json::from_slice::<Result<IgnoredAny, IgnoredAny>>(json).is_ok();
+        let value = if is_result { "a `Result` as its value, which" } else { "a value that" };
+        format!("has {value} does not read as `{wanted}`: {cause}")
     })
 }
 
@@ -105,6 +107,16 @@ mod tests {
         for (at, fault) in faults.into_iter().enumerate() {
             assert!(fault.unwrap_err().contains("would turn into another"), "{at}");
         }
+    }
+
+    #[test]
+    fn a_result_that_is_read_as_its_content_is_named() {
+        for result in [Ok("secret"), Err("secret")] {
+            let fault = decode::<String>(&serde_json::to_vec(&result).unwrap()).unwrap_err();
+            assert!(fault.starts_with("has a `Result` as its value"), "{fault}");
+            assert!(!fault.contains("secret"), "{fault}");
+        }
+        assert!(decode::<String>(b"{\"id\":1}").unwrap_err().starts_with("has a value that"));
     }
 
     #[test]
