@@ -214,20 +214,24 @@ pub(crate) struct RecoveryCounter {
     is_undo: bool,
     /// `failed`, `waiting` or `finished`.
     pub(crate) outcome: &'static str,
+    /// Whether `run` has returned `Outcome::Refused`.
+    pub(crate) is_refused: bool,
 }
 
 impl RecoveryCounter {
     /// `route` starts with `saga`, which the report leaves out.
     pub(crate) fn start(route: &str, is_undo: bool) -> Self {
         let saga = route.split_once(' ').map_or(route, |(_, name)| name).to_owned();
-        Self { saga, is_undo, outcome: "failed" }
+        Self { saga, is_undo, outcome: "failed", is_refused: false }
     }
 }
 
 impl Drop for RecoveryCounter {
     fn drop(&mut self) {
-        let Self { saga: ref route, is_undo, outcome } = *self;
-        if outcome == "finished" {
+        let Self { saga: ref route, is_undo, outcome, is_refused } = *self;
+        if is_refused {
+            tracing::info!(route, "a saga's try without a client has ended in a refusal");
+        } else if outcome == "finished" {
             tracing::info!(route, is_undo, "a saga's try without a client has succeeded");
         }
         #[cfg(feature = "metrics")]

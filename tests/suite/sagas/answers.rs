@@ -57,6 +57,19 @@ async fn a_refusal_is_replayed_while_its_undo_runs_and_after(backend: Backend) {
     assert_eq!(bank.effects(), "charge refund");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_refusal_without_a_client_is_not_logged_as_a_success() {
+    let (logs, bank) = (Logs::capture(), Bank::default());
+    let shop = Shop::open(Idempotency::default(), &bank, SELLS_OUT);
+    bank.set("charge", Act::Gives(500));
+    bank.set("refund", Act::Gives(500));
+    shop.pay().await.refused(503, "try_again");
+    bank.set("charge", Act::Works);
+    bank.called("refund", 1).await;
+    logs.have(&["a saga's try without a client has ended in a refusal"]);
+    assert!(!logs.text().contains("has succeeded"), "{}", logs.text());
+}
+
 async fn an_undo_at_the_deadline_never_looks_like_a_success(backend: Backend) {
     let bank = Bank::default();
     let shop = Shop::open(backend.idempotency().await, &bank, CAREFUL);

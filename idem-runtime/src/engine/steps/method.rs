@@ -22,7 +22,7 @@ use crate::{
         hold::Hold,
         state::{InStore, OperationState},
     },
-    record::status::Phase,
+    record::{ending::Ending, status::Phase},
     refusal::Refusal,
     telemetry::{self, RecoveryCounter},
 };
@@ -105,6 +105,7 @@ async fn try_method(session: &Arc<Session>) -> Result<Exit, Stop> {
     };
     let (outcome, exit) = match concluded {
         Ok(Conclusion::Answer(it)) => {
+            counted.is_refused = it.ending == Ending::Undone;
             ("finished", store(session, it.ended(session), it.next, it.unrendered(session)?).await)
         }
         Ok(Conclusion::Done) => ("finished", end_after_response(session, phase)?),
