@@ -1,0 +1,162 @@
+use futures_util::{FutureExt, future::BoxFuture};
+
+use super::*;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+type Waiter<'a> = BoxFuture<'a, Result<Place, TurnedAway>>;
+
+fn up_to(waiters: usize) -> Load {
+    Load { jobs: waiters, bytes: 100 }
+}
+
+fn line_up<'a>(queue: &'a Queue, waiters: &[(Priority, u8)]) -> Vec<Waiter<'a>> {
+    let join = |&(priority, caller): &(Priority, u8)| {
+        let mut waiter = queue.enter(priority, Caller([caller; 8]), 0).boxed();
+        assert!((&mut waiter).now_or_never().is_none());
+        waiter
+    };
+    waiters.iter().map(join).collect()
+}
+
+/// The places in `waiters` in the order in which a free place serves them.
+fn served(waiters: Vec<Waiter<'_>>) -> Vec<usize> {
+    let mut waiting: Vec<_> = waiters.into_iter().enumerate().collect();
+    let mut served = Vec::new();
+    while let Some(at) = waiting.iter_mut().position(|(_, it)| it.now_or_never().is_some()) {
+        served.push(waiting.remove(at).0);
+    }
+    served
+}
+
+async fn order(waiters: &[(Priority, u8)]) -> Vec<usize> {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let first = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let waiters = line_up(&queue, waiters);
+    drop(first);
+    served(waiters)
+}
+
+#[tokio::test]
+async fn outcomes_go_first_and_new_keys_last() {
+    let waiters = [(Priority::New, 1), (Priority::Begun, 1), (Priority::Outcome, 1)];
+    assert_eq!(order(&waiters).await, [2, 1, 0]);
+}
+
+#[tokio::test]
+async fn callers_take_turns() {
+    let waiters = [1, 1, 1, 2, 2, 3].map(|caller| (Priority::New, caller));
+    assert_eq!(order(&waiters).await, [0, 3, 5, 1, 4, 2]);
+}
+
+#[tokio::test]
+async fn a_caller_who_comes_late_gets_no_turns_for_the_rounds_that_it_missed() {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let mut held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let mut waiters = line_up(&queue, &[(Priority::New, 1); 4]);
+    for _ in 0..2 {
+        drop(held);
+        held = waiters.remove(0).await;
+    }
+    waiters.extend(line_up(&queue, &[(Priority::New, 2); 2]));
+    drop(held);
+    assert_eq!(served(waiters), [0, 2, 1, 3]);
+}
+
+#[tokio::test]
+async fn a_waiter_that_leaves_costs_its_caller_no_turn() {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
+    drop(waiters.pop());
+    waiters.extend(line_up(&queue, &[1, 2, 2].map(|caller| (Priority::New, caller))));
+    drop(held);
+    assert_eq!(served(waiters), [0, 2, 1, 3]);
+}
+
+#[tokio::test]
+async fn it_is_behind_once_more_begun_work_waits_than_it_has_places() {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
+    let behind = [(); 3].map(|()| {
+        waiters.extend(line_up(&queue, &[(Priority::Begun, 1)]));
+        queue.is_behind_on_begun_work()
+    });
+    assert_eq!(behind, [false, true, true]);
+}
+
+#[tokio::test]
+async fn a_duplicate_is_known_only_while_its_key_holds_a_place_and_none_is_free() {
+    let (queue, id) = (Queue::new("test", 2, PATIENCE, up_to(100)), RecordId::random());
+    let enter = async || queue.enter(Priority::New, Caller::NOBODY, 0).await.unwrap();
+    let holder = enter().await.holding(id);
+    assert!(!queue.is_full_and_holds(id));
+    let _other = enter().await;
+    assert!(queue.is_full_and_holds(id) && !queue.is_full_and_holds(RecordId::random()));
+    drop(holder);
+    let _next = enter().await;
+    assert!(!queue.is_full_and_holds(id));
+}
+
+#[tokio::test]
+async fn recovery_gets_one_place_in_four() {
+    let mut waiters = vec![(Priority::Recovery, 0); 2];
+    waiters.extend([(Priority::Outcome, 1); 7]);
+    assert_eq!(order(&waiters).await, [2, 3, 4, 0, 5, 6, 7, 1, 8]);
+}
+
+#[tokio::test]
+async fn a_full_queue_turns_away_the_caller_with_the_most_waiting() {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+    let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let mut noisy = line_up(&queue, &[(Priority::New, 1); 3]);
+    let more = queue.enter(Priority::New, Caller([1; 8]), 0).await;
+    assert_eq!(more.err(), Some(TurnedAway::QueueFull));
+    let _others = line_up(&queue, &[(Priority::New, 2), (Priority::Begun, 1)]);
+    let ended = noisy.iter_mut().map(|it| it.now_or_never().map(Result::err));
+    assert_eq!(ended.collect::<Vec<_>>(), [None, None, Some(Some(TurnedAway::QueueFull))]);
+}
+
+#[tokio::test]
+async fn too_many_bytes_cost_the_heaviest_caller_its_largest_waiter_but_never_a_lone_one() {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let turned_away = |arrivals: &[(u8, usize)]| {
+        let enter = |&(caller, bytes): &(u8, usize)| {
+            let entering = queue.enter(Priority::New, Caller([caller; 8]), bytes);
+            let waiter = entering.map(Result::err).shared();
+            waiter.clone().now_or_never();
+            waiter
+        };
+        let waiters: Vec<_> = arrivals.iter().map(enter).collect();
+        waiters.iter().map(|it| it.clone().now_or_never().is_some()).collect::<Vec<_>>()
+    };
+    assert_eq!(turned_away(&[(1, 30), (1, 20), (2, 40), (3, 11)]), [true, false, false, false]);
+    assert_eq!(turned_away(&[(1, 50), (2, 50), (3, 50)]), [false, false, true]);
+    assert_eq!(turned_away(&[(1, 500)]), [false]);
+    assert_eq!(queue.0.state.lock().classes[&Priority::New].bytes, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_new_request_runs_out_of_patience() {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+    let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let mut waiters = line_up(&queue, &[(Priority::Begun, 1), (Priority::New, 1)]);
+    assert_eq!(waiters.remove(1).await.err(), Some(TurnedAway::WaitedTooLong));
+    drop(held);
+    assert!(waiters.remove(0).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_waiter_that_leaves_passes_its_place_on() {
+    let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+    let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let mut waiters = line_up(&queue, &[(Priority::New, 1); 3]);
+    drop(waiters.remove(0));
+    drop(held);
+    drop(waiters.remove(0));
+    drop(waiters.remove(0).await.unwrap());
+    let state = queue.0.state.lock();
+    assert_eq!((state.free, state.classes[&Priority::New].callers.len()), (1, 0));
+}
