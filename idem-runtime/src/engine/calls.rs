@@ -38,6 +38,9 @@ fn timed_out(after: Duration) -> StoreError {
     StoreError::Interrupted(format!("timed out after {after:?}").into())
 }
 
+/// A call's place in the queue and when it got that, unless it needs none.
+pub(super) struct Turn(Option<(Place, Instant)>);
+
 /// Makes calls for one caller, at one priority.
 #[derive(Clone, Copy)]
 pub(crate) struct Calls<'a> {
@@ -116,10 +119,9 @@ impl Calls<'_> {
     ) -> Result<T, StoreError> {
         let (mut backoff, mut give_up_at) = (RESENDS, None);
         loop {
-            let place = self.place().await?;
+            let turn = self.turn().await?;
             let reply = self.within_timeout(name, &send).await;
-            self.note(&reply);
-            drop(place);
+            self.end(turn, &reply);
             let (Err(StoreError::Busy(_)), false) = (&reply, self.sends_once) else { return reply };
             let patience = || Instant::now() + self.engine.patience(self.priority);
             if Instant::now() >= *give_up_at.get_or_insert_with(patience) {
@@ -133,19 +135,22 @@ impl Calls<'_> {
         self.engine.store.admission().map(|admission| &admission.calls)
     }
 
-    /// Tells those in the queue that the store is up, if `reply` shows that.
-    pub(super) fn note<T>(self, reply: &Result<T, StoreError>) {
+    /// Gives the place back, and tells the queue that the store is up if `reply` shows that.
+    pub(super) fn end<T>(self, Turn(taken): Turn, reply: &Result<T, StoreError>) {
         if let Some(queue) =
             self.queue().filter(|_| !reply.as_ref().is_err_and(StoreError::is_outage))
         {
             queue.note_answer();
+            if let Some((place, since)) = taken {
+                place.answered_in(since.elapsed(), self.engine.store_timeout);
+            }
         }
     }
 
     /// Waits in the queue for as long as the store keeps answering those in front.
-    pub(super) async fn place(self) -> Result<Place, StoreError> {
+    pub(super) async fn turn(self) -> Result<Turn, StoreError> {
         let Some(queue) = self.queue().filter(|_| self.priority != Priority::Renewal) else {
-            return Ok(Place::UNLIMITED);
+            return Ok(Turn(None));
         };
         let turned_away = |why: TurnedAway| StoreError::Busy(why.into());
         let (mut entering, since) = (
@@ -155,7 +160,7 @@ impl Calls<'_> {
         let silent_at = || since.max(queue.last_answer()) + self.engine.store_timeout;
         loop {
             match timeout_at(silent_at(), &mut entering).await {
-                Ok(place) => return place.map_err(turned_away),
+                Ok(place) => return Ok(Turn(Some((place.map_err(turned_away)?, Instant::now())))),
                 Err(_) if Instant::now() < silent_at() => {}
                 Err(_) => {
                     return Err(StoreError::Unreachable("it answers no call in the queue".into()));

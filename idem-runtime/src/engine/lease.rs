@@ -135,10 +135,10 @@ impl Holder for Lease {
         Box::pin(async move {
             let Self { engine, task, .. } = &*lease;
             let calls = engine.calls(Priority::Outcome, task.caller());
-            let _place = calls.place().await?;
+            let turn = calls.turn().await?;
             let (_timer, prefix) = (StoreTimer::start("write"), lease.prefix());
             let reply = engine.store.write(lease.last_put(&last, &prefix)).await;
-            calls.note(&reply);
+            calls.end(turn, &reply);
             reply
         })
     }

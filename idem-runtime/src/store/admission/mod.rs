@@ -7,6 +7,9 @@
 //!   the highest round leaves, which belongs to the caller with the most waiters. If the waiters
 //!   hold too many bytes, the caller who holds the most loses its largest.
 //! - A place that is given back goes straight to the next waiter, so nobody can jump the queue.
+//! - An elastic queue is for a store whose connections set no limit. It adds places while answers are
+//!   quick, and takes one of those back for each call that is slow or fails. So it holds calls back
+//!   only when the store is overloaded, and those that hang on a dead shard leave room for the rest.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -31,10 +34,17 @@ use crate::{
     telemetry,
 };
 
+/// How long a new request may wait, if no pool of the app's sets a limit.
+pub(super) const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 /// How many new requests may wait in one queue, and how large their bodies may be together.
 const MAX_NEW_WAITERS: Load = Load { jobs: 4096, bytes: 256 << 20 };
 /// While recovery waits, it gets one in so many places.
 const RECOVERY_SHARE: u64 = 4;
+/// How many places a quick answer may add to an elastic queue. The queue then keeps moving while up to
+/// three calls in four hang.
+const GROWTH: usize = 3;
+/// An answer is quick if it has taken no more than one part in so many of the store timeout.
+const QUICK: u32 = 20;
 
 /// How much a store can do at once. The engine queues everything else, so the store sees no flood,
 /// and the time in the queue does not count towards `store_timeout`. Clones share the queue.
@@ -53,10 +63,22 @@ impl Admission {
     /// Choose `calls` so that the store answers the last of them well within `store_timeout`.
     pub fn new(calls: usize, transactions: usize, patience: Duration) -> Self {
         Self {
-            calls: Queue::new("calls", calls, patience, MAX_NEW_WAITERS),
-            transactions: Queue::new("transactions", transactions, patience, MAX_NEW_WAITERS),
+            calls: Queue::new("calls", Places::Fixed(calls), patience, MAX_NEW_WAITERS),
+            transactions: Queue::new(
+                "transactions",
+                Places::Fixed(transactions),
+                patience,
+                MAX_NEW_WAITERS,
+            ),
             last_key_was_new: None,
         }
+    }
+
+    /// Lets in at least so many `calls` at once, and more while the store answers quickly.
+    #[cfg(feature = "redis")]
+    pub(crate) fn elastic(calls: usize) -> Self {
+        let calls = Queue::new("calls", Places::AtLeast(calls), DEFAULT_PATIENCE, MAX_NEW_WAITERS);
+        Self { calls, ..Self::new(1, 1, DEFAULT_PATIENCE) }
     }
 
     /// Lets a transaction begin before its key has been read. That suits a store on which a
@@ -88,6 +110,14 @@ impl fmt::Debug for Admission {
     }
 }
 
+/// How many places a queue has.
+#[derive(Clone, Copy)]
+enum Places {
+    Fixed(usize),
+    #[cfg_attr(not(any(feature = "redis", test)), expect(dead_code))]
+    AtLeast(usize),
+}
+
 #[derive(Clone)]
 pub(crate) struct Queue(Arc<Shared>);
 
@@ -95,6 +125,7 @@ struct Shared {
     /// The `queue` label of the metrics.
     name: &'static str,
     places: usize,
+    is_elastic: bool,
     patience: Duration,
     max_new_waiters: Load,
     state: Mutex<State>,
@@ -102,6 +133,8 @@ struct Shared {
 
 struct State {
     free: usize,
+    /// How many places an elastic queue has beyond its own, whether they are free or taken.
+    added: usize,
     /// The waiters of each priority that has had any.
     classes: BTreeMap<Priority, Class>,
     arrivals: u64,
@@ -141,7 +174,13 @@ struct Backlog {
 }
 
 /// The right to make one call, or to hold one transaction, until it is dropped.
-pub(crate) struct Place(Option<Queue>, Option<RecordId>);
+pub(crate) struct Place {
+    queue: Option<Queue>,
+    /// The id that its transaction has locked.
+    held: Option<RecordId>,
+    /// Otherwise a queue that has added places takes this one back.
+    is_passed_on: bool,
+}
 
 /// Why a new request got no place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -215,23 +254,29 @@ impl State {
 }
 
 impl Queue {
-    pub(crate) fn new(
-        name: &'static str,
-        places: usize,
-        patience: Duration,
-        max_new_waiters: Load,
-    ) -> Self {
-        let places = places.max(1);
+    fn new(name: &'static str, places: Places, patience: Duration, max_new_waiters: Load) -> Self {
+        let (places, is_elastic) = match places {
+            Places::Fixed(count) => (count.max(1), false),
+            Places::AtLeast(count) => (count.max(1), true),
+        };
         let (classes, last_answer) = (BTreeMap::new(), Instant::now());
         let state = State {
             free: places,
+            added: 0,
             classes,
             arrivals: 0,
             grants: 0,
             last_answer,
             held: HashSet::new(),
         };
-        Self(Arc::new(Shared { name, places, patience, max_new_waiters, state: Mutex::new(state) }))
+        Self(Arc::new(Shared {
+            name,
+            places,
+            is_elastic,
+            patience,
+            max_new_waiters,
+            state: Mutex::new(state),
+        }))
     }
 
     pub(crate) fn patience(&self) -> Duration {
@@ -271,7 +316,7 @@ impl Queue {
             let mut state = self.0.state.lock();
             if state.free > 0 {
                 state.free -= 1;
-                return Ok(Place(Some(self.clone()), None));
+                return Ok(Place::of(self.clone()));
             }
             state.arrivals += 1;
             let (arrival, (grant, granted)) = (state.arrivals, oneshot::channel());
@@ -313,24 +358,49 @@ impl Drop for Waiting<'_> {
 
 impl Place {
     /// For a store that has no queue.
-    pub(crate) const UNLIMITED: Self = Self(None, None);
+    pub(crate) const UNLIMITED: Self = Self { queue: None, held: None, is_passed_on: false };
+
+    fn of(queue: Queue) -> Self {
+        Self { queue: Some(queue), held: None, is_passed_on: false }
+    }
 
     /// Notes that the transaction in this place has locked `id`.
     pub(crate) fn holding(mut self, id: RecordId) -> Self {
-        if let Some(queue) = &self.0 {
+        if let Some(queue) = &self.queue {
             queue.0.state.lock().held.insert(id);
-            self.1 = Some(id);
+            self.held = Some(id);
         }
         self
+    }
+
+    /// Gives the place back after the store has answered its call in `time`.
+    pub(crate) fn answered_in(mut self, time: Duration, store_timeout: Duration) {
+        let Some(queue) = self.queue.as_ref().filter(|it| it.0.is_elastic) else { return };
+        if time > store_timeout / QUICK {
+            return;
+        }
+        let mut state = queue.0.state.lock();
+        // So it grows to the most calls that were under way at once, with its own size to spare.
+        let more = queue.0.places.saturating_sub(state.free + 1).min(GROWTH);
+        state.added += more;
+        drop(state);
+        for _ in 0..more {
+            drop(Self { queue: Some(queue.clone()), held: None, is_passed_on: true });
+        }
+        self.is_passed_on = true;
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        while let Some(queue) = self.0.take() {
+        while let Some(queue) = self.queue.take() {
             let mut state = queue.0.state.lock();
-            if let Some(id) = self.1.take() {
+            if let Some(id) = self.held.take() {
                 state.held.remove(&id);
+            }
+            if !self.is_passed_on && state.added > 0 {
+                state.added -= 1;
+                return;
             }
             let Some(grant) = state.next_waiter() else {
                 state.free += 1;
@@ -338,8 +408,8 @@ impl Drop for Place {
             };
             drop(state);
             // The waiter may have left at this very moment, and the place then goes to the next.
-            if let Err(mut unwanted) = grant.send(Self(Some(queue), None)) {
-                self.0 = unwanted.0.take();
+            if let Err(mut unwanted) = grant.send(Self::of(queue)) {
+                self.queue = unwanted.queue.take();
             }
         }
     }

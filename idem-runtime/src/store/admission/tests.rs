@@ -30,7 +30,7 @@ fn served(waiters: Vec<Waiter<'_>>) -> Vec<usize> {
 }
 
 async fn order(waiters: &[(Priority, u8)]) -> Vec<usize> {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(100));
     let first = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let waiters = line_up(&queue, waiters);
     drop(first);
@@ -51,7 +51,7 @@ async fn callers_take_turns() {
 
 #[tokio::test]
 async fn a_caller_who_comes_late_gets_no_turns_for_the_rounds_that_it_missed() {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(100));
     let mut held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let mut waiters = line_up(&queue, &[(Priority::New, 1); 4]);
     for _ in 0..2 {
@@ -65,7 +65,7 @@ async fn a_caller_who_comes_late_gets_no_turns_for_the_rounds_that_it_missed() {
 
 #[tokio::test]
 async fn a_waiter_that_leaves_costs_its_caller_no_turn() {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(100));
     let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
     drop(waiters.pop());
@@ -76,7 +76,7 @@ async fn a_waiter_that_leaves_costs_its_caller_no_turn() {
 
 #[tokio::test]
 async fn it_is_behind_once_more_begun_work_waits_than_it_has_places() {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(100));
     let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let mut waiters = line_up(&queue, &[(Priority::New, 1); 2]);
     let behind = [(); 3].map(|()| {
@@ -88,7 +88,8 @@ async fn it_is_behind_once_more_begun_work_waits_than_it_has_places() {
 
 #[tokio::test]
 async fn a_duplicate_is_known_only_while_its_key_holds_a_place_and_none_is_free() {
-    let (queue, id) = (Queue::new("test", 2, PATIENCE, up_to(100)), RecordId::random());
+    let (queue, id) =
+        (Queue::new("test", Places::Fixed(2), PATIENCE, up_to(100)), RecordId::random());
     let enter = async || queue.enter(Priority::New, Caller::NOBODY, 0).await.unwrap();
     let holder = enter().await.holding(id);
     assert!(!queue.is_full_and_holds(id));
@@ -108,7 +109,7 @@ async fn recovery_gets_one_place_in_four() {
 
 #[tokio::test]
 async fn a_full_queue_turns_away_the_caller_with_the_most_waiting() {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(3));
     let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let mut noisy = line_up(&queue, &[(Priority::New, 1); 3]);
     let more = queue.enter(Priority::New, Caller([1; 8]), 0).await;
@@ -120,7 +121,7 @@ async fn a_full_queue_turns_away_the_caller_with_the_most_waiting() {
 
 #[tokio::test]
 async fn too_many_bytes_cost_the_heaviest_caller_its_largest_waiter_but_never_a_lone_one() {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(100));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(100));
     let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let turned_away = |arrivals: &[(u8, usize)]| {
         let enter = |&(caller, bytes): &(u8, usize)| {
@@ -140,7 +141,7 @@ async fn too_many_bytes_cost_the_heaviest_caller_its_largest_waiter_but_never_a_
 
 #[tokio::test(start_paused = true)]
 async fn only_a_new_request_runs_out_of_patience() {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(3));
     let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let mut waiters = line_up(&queue, &[(Priority::Begun, 1), (Priority::New, 1)]);
     assert_eq!(waiters.remove(1).await.err(), Some(TurnedAway::WaitedTooLong));
@@ -150,7 +151,7 @@ async fn only_a_new_request_runs_out_of_patience() {
 
 #[tokio::test]
 async fn a_waiter_that_leaves_passes_its_place_on() {
-    let queue = Queue::new("test", 1, PATIENCE, up_to(3));
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(3));
     let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
     let mut waiters = line_up(&queue, &[(Priority::New, 1); 3]);
     drop(waiters.remove(0));
@@ -159,4 +160,58 @@ async fn a_waiter_that_leaves_passes_its_place_on() {
     drop(waiters.remove(0).await.unwrap());
     let state = queue.0.state.lock();
     assert_eq!((state.free, state.classes[&Priority::New].callers.len()), (1, 0));
+}
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+fn take_all(queue: &Queue) -> Vec<Place> {
+    std::iter::from_fn(|| queue.enter(Priority::New, Caller::NOBODY, 0).now_or_never()?.ok())
+        .collect()
+}
+
+/// How many places it has, after all were taken and each was given back in this way.
+fn places_after(queue: &Queue, give_back: impl Fn(Place)) -> usize {
+    take_all(queue).into_iter().for_each(give_back);
+    queue.0.state.lock().free
+}
+
+#[tokio::test]
+async fn only_an_elastic_queue_grows_and_only_while_answers_are_quick() {
+    let quick = |place: Place| place.answered_in(Duration::from_millis(100), TIMEOUT);
+    let slow = |place: Place| place.answered_in(Duration::from_millis(101), TIMEOUT);
+    assert_eq!(places_after(&Queue::new("test", Places::Fixed(8), PATIENCE, up_to(9)), quick), 8);
+    let queue = Queue::new("test", Places::AtLeast(8), PATIENCE, up_to(9));
+    assert_eq!(places_after(&queue, slow), 8);
+    for shrink in [slow, drop] {
+        assert_eq!([(); 2].map(|()| places_after(&queue, quick)), [14, 20]);
+        assert_eq!(places_after(&queue, shrink), 8);
+    }
+}
+
+#[tokio::test]
+async fn an_elastic_queue_grows_no_further_than_its_load_needs() {
+    let queue = Queue::new("test", Places::AtLeast(8), PATIENCE, up_to(9));
+    for _ in 0..100 {
+        queue
+            .enter(Priority::New, Caller::NOBODY, 0)
+            .await
+            .unwrap()
+            .answered_in(Duration::ZERO, TIMEOUT);
+    }
+    assert_eq!(take_all(&queue).len(), 8);
+}
+
+#[tokio::test]
+async fn an_elastic_queue_keeps_moving_while_three_calls_in_four_hang() {
+    let (queue, mut hanging) =
+        (Queue::new("test", Places::AtLeast(8), PATIENCE, up_to(9)), Vec::new());
+    for call in 0..1000 {
+        let place = queue.enter(Priority::New, Caller::NOBODY, 0).now_or_never().unwrap().unwrap();
+        match call % 4 {
+            0 => place.answered_in(Duration::ZERO, TIMEOUT),
+            _ => hanging.push(place),
+        }
+    }
+    drop(hanging);
+    assert_eq!(take_all(&queue).len(), 8);
 }

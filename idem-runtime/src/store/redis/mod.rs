@@ -46,7 +46,9 @@ use self::{
     router::Router,
     scripts::{Lua, READ, READ_PRIMARY, REMOVE, REWRITE, WRITE, WRITE_IF_ROOM},
 };
-use super::{Condition, Entry, Index, Operations, Priority, Put, Source, Store, StoreError, Write};
+use super::{
+    Admission, Condition, Entry, Index, Operations, Priority, Put, Source, Store, StoreError, Write,
+};
 use crate::{
     background::Singleton,
     identity::RecordId,
@@ -59,6 +61,9 @@ const PREFIX: &[u8; 12] = b"idempotency:";
 const LARGEST_SMALL_RECORD: usize = 8 << 10;
 /// About how many bytes a command has beside its record.
 const COMMAND_BYTES: usize = 128;
+/// How many calls an overloaded cluster gets at once from one instance. Without a limit, they would all time
+/// out, and their retries would keep it overloaded.
+const LEAST_CALLS: usize = 24;
 
 /// A store in Redis 7 or later, or in Valkey. Clones share their connections.
 ///
@@ -70,8 +75,14 @@ pub struct RedisStore {
     /// One script may write to several keys. The checks at start-up find out.
     merges: Arc<AtomicBool>,
     sweeper: Arc<Singleton>,
-    /// One for each read that listings may have under way, where they read key by key.
-    listing_turns: Arc<Semaphore>,
+    limits: Arc<Limits>,
+}
+
+/// These apply only where a script cannot reach every key, so that one call takes several commands.
+struct Limits {
+    admission: Admission,
+    /// One for each read that listings may have under way.
+    listing_turns: Semaphore,
 }
 
 impl RedisStore {
@@ -129,10 +140,11 @@ impl RedisStore {
     async fn open(address: Address) -> Result<Self, ConnectError> {
         let router = connect_error::in_time("Redis", Router::connect(address)).await?;
         let sweeper = Arc::new(Singleton::new("redis_sweep"));
-        let listing_turns = Arc::new(Semaphore::new(operations::MOST_LISTING_READS));
-        Self { router: Arc::new(router), merges: Arc::default(), sweeper, listing_turns }
-            .checked()
-            .await
+        let limits = Arc::new(Limits {
+            admission: Admission::elastic(LEAST_CALLS),
+            listing_turns: Semaphore::new(operations::MOST_LISTING_READS),
+        });
+        Self { router: Arc::new(router), merges: Arc::default(), sweeper, limits }.checked().await
     }
 
     async fn send(&self, key: &[u8], request: Request<'_>) -> Result<Reply, Failure> {
@@ -276,6 +288,10 @@ impl Store for RedisStore {
 
     fn withholds_unstored_responses(&self) -> bool {
         self.router.waits_for_replicas()
+    }
+
+    fn admission(&self) -> Option<&Admission> {
+        (!self.merges.load(Relaxed)).then_some(&self.limits.admission)
     }
 
     fn index(&self) -> Option<&dyn Index> {

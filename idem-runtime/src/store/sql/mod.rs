@@ -44,15 +44,13 @@ use self::{
 };
 use super::{
     Admission, Begun, Entry, Hold, Index, Operations, Put, Source, Store, StoreError,
-    TransactionalStore, Write,
+    TransactionalStore, Write, admission::DEFAULT_PATIENCE,
 };
 use crate::{background::Singleton, identity::RecordId};
 
 const DEFAULT_CONNECTIONS: usize = 4;
 /// How many calls the store answers promptly at once, for each of its connections.
 const CALLS_PER_CONNECTION: usize = 16;
-/// How long a new request may wait, if the app's pool sets no limit.
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const SWEEP_BATCH: u32 = 1000;
 /// How many times upkeep asks for a lock that another writer holds.

@@ -62,7 +62,7 @@ async fn ask_all<T: FromRedisValue>(
 
 /// Sends one of the many reads of a listing or a count.
 async fn read_in_turn<T: FromRedisValue>(store: &RedisStore, call: Call<'_>) -> Result<T, Failure> {
-    let _turn = store.listing_turns.acquire().await;
+    let _turn = store.limits.listing_turns.acquire().await;
     call.read(store, Source::Any).await
 }
 

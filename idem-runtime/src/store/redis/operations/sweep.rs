@@ -32,14 +32,14 @@ const BATCH_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) fn ensure(store: &RedisStore) {
     store.sweeper.ensure(|| {
         let router = Arc::downgrade(&store.router);
-        let shared = (store.merges.clone(), store.sweeper.clone(), store.listing_turns.clone());
+        let shared = (store.merges.clone(), store.sweeper.clone(), store.limits.clone());
         async move {
             let mut was_failing = false;
             loop {
                 sleep(INTERVAL.mul_f64(rand::random_range(0.5..1.5))).await;
                 let Some(router) = router.upgrade() else { return };
-                let (merges, sweeper, listing_turns) = shared.clone();
-                let swept = sweep(&RedisStore { router, merges, sweeper, listing_turns }).await;
+                let (merges, sweeper, limits) = shared.clone();
+                let swept = sweep(&RedisStore { router, merges, sweeper, limits }).await;
                 if let (Err(failure), false) = (&swept, was_failing) {
                     let error = failure.clone().of_steps();
                     tracing::warn!(%error, "cannot sweep the operations in Redis");
