@@ -4,6 +4,7 @@ mod cuts;
 mod faults;
 mod gate;
 mod hints;
+mod overload;
 mod servers;
 mod shards;
 mod subjects;
