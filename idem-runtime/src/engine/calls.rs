@@ -47,7 +47,7 @@ pub(crate) struct Calls<'a> {
     pub(crate) engine: &'a Engine,
     priority: Priority,
     caller: Caller,
-    /// How long one call may take, with its resends.
+    /// How long a call's first send may take. Resends end with `store_timeout`.
     timeout: Duration,
     /// Whether a store that refuses writes is asked again, in case that is a passing failover.
     outwaits_standby: bool,
@@ -80,7 +80,7 @@ impl Calls<'_> {
         Self { priority, ..self }
     }
 
-    /// Gives each call this long, if `store_timeout` is shorter.
+    /// Waits this long for each call's first reply, if `store_timeout` is shorter.
     pub(super) fn allowing(self, time: Duration) -> Self {
         Self { timeout: self.timeout.max(time), ..self }
     }
@@ -110,7 +110,7 @@ impl Calls<'_> {
         self.send("remove", || self.engine.store.remove(id, prefix)).await
     }
 
-    /// Sends a call until it is answered, or its timeout has passed since it got its place. The
+    /// Sends a call until it is answered, or `store_timeout` has passed since it got its place. The
     /// error is that of the last send, so an earlier one may have taken effect whatever it says.
     pub(crate) async fn send<T, F: Future<Output = Result<T, StoreError>>>(
         self,
@@ -174,7 +174,7 @@ impl Calls<'_> {
         name: &'static str,
         send: &impl Fn() -> F,
     ) -> Result<T, StoreError> {
-        let _timer = StoreTimer::start(name);
+        let (_timer, engine) = (StoreTimer::start(name), self.engine);
         let mut first = pin!(send());
         if self.sends_once {
             return first.await;
@@ -182,12 +182,15 @@ impl Calls<'_> {
         // A store that answers at once costs no timer.
         let (error, deadline) = match poll_immediate(&mut first).await {
             Some(Ok(answer)) => return Ok(answer),
-            Some(Err(error)) => (error, Instant::now() + self.timeout),
+            Some(Err(error)) => (error, Instant::now() + engine.store_timeout),
             None => {
-                let deadline = Instant::now() + self.timeout;
-                match timeout_at(deadline, first).await.map_err(|_| timed_out(self.timeout))? {
+                let sent = Instant::now();
+                match timeout_at(sent + self.timeout, first)
+                    .await
+                    .map_err(|_| timed_out(self.timeout))?
+                {
                     Ok(answer) => return Ok(answer),
-                    Err(error) => (error, deadline),
+                    Err(error) => (error, sent + engine.store_timeout),
                 }
             }
         };
@@ -200,8 +203,8 @@ impl Calls<'_> {
         deadline: Instant,
         send: &impl Fn() -> F,
     ) -> Result<T, StoreError> {
-        let mut backoff = RESENDS;
-        let mut sent = deadline - self.timeout;
+        let (mut backoff, engine) = (RESENDS, self.engine);
+        let mut sent = deadline - engine.store_timeout;
         loop {
             let is_worth_it = match &error {
                 StoreError::Busy(_) => false,
@@ -210,7 +213,7 @@ impl Calls<'_> {
             };
             // A send that the deadline cuts short leaves a doubt to clear up, and may cost a
             // connection.
-            let needed = sent.elapsed() + self.timeout / 4;
+            let needed = sent.elapsed() + engine.store_timeout / 4;
             let has_time = |wait: Duration| Instant::now() + wait + needed < deadline;
             let pause = backoff.pause();
             if !is_worth_it || !has_time(pause) {
@@ -222,7 +225,7 @@ impl Calls<'_> {
                 return Err(error);
             }
             sent = Instant::now();
-            error = match timeout_at(deadline, send()).await.map_err(|_| timed_out(self.timeout))? {
+            error = match timeout_at(deadline, send()).await.map_err(|_| engine.timed_out())? {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
