@@ -331,7 +331,8 @@ impl Route {
             let next_limit = if ids.is_ok() { *claim_limit * 2 } else { *claim_limit / 4 };
             *claim_limit = next_limit.clamp(CLAIM_LIMITS.0, CLAIM_LIMITS.1);
             let ids = ids?;
-            let has_more = ids.len() == limit;
+            // A short claim may have left some behind, and to step in again would take a whole grace.
+            let has_more = ids.len() >= if matches!(role, Role::StepsIn(_)) { 1 } else { limit };
             for (id, turn) in ids.into_iter().zip(free) {
                 let (own, route) = (Arc::clone(engine), Arc::clone(self));
                 let job = async move { _ = Box::pin(run_due(&own, &route, line, id)).await };
