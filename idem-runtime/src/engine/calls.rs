@@ -140,10 +140,10 @@ impl Calls<'_> {
         if let Some(queue) =
             self.queue().filter(|_| !reply.as_ref().is_err_and(StoreError::is_outage))
         {
-            queue.note_answer();
-            if let Some((place, since)) = taken {
-                place.answered_in(since.elapsed(), self.engine.store_timeout);
-            }
+            // A refusal may come without a round trip, and so says nothing of the store's load.
+            let queued =
+                taken.filter(|_| reply.is_ok()).map(|(place, since)| (place, since.elapsed()));
+            queue.note_answer(queued, self.engine.store_timeout);
         }
     }
 
@@ -157,16 +157,20 @@ impl Calls<'_> {
             Box::pin(queue.enter(self.priority, self.caller, detach::held_bytes())),
             Instant::now(),
         );
-        let silent_at = || since.max(queue.last_answer()) + self.engine.store_timeout;
-        loop {
+        let silence = self.engine.store_timeout / if queue.is_elastic() { 4 } else { 1 };
+        let silent_at = || since.max(queue.last_answer()) + silence;
+        let place = loop {
             match timeout_at(silent_at(), &mut entering).await {
-                Ok(place) => return Ok(Turn(Some((place.map_err(turned_away)?, Instant::now())))),
+                Ok(place) => break place.map_err(turned_away)?,
                 Err(_) if Instant::now() < silent_at() => {}
+                // Those in front may hang on a dead shard, which says nothing of this call's own.
+                Err(_) if queue.is_elastic() => break Place::UNLIMITED,
                 Err(_) => {
                     return Err(StoreError::Unreachable("it answers no call in the queue".into()));
                 }
             }
-        }
+        };
+        Ok(Turn(Some((place, Instant::now()))))
     }
 
     async fn within_timeout<T, F: Future<Output = Result<T, StoreError>>>(

@@ -7,9 +7,9 @@
 //!   the highest round leaves, which belongs to the caller with the most waiters. If the waiters
 //!   hold too many bytes, the caller who holds the most loses its largest.
 //! - A place that is given back goes straight to the next waiter, so nobody can jump the queue.
-//! - An elastic queue is for a store whose connections set no limit. It adds places while answers are
-//!   quick, and takes one of those back for each call that is slow or fails. So it holds calls back
-//!   only when the store is overloaded, and those that hang on a dead shard leave room for the rest.
+//! - An elastic queue is for a store whose connections set no limit, and holds calls back only while that
+//!   is overloaded. It adds places for quick answers, and takes one back for each call that has none.
+//!   Calls to a dead shard may still take every place, so when none is answered, the waiters go without.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -40,11 +40,10 @@ pub(super) const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 const MAX_NEW_WAITERS: Load = Load { jobs: 4096, bytes: 256 << 20 };
 /// While recovery waits, it gets one in so many places.
 const RECOVERY_SHARE: u64 = 4;
-/// How many places a quick answer may add to an elastic queue. The queue then keeps moving while up to
-/// three calls in four hang.
+/// How many places a quick answer may add to an elastic queue.
 const GROWTH: usize = 3;
-/// An answer is quick if it has taken no more than one part in so many of the store timeout.
-const QUICK: u32 = 20;
+/// How many round trips one call may need. So an answer from a distant store can be quick too.
+const MOST_ROUND_TRIPS: u32 = 8;
 
 /// How much a store can do at once. The engine queues everything else, so the store sees no flood,
 /// and the time in the queue does not count towards `store_timeout`. Clones share the queue.
@@ -140,6 +139,8 @@ struct State {
     arrivals: u64,
     grants: u64,
     last_answer: Instant,
+    /// The shortest time that an elastic queue's store has taken to answer.
+    round_trip: Duration,
     /// The ids that the holders of places have locked.
     held: HashSet<RecordId>,
 }
@@ -267,6 +268,7 @@ impl Queue {
             arrivals: 0,
             grants: 0,
             last_answer,
+            round_trip: Duration::MAX,
             held: HashSet::new(),
         };
         Self(Arc::new(Shared {
@@ -296,9 +298,38 @@ impl Queue {
         state.free == 0 && state.held.contains(&id)
     }
 
-    /// Notes that the store has just answered a call.
-    pub(crate) fn note_answer(&self) {
-        self.0.state.lock().last_answer = Instant::now();
+    pub(crate) fn is_elastic(&self) -> bool {
+        self.0.is_elastic
+    }
+
+    /// Notes that the store has just answered a call. One that has queued gives its place, which may be
+    /// [`Place::UNLIMITED`], and the time that it has taken since.
+    pub(crate) fn note_answer(&self, queued: Option<(Place, Duration)>, store_timeout: Duration) {
+        // An answer to a call without a place may be from another shard than those who have the places.
+        if !self.0.is_elastic || queued.as_ref().is_some_and(|(place, _)| place.queue.is_some()) {
+            self.0.state.lock().last_answer = Instant::now();
+        }
+        if let Some((mut place, time)) = queued.filter(|_| self.0.is_elastic) {
+            place.is_passed_on = self.grow_if_quick(time, store_timeout);
+        }
+    }
+
+    /// Says whether `time` is quick.
+    fn grow_if_quick(&self, time: Duration, store_timeout: Duration) -> bool {
+        let mut state = self.0.state.lock();
+        state.round_trip = state.round_trip.min(time);
+        if time > (state.round_trip * MOST_ROUND_TRIPS).clamp(store_timeout / 20, store_timeout / 4)
+        {
+            return false;
+        }
+        // So it grows to the most calls that were under way at once, with its own size to spare.
+        let more = self.0.places.saturating_sub(state.free + 1).min(GROWTH);
+        state.added += more;
+        drop(state);
+        for _ in 0..more {
+            drop(Place { queue: Some(self.clone()), held: None, is_passed_on: true });
+        }
+        true
     }
 
     pub(crate) fn last_answer(&self) -> Instant {
@@ -357,7 +388,7 @@ impl Drop for Waiting<'_> {
 }
 
 impl Place {
-    /// For a store that has no queue.
+    /// For a call that needs none.
     pub(crate) const UNLIMITED: Self = Self { queue: None, held: None, is_passed_on: false };
 
     fn of(queue: Queue) -> Self {
@@ -371,23 +402,6 @@ impl Place {
             self.held = Some(id);
         }
         self
-    }
-
-    /// Gives the place back after the store has answered its call in `time`.
-    pub(crate) fn answered_in(mut self, time: Duration, store_timeout: Duration) {
-        let Some(queue) = self.queue.as_ref().filter(|it| it.0.is_elastic) else { return };
-        if time > store_timeout / QUICK {
-            return;
-        }
-        let mut state = queue.0.state.lock();
-        // So it grows to the most calls that were under way at once, with its own size to spare.
-        let more = queue.0.places.saturating_sub(state.free + 1).min(GROWTH);
-        state.added += more;
-        drop(state);
-        for _ in 0..more {
-            drop(Self { queue: Some(queue.clone()), held: None, is_passed_on: true });
-        }
-        self.is_passed_on = true;
     }
 }
 

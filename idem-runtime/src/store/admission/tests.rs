@@ -169,49 +169,52 @@ fn take_all(queue: &Queue) -> Vec<Place> {
         .collect()
 }
 
-/// How many places it has, after all were taken and each was given back in this way.
-fn places_after(queue: &Queue, give_back: impl Fn(Place)) -> usize {
-    take_all(queue).into_iter().for_each(give_back);
+fn elastic() -> Queue {
+    Queue::new("test", Places::AtLeast(8), PATIENCE, up_to(9))
+}
+
+fn answer(queue: &Queue, place: Place, millis: u64) {
+    queue.note_answer(Some((place, Duration::from_millis(millis))), TIMEOUT);
+}
+
+/// How many places it has, after all were taken and each was answered in this time.
+fn places_after(queue: &Queue, millis: u64) -> usize {
+    take_all(queue).into_iter().for_each(|place| answer(queue, place, millis));
     queue.0.state.lock().free
 }
 
 #[tokio::test]
 async fn only_an_elastic_queue_grows_and_only_while_answers_are_quick() {
-    let quick = |place: Place| place.answered_in(Duration::from_millis(100), TIMEOUT);
-    let slow = |place: Place| place.answered_in(Duration::from_millis(101), TIMEOUT);
-    assert_eq!(places_after(&Queue::new("test", Places::Fixed(8), PATIENCE, up_to(9)), quick), 8);
-    let queue = Queue::new("test", Places::AtLeast(8), PATIENCE, up_to(9));
-    assert_eq!(places_after(&queue, slow), 8);
-    for shrink in [slow, drop] {
-        assert_eq!([(); 2].map(|()| places_after(&queue, quick)), [14, 20]);
-        assert_eq!(places_after(&queue, shrink), 8);
+    assert_eq!(places_after(&Queue::new("test", Places::Fixed(8), PATIENCE, up_to(9)), 1), 8);
+    let queue = elastic();
+    assert_eq!([1, 100, 101, 1].map(|millis| places_after(&queue, millis)), [14, 20, 8, 14]);
+    drop(take_all(&queue));
+    assert_eq!(take_all(&queue).len(), 8);
+}
+
+#[tokio::test]
+async fn a_distant_store_is_quick_for_eight_round_trips_within_a_quarter_of_the_timeout() {
+    for times in [[40, 320, 321], [200, 500, 501]] {
+        let queue = elastic();
+        assert_eq!(times.map(|millis| places_after(&queue, millis)), [14, 20, 8]);
     }
 }
 
 #[tokio::test]
 async fn an_elastic_queue_grows_no_further_than_its_load_needs() {
-    let queue = Queue::new("test", Places::AtLeast(8), PATIENCE, up_to(9));
+    let queue = elastic();
     for _ in 0..100 {
-        queue
-            .enter(Priority::New, Caller::NOBODY, 0)
-            .await
-            .unwrap()
-            .answered_in(Duration::ZERO, TIMEOUT);
+        answer(&queue, queue.enter(Priority::New, Caller::NOBODY, 0).await.unwrap(), 1);
     }
     assert_eq!(take_all(&queue).len(), 8);
 }
 
-#[tokio::test]
-async fn an_elastic_queue_keeps_moving_while_three_calls_in_four_hang() {
-    let (queue, mut hanging) =
-        (Queue::new("test", Places::AtLeast(8), PATIENCE, up_to(9)), Vec::new());
-    for call in 0..1000 {
-        let place = queue.enter(Priority::New, Caller::NOBODY, 0).now_or_never().unwrap().unwrap();
-        match call % 4 {
-            0 => place.answered_in(Duration::ZERO, TIMEOUT),
-            _ => hanging.push(place),
-        }
-    }
-    drop(hanging);
-    assert_eq!(take_all(&queue).len(), 8);
+#[tokio::test(start_paused = true)]
+async fn an_answer_without_a_place_makes_room_and_does_not_end_the_silence() {
+    let queue = elastic();
+    let (_hanging, silent_since) = (take_all(&queue), queue.last_answer());
+    tokio::time::sleep(TIMEOUT).await;
+    queue.note_answer(None, TIMEOUT);
+    answer(&queue, Place::UNLIMITED, 1);
+    assert_eq!((take_all(&queue).len(), queue.last_answer()), (GROWTH, silent_since));
 }
