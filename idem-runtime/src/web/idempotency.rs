@@ -55,7 +55,8 @@ impl Idempotency {
         self.with(|engine| engine.max_response_bytes = bytes)
     }
 
-    /// How long one store call may take, resends included: two seconds by default.
+    /// How long one store call may take, resends included: two seconds by default. A claim of background
+    /// work is given at least five.
     ///
     /// # Panics
     ///
