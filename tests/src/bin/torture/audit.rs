@@ -20,6 +20,9 @@ use crate::{
     stores::Kind,
 };
 
+/// Waits longer than this break no promise, but show which route an overload holds up.
+const SLOW: Duration = Duration::from_secs(30);
+
 #[derive(Default)]
 pub struct Report {
     counts: BTreeMap<String, u64>,
@@ -72,13 +75,14 @@ pub fn audit(
     });
     let no_account = Account::default();
     for (history, lines) in histories.iter().zip(&lines) {
-        let History { operation, answers, requests, hang_ups } = history;
+        let History { operation, answers, requests, hang_ups, longest_wait } = history;
         let (route, last) = (operation.route, answers.last());
         report.count("operations".into(), 1_u32);
         report.count("requests".into(), *requests);
         report.count("requests: hung up".into(), *hang_ups);
         report.count(format!("{route:?}: operations"), 1_u32);
         report.count(format!("{route:?}: started more than once"), lines.runs.len() > 1);
+        report.count(format!("{route:?}: waited over {SLOW:?}"), *longest_wait > SLOW);
         let is_confirmed = lines.stored.iter().any(|(run, _)| run.is_some());
         report.count("operations: response confirmed outside a transaction".into(), is_confirmed);
         let mut broken = round.broken_promises(history, lines);

@@ -108,6 +108,8 @@ pub struct History {
     pub answers: Vec<Answer>,
     pub requests: u32,
     pub hang_ups: u32,
+    /// The longest time that one of its clients went on asking.
+    pub longest_wait: Duration,
 }
 
 pub fn plan(random: &mut StdRng, kind: Kind, count: u32) -> Vec<Operation> {
@@ -258,6 +260,7 @@ impl History {
         self.answers.extend(other.answers);
         self.requests += other.requests;
         self.hang_ups += other.hang_ups;
+        self.longest_wait = self.longest_wait.max(other.longest_wait);
     }
 }
 
@@ -267,10 +270,11 @@ pub fn client() -> reqwest::Client {
 
 async fn ask(client: &reqwest::Client, ports: &[u16], operation: Operation, copy: u64) -> History {
     let mut random = StdRng::seed_from_u64(operation.seed ^ copy);
-    let mut history = History { operation, answers: vec![Answer::Stuck], requests: 0, hang_ups: 0 };
-    let deadline = Instant::now() + PATIENCE;
+    let (answers, longest_wait) = (vec![Answer::Stuck], Duration::ZERO);
+    let mut history = History { operation, answers, requests: 0, hang_ups: 0, longest_wait };
+    let started = Instant::now();
     let gives_up = operation.is_abandoned && copy < operation.copies;
-    while Instant::now() < deadline {
+    while started.elapsed() < PATIENCE {
         let hangs_up = copy < operation.copies && random.random_bool(0.1);
         // It grows, so that a starved server gets to answer in the end.
         let patience = Duration::from_secs(1) + Duration::from_millis(200) * history.requests;
@@ -287,7 +291,7 @@ async fn ask(client: &reqwest::Client, ports: &[u16], operation: Operation, copy
         let longest = 200 << (history.requests / 3).min(3);
         sleep(Duration::from_millis(random.random_range(0..longest))).await;
     }
-    history
+    History { longest_wait: started.elapsed(), ..history }
 }
 
 /// `None` if a client should try again.
