@@ -11,8 +11,10 @@
 //!   is overloaded. It adds places for quick answers, and takes one back for each call that has none.
 //!   Calls to a dead shard may still take every place, so when none is answered, the waiters go without.
 
+mod class;
+
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     fmt,
     sync::{
         Arc,
@@ -27,6 +29,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use self::class::{Class, Turn, Waiter};
 use super::Priority;
 use crate::{
     background::Load,
@@ -145,35 +148,6 @@ struct State {
     held: HashSet<RecordId>,
 }
 
-#[derive(Default)]
-struct Class {
-    waiters: BTreeMap<Turn, Waiter>,
-    callers: HashMap<Caller, Backlog>,
-    bytes: usize,
-    /// The round of the waiter that was served last.
-    round: u64,
-}
-
-struct Waiter {
-    caller: Caller,
-    /// What its request keeps in memory.
-    bytes: usize,
-    grant: oneshot::Sender<Place>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Turn {
-    round: u64,
-    arrival: u64,
-}
-
-/// One caller's waiters in one class.
-struct Backlog {
-    waiters: usize,
-    bytes: usize,
-    last_round: u64,
-}
-
 /// The right to make one call, or to hold one transaction, until it is dropped.
 pub(crate) struct Place {
     queue: Option<Queue>,
@@ -194,51 +168,6 @@ pub(crate) enum TurnedAway {
     WaitedTooLong,
     #[error("its client left while its first step waited for the store")]
     CallerLeft,
-}
-
-impl Class {
-    fn join(&mut self, waiter: Waiter, arrival: u64) -> Turn {
-        let empty = Backlog { waiters: 0, bytes: 0, last_round: self.round };
-        let backlog = self.callers.entry(waiter.caller).or_insert(empty);
-        backlog.waiters += 1;
-        backlog.bytes += waiter.bytes;
-        self.bytes += waiter.bytes;
-        backlog.last_round = backlog.last_round.max(self.round) + 1;
-        let turn = Turn { round: backlog.last_round, arrival };
-        self.waiters.insert(turn, waiter);
-        turn
-    }
-
-    fn leave(&mut self, turn: Turn) -> Option<oneshot::Sender<Place>> {
-        let Waiter { caller, bytes, grant } = self.waiters.remove(&turn)?;
-        let backlog = self.callers.get_mut(&caller)?;
-        backlog.waiters -= 1;
-        backlog.bytes -= bytes;
-        self.bytes -= bytes;
-        if backlog.waiters == 0 {
-            self.callers.remove(&caller);
-        } else if backlog.last_round == turn.round {
-            backlog.last_round -= 1;
-        }
-        Some(grant)
-    }
-
-    /// The waiter to turn away, if the class is past `limit`. A lone waiter stays, however large.
-    fn one_too_many(&self, limit: Load) -> Option<Turn> {
-        if self.bytes > limit.bytes && self.waiters.len() > 1 {
-            let weight =
-                |it: &Waiter| (self.callers.get(&it.caller).map(|own| own.bytes), it.bytes);
-            return self.waiters.iter().max_by_key(|(_, it)| weight(it)).map(|(turn, _)| *turn);
-        }
-        let (last, _) = self.waiters.last_key_value()?;
-        (self.waiters.len() > limit.jobs).then_some(*last)
-    }
-
-    fn serve_first(&mut self) -> Option<oneshot::Sender<Place>> {
-        let turn = *self.waiters.first_key_value()?.0;
-        self.round = self.round.max(turn.round);
-        self.leave(turn)
-    }
 }
 
 impl State {
