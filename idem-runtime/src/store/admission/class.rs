@@ -1,6 +1,11 @@
 //! The waiters of one priority, whose callers take turns.
+//!
+//! A caller has one turn for each of its waiters, in rounds that follow each other, and the lowest round
+//! goes first. A turn belongs to the caller, and goes to whichever of its waiters came first. A waiter that
+//! leaves takes its caller's last turn with it. Otherwise a client that times out and retries would push its
+//! caller further back each time, until that was never served.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use tokio::sync::oneshot;
 
@@ -9,74 +14,98 @@ use crate::{background::Load, identity::Caller};
 
 #[derive(Default)]
 pub(super) struct Class {
-    pub(super) waiters: BTreeMap<Turn, Waiter>,
+    turns: BTreeMap<Turn, Caller>,
     pub(super) callers: HashMap<Caller, Backlog>,
     pub(super) bytes: usize,
-    /// The round of the waiter that was served last.
+    /// The round of the turn that was served last.
     round: u64,
 }
 
-pub(super) struct Waiter {
+/// Names a waiter.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
     pub(super) caller: Caller,
+    pub(super) arrival: u64,
+}
+
+pub(super) struct Waiter {
     /// What its request keeps in memory.
     pub(super) bytes: usize,
     pub(super) grant: oneshot::Sender<Place>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Turn {
+struct Turn {
     round: u64,
     arrival: u64,
 }
 
-/// One caller's waiters in one class.
+/// One caller's waiters, by their arrival, and as many turns.
+#[derive(Default)]
 pub(super) struct Backlog {
-    waiters: usize,
+    waiters: BTreeMap<u64, Waiter>,
+    turns: VecDeque<Turn>,
     bytes: usize,
-    last_round: u64,
 }
 
 impl Class {
-    pub(super) fn join(&mut self, waiter: Waiter, arrival: u64) -> Turn {
-        let empty = Backlog { waiters: 0, bytes: 0, last_round: self.round };
-        let backlog = self.callers.entry(waiter.caller).or_insert(empty);
-        backlog.waiters += 1;
-        backlog.bytes += waiter.bytes;
+    pub(super) fn len(&self) -> usize {
+        self.turns.len()
+    }
+
+    pub(super) fn join(&mut self, Ticket { caller, arrival }: Ticket, waiter: Waiter) {
+        let backlog = self.callers.entry(caller).or_default();
+        let round = backlog.turns.back().map_or(self.round, |last| last.round) + 1;
+        let turn = Turn { round, arrival };
+        self.turns.insert(turn, caller);
         self.bytes += waiter.bytes;
-        backlog.last_round = backlog.last_round.max(self.round) + 1;
-        let turn = Turn { round: backlog.last_round, arrival };
-        self.waiters.insert(turn, waiter);
-        turn
+        backlog.bytes += waiter.bytes;
+        backlog.turns.push_back(turn);
+        backlog.waiters.insert(arrival, waiter);
     }
 
-    pub(super) fn leave(&mut self, turn: Turn) -> Option<oneshot::Sender<Place>> {
-        let Waiter { caller, bytes, grant } = self.waiters.remove(&turn)?;
-        let backlog = self.callers.get_mut(&caller)?;
-        backlog.waiters -= 1;
-        backlog.bytes -= bytes;
-        self.bytes -= bytes;
-        if backlog.waiters == 0 {
-            self.callers.remove(&caller);
-        } else if backlog.last_round == turn.round {
-            backlog.last_round -= 1;
-        }
-        Some(grant)
-    }
-
-    /// The waiter to turn away, if the class is past `limit`. A lone waiter stays, however large.
-    pub(super) fn one_too_many(&self, limit: Load) -> Option<Turn> {
-        if self.bytes > limit.bytes && self.waiters.len() > 1 {
-            let weight =
-                |it: &Waiter| (self.callers.get(&it.caller).map(|own| own.bytes), it.bytes);
-            return self.waiters.iter().max_by_key(|(_, it)| weight(it)).map(|(turn, _)| *turn);
-        }
-        let (last, _) = self.waiters.last_key_value()?;
-        (self.waiters.len() > limit.jobs).then_some(*last)
+    /// Does nothing if the waiter has been served or has left.
+    pub(super) fn leave(&mut self, ticket: Ticket) {
+        self.remove(ticket, VecDeque::pop_back);
     }
 
     pub(super) fn serve_first(&mut self) -> Option<oneshot::Sender<Place>> {
-        let turn = *self.waiters.first_key_value()?.0;
-        self.round = self.round.max(turn.round);
-        self.leave(turn)
+        let (turn, &caller) = self.turns.first_key_value()?;
+        let (&arrival, _) = self.callers.get(&caller)?.waiters.first_key_value()?;
+        self.round = turn.round;
+        Some(self.remove(Ticket { caller, arrival }, VecDeque::pop_front)?.grant)
+    }
+
+    /// The waiter to turn away, if the class is past `limit`. A lone waiter stays, however large.
+    pub(super) fn one_too_many(&self, limit: Load) -> Option<Ticket> {
+        // The last turn is that of the caller with the most waiters.
+        let (_, &busiest) = self.turns.last_key_value()?;
+        if self.bytes > limit.bytes && self.len() > 1 {
+            let heaviest = self.callers.iter().max_by_key(|(_, it)| (it.bytes, it.turns.back()));
+            let (&caller, backlog) = heaviest?;
+            let (&arrival, _) = backlog.waiters.iter().max_by_key(|(_, it)| it.bytes)?;
+            Some(Ticket { caller, arrival })
+        } else if self.len() > limit.jobs {
+            let (&arrival, _) = self.callers.get(&busiest)?.waiters.last_key_value()?;
+            Some(Ticket { caller: busiest, arrival })
+        } else {
+            None
+        }
+    }
+
+    fn remove(
+        &mut self,
+        Ticket { caller, arrival }: Ticket,
+        take_turn: fn(&mut VecDeque<Turn>) -> Option<Turn>,
+    ) -> Option<Waiter> {
+        let backlog = self.callers.get_mut(&caller)?;
+        let waiter = backlog.waiters.remove(&arrival)?;
+        self.turns.remove(&take_turn(&mut backlog.turns)?);
+        self.bytes -= waiter.bytes;
+        backlog.bytes -= waiter.bytes;
+        if backlog.waiters.is_empty() {
+            self.callers.remove(&caller);
+        }
+        Some(waiter)
     }
 }

@@ -1,11 +1,10 @@
 //! The queue that decides who gets a store's connections and transactions when they are scarce.
 //!
 //! - Waiters are served by [`Priority`]. Recovery, which comes last, gets one place in four.
-//! - Within a priority, callers take turns. Each waiter has a round, which is one past that of its
-//!   caller's previous waiter, and the lowest round goes first.
+//! - Within a priority, [callers take turns](class).
 //! - Only a new request is ever turned away: after `patience`, or when too many are waiting. Then
-//!   the highest round leaves, which belongs to the caller with the most waiters. If the waiters
-//!   hold too many bytes, the caller who holds the most loses its largest.
+//!   the caller with the most waiters loses its latest. If the waiters hold too many bytes, the
+//!   caller who holds the most loses its largest.
 //! - A place that is given back goes straight to the next waiter, so nobody can jump the queue.
 //! - An elastic queue is for a store whose connections set no limit, and holds calls back only while that
 //!   is overloaded. It adds places for quick answers, and takes one back for each call that has none.
@@ -29,7 +28,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use self::class::{Class, Turn, Waiter};
+use self::class::{Class, Ticket, Waiter};
 use super::Priority;
 use crate::{
     background::Load,
@@ -217,7 +216,7 @@ impl Queue {
     /// Whether more operations that have begun are waiting than there are places.
     pub(crate) fn is_behind_on_begun_work(&self) -> bool {
         let state = self.0.state.lock();
-        state.classes.get(&Priority::Begun).is_some_and(|it| it.waiters.len() > self.0.places)
+        state.classes.get(&Priority::Begun).is_some_and(|it| it.len() > self.0.places)
     }
 
     /// Whether all places are taken and one of them holds `id`, so that a duplicate can be refused
@@ -272,25 +271,30 @@ impl Queue {
         caller: Caller,
         bytes: usize,
     ) -> Result<Place, TurnedAway> {
-        let (turn, granted) = {
+        let (ticket, granted) = {
             let mut state = self.0.state.lock();
             if state.free > 0 {
                 state.free -= 1;
                 return Ok(Place::of(self.clone()));
             }
             state.arrivals += 1;
-            let (arrival, (grant, granted)) = (state.arrivals, oneshot::channel());
+            let (ticket, (grant, granted)) =
+                (Ticket { caller, arrival: state.arrivals }, oneshot::channel());
             let class = state.classes.entry(priority).or_default();
-            let turn = class.join(Waiter { caller, bytes, grant }, arrival);
+            class.join(ticket, Waiter { bytes, grant });
             while priority == Priority::New
                 && let Some(excess) = class.one_too_many(self.0.max_new_waiters)
             {
                 class.leave(excess);
             }
-            (turn, granted)
+            (ticket, granted)
         };
-        let _waiting =
-            Waiting { queue: self, priority, turn, _gauge: telemetry::Queued::start(self.0.name) };
+        let _waiting = Waiting {
+            queue: self,
+            priority,
+            ticket,
+            _gauge: telemetry::Queued::start(self.0.name),
+        };
         let granted = match priority {
             Priority::New => {
                 timeout(self.0.patience, granted).await.map_err(|_| TurnedAway::WaitedTooLong)?
@@ -304,14 +308,14 @@ impl Queue {
 struct Waiting<'a> {
     queue: &'a Queue,
     priority: Priority,
-    turn: Turn,
+    ticket: Ticket,
     _gauge: telemetry::Queued,
 }
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         if let Some(class) = self.queue.0.state.lock().classes.get_mut(&self.priority) {
-            class.leave(self.turn);
+            class.leave(self.ticket);
         }
     }
 }

@@ -74,6 +74,35 @@ async fn a_waiter_that_leaves_costs_its_caller_no_turn() {
     assert_eq!(served(waiters), [0, 2, 1, 3]);
 }
 
+/// Lines up two waiters of one caller. Each then times out and comes again, five times over.
+fn retrying(queue: &Queue, caller: u8) -> Vec<Waiter<'_>> {
+    let mut waiters = line_up(queue, &[(Priority::New, caller); 2]);
+    for _ in 0..10 {
+        drop(waiters.remove(0));
+        waiters.extend(line_up(queue, &[(Priority::New, caller)]));
+    }
+    waiters
+}
+
+#[tokio::test]
+async fn a_caller_whose_clients_time_out_and_retry_keeps_its_turns() {
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(100));
+    let held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let mut waiters = retrying(&queue, 1);
+    waiters.extend(line_up(&queue, &[(Priority::New, 2); 3]));
+    drop(held);
+    assert_eq!(served(waiters), [0, 2, 1, 3, 4]);
+}
+
+#[tokio::test]
+async fn a_full_queue_does_not_count_the_waiters_that_have_left() {
+    let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(5));
+    let _held = queue.enter(Priority::New, Caller::NOBODY, 0).await;
+    let _waiters = (retrying(&queue, 1), line_up(&queue, &[(Priority::New, 2); 3]));
+    let more = queue.enter(Priority::New, Caller([2; 8]), 0).now_or_never();
+    assert_eq!(more.map(Result::err), Some(Some(TurnedAway::QueueFull)));
+}
+
 #[tokio::test]
 async fn it_is_behind_once_more_begun_work_waits_than_it_has_places() {
     let queue = Queue::new("test", Places::Fixed(1), PATIENCE, up_to(100));
