@@ -78,7 +78,7 @@ impl Class {
 
     /// The waiter to turn away, if the class is past `limit`. A lone waiter stays, however large.
     pub(super) fn one_too_many(&self, limit: Load) -> Option<Ticket> {
-        // The last turn is that of the caller with the most waiters.
+        // No caller has two more waiters than the one whose turn is last.
         let (_, &busiest) = self.turns.last_key_value()?;
         if self.bytes > limit.bytes && self.len() > 1 {
             let heaviest = self.callers.iter().max_by_key(|(_, it)| (it.bytes, it.turns.back()));

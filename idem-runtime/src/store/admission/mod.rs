@@ -3,7 +3,7 @@
 //! - Waiters are served by [`Priority`]. Recovery, which comes last, gets one place in four.
 //! - Within a priority, [callers take turns](class).
 //! - Only a new request is ever turned away: after `patience`, or when too many are waiting. Then
-//!   the caller with the most waiters loses its latest. If the waiters hold too many bytes, the
+//!   the caller with the last turn loses its latest waiter. If the waiters hold too many bytes, the
 //!   caller who holds the most loses its largest.
 //! - A place that is given back goes straight to the next waiter, so nobody can jump the queue.
 //! - An elastic queue is for a store whose connections set no limit, and holds calls back only while that
