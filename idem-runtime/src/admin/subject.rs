@@ -111,7 +111,12 @@ impl<S: Saga> Subject<S> {
     ///
     /// A wake carries nothing, so one that is early, doubled, forged or lost changes only the timing.
     pub async fn wake(&self) -> Result<Option<SagaStatus<S::Answer>>, Refusal> {
-        self.change(|status, now| status.wake(now)).await
+        self.change(|status, now| {
+            let before = status.clone();
+            status.wake(now);
+            (*status != before).then(|| Change::to(status))
+        })
+        .await
     }
 
     /// Asks for the saga's undo. If a try is running, no further step of it goes forward.
@@ -123,7 +128,9 @@ impl<S: Saga> Subject<S> {
             let goes_forward = status.phase == Phase::Forward && status.requests.undo.is_none();
             if status.is_active() && goes_forward && status.told == Told::Nothing {
                 status.request_undo(Cause::Cancelled, now);
+                return Some(Change::to(status));
             }
+            (SagaState::of(status) == Some(SagaState::Undoing)).then(Change::confirmation)
         })
         .await
     }
@@ -137,13 +144,12 @@ impl<S: Saga> Subject<S> {
 
     async fn change(
         &self,
-        change: impl Fn(&mut Status, Duration),
+        change: impl Fn(&mut Status, Duration) -> Option<Change>,
     ) -> Result<Option<SagaStatus<S::Answer>>, Refusal> {
         self.engine.watch();
         let changed = amend(self.calls(), Which::Subject(self.id), |state| {
-            let (before, now) = (state.status.clone(), state.age());
-            change(&mut state.status, now);
-            Ok::<_, Refusal>((state.status != before).then(|| Change::to(&state.status)))
+            let now = state.age();
+            Ok::<_, Refusal>(change(&mut state.status, now))
         });
         self.follow(changed.await?).await
     }

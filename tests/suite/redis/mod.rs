@@ -9,5 +9,5 @@ mod large;
 mod load;
 mod operations;
 mod refusals;
-mod replicas;
+pub mod replicas;
 pub mod server;

@@ -1,9 +1,10 @@
 //! A cancel stops a saga that goes forward, and no other.
 
 use idem_runtime::{
-    Failure, Idempotency, Outcome, SagaState, Tx,
+    Failure, Idempotency, Outcome, Refusal, SagaState, Tx,
     operations::{Cause, Ending, Filter},
 };
+use idem_tests::{Link, eventually};
 use tokio::time::sleep;
 
 use super::{
@@ -13,6 +14,7 @@ use super::{
 use crate::{
     engine::scripted::{Fault, Scripted},
     harness::{Backend, Kind, Logs, pool},
+    redis::replicas::Pair,
 };
 
 on_every_store!(a_cancel_during_any_step_lets_no_further_one_go_forward);
@@ -87,6 +89,28 @@ async fn a_cancel_rolls_back_a_commit_step_that_is_under_way() {
     shop.settles().await;
     assert_eq!(shop.state().await, SagaState::Undone);
     assert!(sqlx::query("SELECT n FROM sales").fetch_all(&pool).await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_repeated_cancel_is_not_confirmed_before_the_replica_has_it() {
+    let (pair, bank) = (Pair::start().await, Bank::pending());
+    let shop = Shop::open(Idempotency::connect(&pair.url).await.unwrap(), &bank);
+    bank.set(|rules| rules.held.insert("refund"));
+    eventually("it waits", async || (shop.pay("K").await.status == 202).then_some(())).await;
+    pair.replication.set(Link::Stalled);
+    eventually("only the primary has the cancel", async || {
+        assert_eq!(shop.order().cancel().await, Err(Refusal::StoreUnavailable));
+        (shop.state().await == SagaState::Undoing).then_some(())
+    })
+    .await;
+    assert_eq!(shop.order().cancel().await, Err(Refusal::StoreUnavailable));
+
+    pair.replication.set(Link::Open);
+    let told = eventually("it is confirmed", async || shop.order().cancel().await.ok()?).await;
+    let () = pair.replica.run("REPLICAOF NO ONE").await.unwrap();
+    let promoted = Idempotency::connect(&pair.replica.url()).await.unwrap();
+    let kept = promoted.subject::<super::shop::Sale>(7).status().await.unwrap().unwrap();
+    assert_eq!([told.state, kept.state], [SagaState::Undoing; 2]);
 }
 
 #[tokio::test(start_paused = true)]

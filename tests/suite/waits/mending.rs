@@ -1,13 +1,13 @@
 //! What an operator sees of a saga after a crash, and verbs that meet a later phase or a lost reply.
 
 use idem_runtime::{
-    Idempotency, MemoryStore,
+    Idempotency, MemoryStore, Refusal,
     operations::{Filter, MendError},
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
-    MINUTE, SECOND, SOON,
+    HOUR, MINUTE, SECOND, SOON,
     shop::{Bank, CAREFUL, Run, Shop},
 };
 use crate::engine::scripted::{DENIED, DOWN, Fault, Scripted};
@@ -62,8 +62,10 @@ async fn a_name_that_run_has_recorded_means_the_step_of_then_only_if_that_is_in_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_verb_whose_reply_is_lost_is_reported_as_done_wherever_the_saga_has_got_to() {
-    for has_worker in [false, true] {
+async fn a_verb_whose_reply_is_lost_is_done_once_the_store_confirms_it_wherever_the_saga_is() {
+    // Three seconds outlast the first send and its resends.
+    let outages = [(3 * SECOND, Ok(())), (HOUR, Err(MendError::Store(Refusal::StoreUnavailable)))];
+    for (has_worker, (outage, outcome)) in outages.iter().flat_map(|it| [(false, it), (true, it)]) {
         let (bank, memory) = (Bank::pending(), MemoryStore::new());
         let shop = Shop::open(Idempotency::new(memory.clone()), &bank);
         shop.pay("K").await.ran(202);
@@ -71,8 +73,9 @@ async fn a_verb_whose_reply_is_lost_is_reported_as_done_wherever_the_saga_has_go
         let (seen, worker) = (shop.seen().await, has_worker.then_some(shop));
 
         let store = Scripted::around(memory);
-        let mut first = Some(Fault::LoseReply);
-        store.on_writes(move |_| first.take().unwrap_or(DOWN));
+        let (mut first, back_at) = (Some(Fault::LoseReply), Instant::now() + *outage);
+        let later = move || if Instant::now() < back_at { DOWN } else { Fault::None };
+        store.on_writes(move |_| first.take().unwrap_or_else(later));
         let operator = Idempotency::new(store.clone()).operator("grace", "Ticket 7");
         let lets_it_end = async {
             sleep(SOON).await;
@@ -81,7 +84,7 @@ async fn a_verb_whose_reply_is_lost_is_reported_as_done_wherever_the_saga_has_go
             }
         };
         let (outcomes, ()) = tokio::join!(operator.many([seen]).undo(), lets_it_end);
-        assert_eq!(outcomes.unwrap(), [(seen, Ok(()))]);
+        assert_eq!(outcomes.unwrap(), [(seen, outcome.clone())]);
         assert_eq!(bank.count("refund"), usize::from(has_worker));
     }
 }

@@ -31,8 +31,11 @@ pub(crate) async fn amend<E: From<Refusal>>(
         // A `commit` step does not look at the version, so only a fence stops it.
         let asks_for_undo = change.status.as_ref().is_some_and(|it| it.requests.undo.is_some());
         operation.needs_fence |= asks_for_undo;
-        let (key, written) = (operation.id.key, operation.write(calls, change).await);
-        if written.map_err(|error| refusal(key, error))? == Changed::Done {
+        let written = match change.is_confirmation() {
+            true => operation.confirm(calls).await,
+            false => operation.write(calls, change).await,
+        };
+        if written.map_err(|error| refusal(operation.id.key, error))? == Changed::Done {
             return Ok(Some(operation));
         }
     }
