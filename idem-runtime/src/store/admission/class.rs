@@ -15,8 +15,8 @@ use crate::{background::Load, identity::Caller};
 #[derive(Default)]
 pub(super) struct Class {
     turns: BTreeMap<Turn, Caller>,
-    pub(super) callers: HashMap<Caller, Backlog>,
-    pub(super) bytes: usize,
+    callers: HashMap<Caller, Backlog>,
+    bytes: usize,
     /// The round of the turn that was served last.
     round: u64,
 }
@@ -42,7 +42,7 @@ struct Turn {
 
 /// One caller's waiters, by their arrival, and as many turns.
 #[derive(Default)]
-pub(super) struct Backlog {
+struct Backlog {
     waiters: BTreeMap<u64, Waiter>,
     turns: VecDeque<Turn>,
     bytes: usize,
@@ -51,6 +51,12 @@ pub(super) struct Backlog {
 impl Class {
     pub(super) fn len(&self) -> usize {
         self.turns.len()
+    }
+
+    /// Whether nothing is left of those who have waited.
+    #[cfg(test)]
+    pub(super) fn is_clear(&self) -> bool {
+        self.turns.is_empty() && self.callers.is_empty() && self.bytes == 0
     }
 
     pub(super) fn join(&mut self, Ticket { caller, arrival }: Ticket, waiter: Waiter) {

@@ -165,7 +165,7 @@ async fn too_many_bytes_cost_the_heaviest_caller_its_largest_waiter_but_never_a_
     assert_eq!(turned_away(&[(1, 30), (1, 20), (2, 40), (3, 11)]), [true, false, false, false]);
     assert_eq!(turned_away(&[(1, 50), (2, 50), (3, 50)]), [false, false, true]);
     assert_eq!(turned_away(&[(1, 500)]), [false]);
-    assert_eq!(queue.0.state.lock().classes[&Priority::New].bytes, 0);
+    assert!(queue.0.state.lock().classes[&Priority::New].is_clear());
 }
 
 #[tokio::test(start_paused = true)]
@@ -188,7 +188,7 @@ async fn a_waiter_that_leaves_passes_its_place_on() {
     drop(waiters.remove(0));
     drop(waiters.remove(0).await.unwrap());
     let state = queue.0.state.lock();
-    assert_eq!((state.free, state.classes[&Priority::New].callers.len()), (1, 0));
+    assert_eq!((state.free, state.classes[&Priority::New].is_clear()), (1, true));
 }
 
 const TIMEOUT: Duration = Duration::from_secs(2);
