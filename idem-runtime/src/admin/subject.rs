@@ -126,11 +126,10 @@ impl<S: Saga> Subject<S> {
     pub async fn cancel(&self) -> Result<Option<SagaStatus<S::Answer>>, Refusal> {
         self.change(|status, now| {
             let goes_forward = status.phase == Phase::Forward && status.requests.undo.is_none();
-            if status.is_active() && goes_forward && status.told == Told::Nothing {
+            (status.is_active() && goes_forward && status.told == Told::Nothing).then(|| {
                 status.request_undo(Cause::Cancelled, now);
-                return Some(Change::to(status));
-            }
-            (SagaState::of(status) == Some(SagaState::Undoing)).then(Change::confirmation)
+                Change::to(status)
+            })
         })
         .await
     }

@@ -92,7 +92,7 @@ async fn a_cancel_rolls_back_a_commit_step_that_is_under_way() {
 }
 
 #[tokio::test]
-async fn a_repeated_cancel_is_not_confirmed_before_the_replica_has_it() {
+async fn a_repeated_cancel_or_wake_is_not_confirmed_before_the_replica_has_it() {
     let (pair, bank) = (Pair::start().await, Bank::pending());
     let shop = Shop::open(Idempotency::connect(&pair.url).await.unwrap(), &bank);
     bank.set(|rules| rules.held.insert("refund"));
@@ -104,6 +104,9 @@ async fn a_repeated_cancel_is_not_confirmed_before_the_replica_has_it() {
     })
     .await;
     assert_eq!(shop.order().cancel().await, Err(Refusal::StoreUnavailable));
+    for _ in 0..2 {
+        assert_eq!(shop.order().wake().await, Err(Refusal::StoreUnavailable));
+    }
 
     pair.replication.set(Link::Open);
     let told = eventually("it is confirmed", async || shop.order().cancel().await.ok()?).await;

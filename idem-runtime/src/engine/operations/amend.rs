@@ -15,6 +15,9 @@ use crate::{
 const MOST_CONFLICTS: usize = 32;
 
 /// Stores the change that `decide` makes, if any. Gives the operation as it then is.
+///
+/// A failover cannot lose what it gives. That holds without a change too, because `decide` may have found
+/// the caller's own earlier send, which no replica has confirmed.
 pub(crate) async fn amend<E: From<Refusal>>(
     calls: Calls<'_>,
     mut which: Which,
@@ -27,13 +30,14 @@ pub(crate) async fn amend<E: From<Refusal>>(
         // A write whose reply was lost may have ended it. Its subject's next saga is not meant.
         which = Which::Id(operation.id);
         operation.adopt(calls.engine);
-        let Some(change) = decide(&mut operation)? else { return Ok(Some(operation)) };
-        // A `commit` step does not look at the version, so only a fence stops it.
-        let asks_for_undo = change.status.as_ref().is_some_and(|it| it.requests.undo.is_some());
-        operation.needs_fence |= asks_for_undo;
-        let written = match change.is_confirmation() {
-            true => operation.confirm(calls).await,
-            false => operation.write(calls, change).await,
+        let written = match decide(&mut operation)? {
+            None => operation.confirm(calls).await,
+            Some(change) => {
+                // A `commit` step does not look at the version, so only a fence stops it.
+                operation.needs_fence |=
+                    change.status.as_ref().is_some_and(|it| it.requests.undo.is_some());
+                operation.write(calls, change).await
+            }
         };
         if written.map_err(|error| refusal(operation.id.key, error))? == Changed::Done {
             return Ok(Some(operation));

@@ -102,7 +102,7 @@ impl Mend {
         let amended = amend(calls, Which::Id(id), |state| {
             // An earlier send may have landed, and the operation gone on since.
             if self.is_sent && self.is_noted(state) {
-                return Ok(Some(Change::confirmation()));
+                return Ok(None);
             }
             self.verb.check(engine, state, seen)?;
             // After a send that may yet land, it is too late to say that nothing was done.

@@ -68,16 +68,6 @@ impl Change {
         Self { status: Some(status.clone()), ..Self::default() }
     }
 
-    /// For one who finds that their change has been made. It changes nothing, and is done once a failover
-    /// cannot lose what they have read, which may be from a send of theirs that no replica has confirmed.
-    pub(crate) fn confirmation() -> Self {
-        Self::default()
-    }
-
-    pub(super) fn is_confirmation(&self) -> bool {
-        self.status.is_none() && self.entries.is_empty() && self.record.is_none()
-    }
-
     pub(crate) fn with(mut self, entries: impl IntoIterator<Item = Entry>) -> Self {
         self.entries.extend(entries);
         self
@@ -116,7 +106,7 @@ impl OperationState {
         Ok(changed)
     }
 
-    /// Makes a [confirmation](Change::confirmation), as a resend of the write that gave the present version.
+    /// Resends the write that gave the present version. That changes nothing, and waits for the replicas.
     pub(super) async fn confirm(&self, calls: Calls<'_>) -> Result<Changed, StoreError> {
         let Some(version) = self.version() else { return Ok(Changed::Conflict) };
         let save = Save {
@@ -126,7 +116,7 @@ impl OperationState {
             state: State { version, ..self.state(calls.engine, WriteId::random(), &self.status) },
             checkpoints: Checkpoints { first: self.log.end(), bodies: Vec::new() },
         };
-        Prepared { call: Call::Save(save), change: Change::confirmation() }.send(calls).await
+        Prepared { call: Call::Save(save), change: Change::default() }.send(calls).await
     }
 
     /// The checkpoint that `entry` would be, at the end of the log.
