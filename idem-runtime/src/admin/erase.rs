@@ -209,11 +209,9 @@ impl Idempotency {
             }
         };
         legacy::erase(self.calls(), id, found.remaining).await?;
-        if matches!(state, State::Unstored(answer) if answer.headers.is_empty())
-            && saga_answer.is_none()
-        {
-            return Ok(Fate::HadNothing);
-        }
+        // It is written even so, because an earlier try may have reached only the primary.
+        let had_nothing = matches!(state, State::Unstored(answer) if answer.headers.is_empty())
+            && saga_answer.is_none();
         let (codec, identity) = (&self.engine.codec, Identity::keyless(id, caller));
         let writer = Writer { ended, ..Writer::new(codec, identity, fingerprint) };
         let note = writer.finished(status, std::iter::empty(), None);
@@ -224,6 +222,7 @@ impl Idempotency {
             .await;
         Ok(match written.map_err(|error| refusal(id, error))? {
             Write::Blocked(other) if *other != *note => Fate::Left,
+            _ if had_nothing => Fate::HadNothing,
             _ => Fate::Erased,
         })
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use idem_runtime::{
-    Idempotency, RedisStore, Store, StoreError,
+    Idempotency, OnceError, RedisStore, Refusal, Scope, Store, StoreError,
     store::{Put, RecordId},
     testing::{check_standby, check_store},
 };
@@ -139,6 +139,29 @@ async fn a_removal_needs_its_replica() {
     pair.replication.set(Link::Open);
     eventually("the removal is confirmed", async || store.remove(id, b"").await.ok()).await;
     assert_eq!(pair.replica.run("DBSIZE").await, Ok(0));
+}
+
+#[tokio::test]
+async fn an_erasure_needs_its_replica_however_often_it_is_tried() {
+    let pair = Pair::start().await;
+    let idempotency = Idempotency::connect(&pair.url).await.unwrap();
+    let store_address = async |on: &Idempotency| {
+        let once = on.once("address", 1).scope(Scope::user("ada"));
+        once.run(async { Ok::<_, ()>("Elm Street".to_owned()) }).await
+    };
+    eventually("it is stored", async || store_address(&idempotency).await.ok()).await;
+    pair.replication.set(Link::Stalled);
+    assert_eq!(idempotency.erase(Scope::user("ada")).await, Err(Refusal::StoreUnavailable));
+
+    pair.replication.set(Link::Open);
+    eventually("it is erased", async || idempotency.erase(Scope::user("ada")).await.ok()).await;
+    let () = pair.replica.run("REPLICAOF NO ONE").await.unwrap();
+    let promoted = Idempotency::connect(&pair.replica.url()).await.unwrap();
+    let replay = store_address(&promoted).await;
+    assert!(
+        matches!(replay, Err(OnceError::Refused(Refusal::ResponseNotStored { .. }))),
+        "{replay:?}"
+    );
 }
 
 #[tokio::test]
