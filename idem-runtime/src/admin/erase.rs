@@ -20,7 +20,11 @@ use crate::{
         },
     },
     identity::{Caller, Identity, RecordId, Scope},
-    record::{self, Record, State, Unreadable, Writer, ending::Ending, status::Hook},
+    record::{
+        self, Record, State, Unreadable, Writer,
+        ending::Ending,
+        status::{Hook, Status},
+    },
     refusal::Refusal,
     store::{
         Condition, Priority, Put, Source, Write,
@@ -175,15 +179,20 @@ impl Idempotency {
             Some(Ok(state)) if is_left(&state) => {}
             opened => return Ok(!matches!(opened, Some(Err(_)))),
         }
-        let erased = amend(self.calls(), which, |state| {
-            let is_done = state.status.history().is_some_and(|it| it.hook == Hook::Done);
-            let may_erase = is_left(state) && is_done && !state.is_leased();
-            Ok::<_, Refusal>(may_erase.then(|| {
-                state.status.erase_history();
-                Change::to(&state.status)
-            }))
-        });
-        Ok(!erased.await?.as_ref().is_some_and(is_left))
+        let apply = |edit: fn(&mut Status)| {
+            amend(self.calls(), which, move |state| {
+                let is_done = state.status.history().is_some_and(|it| it.hook == Hook::Done);
+                let may_erase = is_left(state) && is_done && !state.is_leased();
+                Ok::<_, Refusal>(may_erase.then(|| {
+                    edit(&mut state.status);
+                    Change::to(&state.status)
+                }))
+            })
+        };
+        // An erased history is in no list, so a retry could not find it. It stays in its list until the
+        // replicas have confirmed that it is empty.
+        apply(Status::empty_history).await?;
+        Ok(!apply(Status::erase_history).await?.as_ref().is_some_and(is_left))
     }
 
     /// Erases a key that an erasure had to leave, and its operation's history. Says whether that is all.

@@ -7,13 +7,13 @@ use std::{
 
 use axum::http::Response;
 use idem_runtime::{
-    Idempotency, Keyring, Scope,
+    Idempotency, Keyring, Refusal, Scope,
     operations::{Cause, Ending, Event, Filter, History},
 };
-use idem_tests::eventually;
+use idem_tests::{Link, eventually};
 
 use super::desk::{Desk, key};
-use crate::harness::Backend;
+use crate::{harness::Backend, redis::replicas::Pair};
 
 async fn history_has_steps_and_verbs_in_order_and_outlasts_the_key(backend: Backend) {
     let desk = Desk::with(backend.idempotency().await.default_ttl(Duration::from_millis(100)));
@@ -65,6 +65,33 @@ async fn erase_removes_history(backend: Backend) {
     assert_eq!(desk.idempotency.history(&key("7")).await.unwrap(), None);
     assert_eq!([desk.search("7").await, desk.search("cart-7").await], [[], []]);
     assert_eq!(desk.send("7", &[]).await, 410);
+}
+
+#[tokio::test]
+async fn a_repeated_erasure_of_a_history_without_its_key_waits_for_the_replica() {
+    let pair = Pair::start().await;
+    let idempotency = Idempotency::connect(&pair.url).await.unwrap();
+    let desk = Desk::with(idempotency.default_ttl(Duration::from_millis(100)));
+    desk.is_up.store(true, SeqCst);
+    eventually("it is sold", async || (desk.send("7", &[]).await == 200).then_some(())).await;
+    let has_expired =
+        async || desk.idempotency.inspect(&key("7")).await.unwrap().is_none().then_some(());
+    eventually("the key has expired", has_expired).await;
+    let erase = async || desk.idempotency.erase(Scope::user("ada")).await;
+
+    pair.replication.set(Link::Stalled);
+    eventually("only the primary has the erasure", async || {
+        assert_eq!(erase().await, Err(Refusal::StoreUnavailable));
+        desk.search("cart-7").await.is_empty().then_some(())
+    })
+    .await;
+    assert_eq!(erase().await, Err(Refusal::StoreUnavailable));
+
+    pair.replication.set(Link::Open);
+    eventually("it is erased", async || erase().await.ok()).await;
+    let () = pair.replica.run("REPLICAOF NO ONE").await.unwrap();
+    let promoted = Idempotency::connect(&pair.replica.url()).await.unwrap();
+    assert_eq!(promoted.history(&key("7")).await.unwrap(), None);
 }
 
 async fn sealed_history_is_found_while_its_key_is_in_the_keyring(backend: Backend) {

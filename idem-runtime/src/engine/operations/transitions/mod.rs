@@ -339,6 +339,14 @@ impl Status {
         }
     }
 
+    /// Removes as much as [`erase_history`](Self::erase_history), but leaves the operation in its list.
+    pub(crate) fn empty_history(&mut self) {
+        self.erase_history();
+        if let Standing::Ended(history) = &mut self.standing {
+            history.events = Some(Vec::new());
+        }
+    }
+
     /// Lets another operation begin with the subject of this one, which has ended.
     pub(crate) fn free_subject(&mut self) {
         if let Standing::Ended(history) = &mut self.standing {
