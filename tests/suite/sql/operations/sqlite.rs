@@ -84,6 +84,22 @@ async fn a_lease_holds_for_every_process_while_its_renewal_waits() {
 }
 
 #[tokio::test]
+async fn a_resend_leaves_the_lease_of_a_waiting_renewal() {
+    let database = Database::open().await;
+    let owner = probe(database.store());
+    let mut save = owner.start(beginning_with(DUE)).await.saving(state());
+    save.state.next = DUE;
+    let known = owner.change(save.clone()).await;
+    let import = database.admin.begin_with("BEGIN IMMEDIATE").await.unwrap();
+    assert_busy(owner.operations().renew(known.id, known.version, HOUR).await);
+    import.rollback().await.unwrap();
+
+    assert_eq!(owner.save(&save).await, Changed::Done);
+    assert_eq!(database.lease_files(), 1);
+    assert!(owner.loaded(known).await.stored.is_leased);
+}
+
+#[tokio::test]
 async fn the_extension_of_an_owner_that_died_runs_out_and_is_removed() {
     let database = Database::open().await;
     let path = |name| database.files.path().join(name);

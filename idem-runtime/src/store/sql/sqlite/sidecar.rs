@@ -156,8 +156,7 @@ impl Sidecar {
         version: u64,
         lease: Duration,
     ) -> Result<(), StoreError> {
-        let name = format!("{}.{}.{version}", id.key, id.number);
-        self.extend(Leased::Operation(id), self.directory.join(OPERATIONS).join(name), lease)
+        self.extend(Leased::Operation(id), self.operation_path(id, version), lease)
     }
 
     fn extend(&self, leased: Leased, path: PathBuf, lease: Duration) -> Result<(), StoreError> {
@@ -176,9 +175,13 @@ impl Sidecar {
         self.forget(&Leased::Record(id));
     }
 
-    /// Call this once a write of the operation's row has committed.
-    pub(super) fn forget_operation(&self, id: OperationId) {
-        self.forget(&Leased::Operation(id));
+    /// Call this once a write of the operation's row has committed, with the version that it gave, if any.
+    /// An extension of that version stays, because the write was then a resend and has changed nothing.
+    pub(super) fn forget_operation(&self, id: OperationId, written: Option<u64>) {
+        let (leased, kept) = (Leased::Operation(id), written.map(|it| self.operation_path(id, it)));
+        if self.extended.lock().get(&leased) != kept.as_ref() {
+            self.forget(&leased);
+        }
     }
 
     fn forget(&self, leased: &Leased) {
@@ -253,6 +256,10 @@ impl Sidecar {
 
     fn lease_path(&self, id: RecordId, stored: i64) -> PathBuf {
         self.directory.join(format!("{id}.{stored}.lease"))
+    }
+
+    fn operation_path(&self, id: OperationId, version: u64) -> PathBuf {
+        self.directory.join(OPERATIONS).join(format!("{}.{}.{version}", id.key, id.number))
     }
 
     fn try_lock(&self, path: &Path) -> Result<Option<File>, StoreError> {

@@ -83,7 +83,7 @@ impl WaitingWrite for Change {
         if *answer != Changed::Done || matches!(self, Self::Append { .. }) {
             return;
         }
-        sidecar.forget_operation(self.id());
+        sidecar.forget_operation(self.id(), self.state().map(|state| state.version));
         if self.record().is_some() {
             sidecar.forget_record(self.id().key);
         }
