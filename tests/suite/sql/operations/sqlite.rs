@@ -84,7 +84,7 @@ async fn a_lease_holds_for_every_process_while_its_renewal_waits() {
 }
 
 #[tokio::test]
-async fn a_resend_leaves_the_lease_of_a_waiting_renewal() {
+async fn a_resend_needs_no_lock_and_leaves_the_lease_of_a_waiting_renewal() {
     let database = Database::open().await;
     let owner = probe(database.store());
     let mut save = owner.start(beginning_with(DUE)).await.saving(state());
@@ -92,6 +92,8 @@ async fn a_resend_leaves_the_lease_of_a_waiting_renewal() {
     let known = owner.change(save.clone()).await;
     let import = database.admin.begin_with("BEGIN IMMEDIATE").await.unwrap();
     assert_busy(owner.operations().renew(known.id, known.version, HOUR).await);
+    assert_eq!(owner.save(&save).await, Changed::Done);
+    assert_busy(owner.operations().save(known.saving(state())).await);
     import.rollback().await.unwrap();
 
     assert_eq!(owner.save(&save).await, Changed::Done);

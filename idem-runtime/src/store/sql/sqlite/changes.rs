@@ -181,7 +181,7 @@ async fn check_save(
     Ok(if is_taken { CONFLICT } else { None })
 }
 
-async fn version(
+pub(super) async fn version(
     connection: &mut Checkout<impl Session>,
     id: OperationId,
 ) -> Result<Option<u64>, StoreError> {

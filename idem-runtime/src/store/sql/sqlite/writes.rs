@@ -1,6 +1,10 @@
 //! How the two kinds of write differ while they wait for the one writer.
 
-use super::{Sqlite, changes::check_renewal, sidecar::Sidecar};
+use super::{
+    Sqlite,
+    changes::{self, check_renewal},
+    sidecar::Sidecar,
+};
 use crate::store::{
     StoreError, Write,
     operations::Changed,
@@ -71,12 +75,20 @@ impl WaitingWrite for Change {
         sql: &Sqlite,
         connection: &mut Checkout<impl Session>,
     ) -> Result<Option<Changed>, StoreError> {
-        let Self::Renew { id, version, lease } = self else { return Ok(None) };
-        let refusal = check_renewal(connection, id, version).await?;
-        if refusal.is_none() {
-            sql.sidecar(connection).await?.extend_operation(id, version, lease)?;
+        match self {
+            Self::Renew { id, version, lease } => {
+                let refusal = check_renewal(connection, id, version).await?;
+                if refusal.is_none() {
+                    sql.sidecar(connection).await?.extend_operation(id, version, lease)?;
+                }
+                Ok(refusal)
+            }
+            Self::Save(save) => {
+                let stored = changes::version(connection, save.id).await?;
+                Ok((stored == Some(save.state.version)).then_some(Changed::Done))
+            }
+            _ => Ok(None),
         }
-        Ok(refusal)
     }
 
     fn forget_extensions(&self, answer: &Changed, sidecar: &Sidecar) {
