@@ -1,6 +1,6 @@
 //! Erases what is stored of one caller.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -218,12 +218,15 @@ impl Idempotency {
             }
         };
         legacy::erase(self.calls(), id, found.remaining).await?;
-        // It is written even so, because an earlier try may have reached only the primary.
         let had_nothing = matches!(state, State::Unstored(answer) if answer.headers.is_empty())
             && saga_answer.is_none();
         let (codec, identity) = (&self.engine.codec, Identity::keyless(id, caller));
         let writer = Writer { ended, ..Writer::new(codec, identity, fingerprint) };
-        let note = writer.finished(status, std::iter::empty(), None);
+        let note = match had_nothing {
+            // It is written over itself, because an earlier try may have reached only the primary.
+            true => Arc::from(&*found.bytes),
+            false => writer.finished(status, std::iter::empty(), None),
+        };
         let prefix = &found.bytes[..found.bytes.len().min(UNIQUE_PREFIX)];
         let written = self
             .calls()
