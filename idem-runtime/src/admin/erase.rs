@@ -175,10 +175,10 @@ impl Idempotency {
         let is_left =
             |state: &OperationState| state.status.history().is_some_and(|it| it.events.is_some());
         let loaded = load_unopened(self.calls(), which, Source::Primary);
-        match loaded.await?.map(|loaded| OperationState::open(&self.engine, loaded)) {
-            Some(Ok(state)) if is_left(&state) => {}
+        let which = match loaded.await?.map(|loaded| OperationState::open(&self.engine, loaded)) {
+            Some(Ok(state)) if is_left(&state) => Which::Id(state.id),
             opened => return Ok(!matches!(opened, Some(Err(_)))),
-        }
+        };
         let apply = |edit: fn(&mut Status)| {
             amend(self.calls(), which, move |state| {
                 let is_done = state.status.history().is_some_and(|it| it.hook == Hook::Done);
