@@ -195,3 +195,15 @@ async fn a_record_that_does_not_open_is_returned_and_holds_up_no_other() {
     let erasure = current.erase(Scope::user("ada")).await.unwrap();
     assert_eq!((erasure.erased, erasure.left.len()), (1, 1));
 }
+
+#[tokio::test]
+async fn two_erasures_of_a_sealed_record_that_is_erased_already_leave_nothing() {
+    let backend = Backend::start(Kind::Redis).await;
+    let idempotency = backend.idempotency().await.encryption(Keyring::new([1; 32]));
+    note(&idempotency, Scope::user("ada"), 1).await.unwrap();
+    let erase = async || idempotency.erase(Scope::user("ada")).await.unwrap();
+    assert_eq!(erase().await.erased, 1);
+    for _ in 0..20 {
+        assert_eq!(tokio::join!(erase(), erase()), Default::default());
+    }
+}
