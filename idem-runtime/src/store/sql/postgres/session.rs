@@ -60,8 +60,9 @@ pub(super) async fn check_prepared_statements<S: Session>(
     let (first, _) = probe(&mut one).await?;
     for round in 0..ROUNDS {
         // The rounds differ in length, or a pooler that goes round its sessions could keep step.
+        // One that reuses its latest session now gives `one` the session that `other` had.
         for _ in 0..round {
-            one.run_script("SELECT").await?;
+            probe(&mut one).await?;
         }
         other.in_transaction = true;
         other.run_script("BEGIN").await?;
