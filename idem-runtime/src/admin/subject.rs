@@ -111,12 +111,7 @@ impl<S: Saga> Subject<S> {
     ///
     /// A wake carries nothing, so one that is early, doubled, forged or lost changes only the timing.
     pub async fn wake(&self) -> Result<Option<SagaStatus<S::Answer>>, Refusal> {
-        self.change(|status, now| {
-            let before = status.clone();
-            status.wake(now);
-            (*status != before).then(|| Change::to(status))
-        })
-        .await
+        self.change(|status, now| status.wake(now)).await
     }
 
     /// Asks for the saga's undo. If a try is running, no further step of it goes forward.
@@ -126,10 +121,9 @@ impl<S: Saga> Subject<S> {
     pub async fn cancel(&self) -> Result<Option<SagaStatus<S::Answer>>, Refusal> {
         self.change(|status, now| {
             let goes_forward = status.phase == Phase::Forward && status.requests.undo.is_none();
-            (status.is_active() && goes_forward && status.told == Told::Nothing).then(|| {
+            if status.is_active() && goes_forward && status.told == Told::Nothing {
                 status.request_undo(Cause::Cancelled, now);
-                Change::to(status)
-            })
+            }
         })
         .await
     }
@@ -143,12 +137,13 @@ impl<S: Saga> Subject<S> {
 
     async fn change(
         &self,
-        change: impl Fn(&mut Status, Duration) -> Option<Change>,
+        change: impl Fn(&mut Status, Duration),
     ) -> Result<Option<SagaStatus<S::Answer>>, Refusal> {
         self.engine.watch();
         let changed = amend(self.calls(), Which::Subject(self.id), |state| {
-            let now = state.age();
-            Ok::<_, Refusal>(change(&mut state.status, now))
+            let (before, now) = (state.status.clone(), state.age());
+            change(&mut state.status, now);
+            Ok::<_, Refusal>((state.status != before).then(|| Change::to(&state.status)))
         });
         self.follow(changed.await?).await
     }
